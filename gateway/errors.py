@@ -1,0 +1,44 @@
+"""Refusals, as plain data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+
+
+class UsageError(Exception):
+    """A wrong flag, setting or input file. The message is one line that names the cause."""
+
+
+@dataclass
+class Refusal(Exception):
+    """An answer other than success, for a client."""
+
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    retry_after: float | None = None
+
+    def body(self) -> dict[str, Any]:
+        fallback = "invalid_request_error" if self.status < 500 else "server_error"
+        return {
+            "error": {
+                "message": self.message,
+                "type": _TYPES.get(self.status, fallback),
+                "param": self.param,
+                "code": self.code,
+            }
+        }
+
+
+def bad_request(message: str, param: str | None = None) -> Refusal:
+    return Refusal(400, message, "invalid_request", param)
+
+
+def no_backend() -> Refusal:
+    return Refusal(503, "No backend can serve this request now.", "no_backend", retry_after=2)

@@ -1,0 +1,112 @@
+"""One backend's booked load, and what it predicts. Only the ledger changes the load."""
+
+from dataclasses import dataclass
+from math import inf
+
+from gateway.scheduling.job import Job
+from gateway.scheduling.latency import LatencyModel, Work
+from gateway.scheduling.prefixes import PrefixIndex
+from gateway.scheduling.types import BackendSpec, Role
+
+KV_WATERMARK = 0.95
+# An import waits for the running step, then one to start the transfer and one to decode.
+STEPS_TO_LAND = 2.5
+
+
+@dataclass(slots=True)
+class Prefill:
+    """A prefill that was sent and has not produced its token yet."""
+
+    tokens: int
+    cached: int
+    seconds: float
+    work: Work
+    # A reused cache is hard to predict, and would teach the latency model the wrong speed.
+    instructive: bool
+
+
+class Backend:
+    def __init__(self, spec: BackendSpec) -> None:
+        self.name = spec.name
+        self.spec = spec
+        self.role = spec.role or Role.PREFILL
+        self.up = False
+        self.draining = False
+        self.latency = LatencyModel(spec.chunk_size)
+        self.prefixes = PrefixIndex()
+
+        self.prefills: dict[Job, Prefill] = {}
+        self.decodes: dict[Job, None] = {}
+        self.prefill_tokens = 0
+        self.prefill_kv = 0
+        self.decode_kv = 0
+        self.leased_kv = 0
+        self.incoming_kv = 0
+        # When the oldest prefill should end, and the predicted time of those behind it.
+        self.head_due = 0.0
+        self.behind_head = 0.0
+        # The backend's own figure less ours: others' traffic, lost leases, shared prefixes.
+        self.kv_correction = 0.0
+
+    @property
+    def usable(self) -> bool:
+        return self.up and not self.draining
+
+    @property
+    def requests(self) -> int:
+        return len(self.prefills) + len(self.decodes)
+
+    @property
+    def kv_capacity(self) -> float:
+        return self.spec.kv_tokens or inf
+
+    @property
+    def booked_kv(self) -> int:
+        return self.prefill_kv + self.decode_kv + self.leased_kv
+
+    @property
+    def kv_used(self) -> float:
+        return max(self.booked_kv + self.kv_correction, 0.0) + self.incoming_kv
+
+    def has_room(self, tokens: int, watermark: float = KV_WATERMARK) -> bool:
+        requests = self.requests
+        # An empty backend takes anything: only vLLM can say that a prompt will never fit.
+        return not requests or (
+            requests < self.spec.max_sequences
+            and self.kv_used + tokens <= watermark * self.kv_capacity
+        )
+
+    def decode_step(self) -> float:
+        return self.latency.decode_step(len(self.decodes), self.decode_kv)
+
+    def full_step(self) -> float:
+        decodes = len(self.decodes)
+        chunk = max(self.latency.chunk_size - decodes, 16)
+        return self.latency.prefill(chunk, 0, decodes, self.decode_step())
+
+    def cached_tokens(self, job: Job) -> int:
+        if not job.prefix or not self.spec.caches_prefixes:
+            return 0
+        cached = self.prefixes.match(job.prefix, self.kv_capacity - self.decode_kv)
+        return min(cached, job.prompt_tokens - 1)
+
+    def prefill_seconds(self, job: Job, cached: int) -> float:
+        tokens = job.context - cached
+        return self.latency.prefill(tokens, cached, len(self.decodes), self.decode_step())
+
+    def backlog(self, now: float) -> float:
+        """The predicted time left of the prefills sent here."""
+        if not self.prefills:
+            return 0.0
+        return max(self.head_due - now, 0.0) + self.behind_head
+
+    def wait(self, now: float) -> float:
+        """How long new work waits here. A prefill that is overdue is likely to go on being so."""
+        if not self.prefills:
+            return self.decode_step() / 2 if self.decodes else 0.0
+        return max(self.head_due - now, (now - self.head_due) / 2) + self.behind_head
+
+    def landing_seconds(self, kv_tokens: int, now: float) -> float:
+        """The pause of a stream whose KV is sent here now."""
+        steps = STEPS_TO_LAND if self.decodes else 1.0
+        return self.backlog(now) + steps * self.decode_step() + self.latency.transfer(kv_tokens)

@@ -1,0 +1,47 @@
+"""What the scheduler tells its driver to do. Each decision is already booked in the ledger."""
+
+from dataclasses import dataclass
+
+from gateway.errors import Refusal
+from gateway.scheduling.job import Job
+
+
+@dataclass(slots=True)
+class Start:
+    """Send the prefill. With `hand_off`, stop at the first token and ask for a decoder."""
+
+    job: Job
+    backend: str
+    reason: str
+    hand_off: bool = False
+    placement_reason: str = ""
+    predicted_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Move:
+    """Move a running stream at its next safe cut."""
+
+    job: Job
+    target: str
+    with_kv: bool
+    reason: str
+    predicted_pause: float = 0.0
+
+
+@dataclass(slots=True)
+class Refuse:
+    job: Job
+    refusal: Refusal
+
+
+@dataclass(slots=True)
+class Landing:
+    """Where a job goes after an export. Its own backend means that it decodes in place."""
+
+    backend: str
+    reason: str
+    predicted_pause: float = 0.0
+
+
+Decision = Start | Move | Refuse

@@ -1,0 +1,34 @@
+"""Finds the SLOs that the fleet could not meet even with nothing else to do."""
+
+from dataclasses import dataclass
+
+from gateway.scheduling.backend import Backend
+from gateway.scheduling.job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Unmeetable:
+    slo_class: str
+    # ttft or tpot
+    slo: str
+    wanted: float
+    possible: float
+
+
+def unmeetable(jobs: list[Job], backends: list[Backend]) -> list[Unmeetable]:
+    """Judges each class by the median of its recent requests, on the quickest backend."""
+    models = [b.latency for b in backends if b.latency.learned]
+    if not models:
+        return []
+    found = []
+    for name in sorted({job.slo.name for job in jobs}):
+        own = [job for job in jobs if job.slo.name == name]
+        job = sorted(own, key=lambda j: j.prompt_tokens)[len(own) // 2]
+        tokens = job.prompt_tokens
+        step = min(m.decode_step(1, tokens) for m in models)
+        prefill = min(m.prefill(tokens, 0, 0, m.decode_step(0, 0)) for m in models)
+        if prefill > job.slo.ttft:
+            found.append(Unmeetable(name, "ttft", job.slo.ttft, prefill))
+        if step > job.slo.tpot:
+            found.append(Unmeetable(name, "tpot", job.slo.tpot, step))
+    return found

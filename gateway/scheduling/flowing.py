@@ -1,0 +1,77 @@
+"""Flowing decode: streams move away from KV that is running out, and toward a faster step."""
+
+from gateway.scheduling.backend import Backend
+from gateway.scheduling.decisions import Move
+from gateway.scheduling.handoff import longest_pause
+from gateway.scheduling.job import Job
+from gateway.scheduling.moves import can_move, price_move
+from gateway.scheduling.types import Role
+from gateway.scheduling.view import FleetView
+
+FLOW_WATERMARK = 0.9
+# A stream stays this long where it was moved to, so that it cannot bounce.
+SETTLE = 5.0
+_ASKED_PER_TICK = 4
+
+
+def flow(view: FleetView, now: float) -> list[Move]:
+    moves: list[Move] = []
+    leaving = {job.backend for job in view.ledger.moves}
+    for source in view.ledger.usable:
+        # One at a time from each backend: every move changes the case for the next.
+        if not source.decodes or source.name in leaving:
+            continue
+        move = _relieve_kv(view, source, now) or _rescue_pace(view, source, now)
+        if move and view.may_transfer(move.job.context):
+            view.ledger.order_move(move, now)
+            moves.append(move)
+    return moves
+
+
+def _settled(view: FleetView, source: Backend, now: float) -> list[Job]:
+    return [j for j in source.decodes if now - j.last_moved > SETTLE and can_move(view, j)]
+
+
+def _relieve_kv(view: FleetView, source: Backend, now: float) -> Move | None:
+    """Moves a stream before vLLM has to preempt one, which would stall it for far longer."""
+    usage = source.kv_used / source.kv_capacity
+    if usage < FLOW_WATERMARK:
+        return None
+    roomiest = min(view.ledger.usable, key=lambda b: b.kv_used / b.kv_capacity)
+    # Half the gap, so that the target does not end up fuller than the source.
+    gap = (usage - roomiest.kv_used / roomiest.kv_capacity) / 2
+    largest = gap * min(source.kv_capacity, roomiest.kv_capacity)
+    jobs = [j for j in _settled(view, source, now) if j.context <= largest]
+    jobs.sort(key=lambda j: (j.tpot_slack(now), j.context), reverse=True)
+    for job in jobs[:_ASKED_PER_TICK]:
+        if roomiest in view.candidates(job) and roomiest.has_room(job.context):
+            move = price_move(view, job, roomiest, "kv_pressure", now)
+            # Close to full, the choice is between this pause and a preemption.
+            affordable = min(job.tpot_slack(now), longest_pause(job))
+            if move.predicted_pause <= (affordable if usage < 0.98 else longest_pause(job)):
+                return move
+    return None
+
+
+def _rescue_pace(view: FleetView, source: Backend, now: float) -> Move | None:
+    """The gate can stop prefills, but only a move helps when the decodes alone are too slow."""
+    step = source.decode_step()
+    if step < min([j.slo.tpot for j in source.decodes]) * 0.98:
+        return None
+    jobs = [j for j in _settled(view, source, now) if j.met_ttft and j.pace < step]
+    jobs = [j for j in jobs if j.tpot_slack(now) < 10 * j.pace]
+    jobs.sort(key=lambda j: j.tpot_slack(now), reverse=True)
+    for job in jobs[:_ASKED_PER_TICK]:
+        targets = [b for b in view.candidates(job) if b is not source and b.has_room(job.context)]
+        steps = {
+            b: b.latency.decode_step(len(b.decodes) + 1, b.decode_kv + job.context) for b in targets
+        }
+        fast = [b for b in targets if steps[b] < job.pace]
+        if not fast:
+            continue
+        target = min(fast, key=lambda b: (b.role is not Role.DECODE, steps[b]))
+        move = price_move(view, job, target, "tpot_slack", now)
+        to_come = view.outputs[job.slo.name].remaining(job.generated, 0.5) or job.generated
+        if move.predicted_pause < min((step - steps[target]) * to_come, longest_pause(job)):
+            return move
+    return None

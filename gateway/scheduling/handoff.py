@@ -1,0 +1,80 @@
+"""Pin or hand off, and to where."""
+
+from gateway.scheduling.backend import Backend
+from gateway.scheduling.decisions import Landing
+from gateway.scheduling.job import Job
+from gateway.scheduling.types import Role
+from gateway.scheduling.view import FleetView
+
+# With this share of its prompt cached here, a request's next turn will want this backend too.
+REUSE_TO_PIN = 0.6
+# The longest pause that a hand-off or a move may cause when the class sets no stall limit.
+DEFAULT_STALL = 0.75
+SHORT_QUANTILE = 0.25
+
+
+def longest_pause(job: Job) -> float:
+    return min(job.slo.stall, max(DEFAULT_STALL, 8 * job.slo.tpot))
+
+
+def why_no_transfer(
+    view: FleetView, job: Job, source: Backend, now: float, capped: bool = True
+) -> str | None:
+    if not job.can_hand_off:
+        return "request_features"
+    if len(view.ledger.usable) < 2:
+        return "single_backend"
+    if not source.spec.exports:
+        return "no_connector"
+    if not view.importers(job, source, now):
+        return "no_link"
+    if (capped or view.tuning.transfer_cap_tokens is not None) and not view.may_transfer(
+        job.context
+    ):
+        return "transfer_cap"
+    return None
+
+
+def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float) -> str | None:
+    """The reason to decode where the prefill runs, or `None` to hand off."""
+    if reason := why_no_transfer(view, job, source, now):
+        return reason
+    if source.role is Role.DECODE:
+        return "decode_heavy"
+    if source.full_step() <= job.pace:
+        return "step_fits_tpot"
+    if cached >= REUSE_TO_PIN * job.prompt_tokens:
+        return "prefix_reused"
+    targets = _decoders(view, job, source, now)
+    if not targets:
+        return "no_room"
+    outputs = view.outputs[job.slo.name]
+    if outputs.known:
+        transfer = min([b.latency.transfer(job.context) for b in targets])
+        gain = job.pace - min([b.decode_step() for b in targets])
+        if transfer > min(gain * outputs.remaining(1, SHORT_QUANTILE), longest_pause(job)) > 0:
+            return "slow_link"
+    return None
+
+
+def choose_decoder(view: FleetView, job: Job, source: Backend, now: float) -> Landing:
+    if not view.may_transfer(job.context):
+        return Landing(source.name, "transfer_cap")
+    best, best_cost = Landing(source.name, "no_room"), float("inf")
+    for target in _decoders(view, job, source, now):
+        pause = target.landing_seconds(job.context, now)
+        if pause > longest_pause(job) and source.usable:
+            continue
+        # The pause is paid once, and the step for every token that follows.
+        cost = pause + HORIZON_TOKENS * target.decode_step()
+        if cost < best_cost:
+            best, best_cost = Landing(target.name, "least_cost", pause), cost
+    return best
+
+
+HORIZON_TOKENS = 20
+
+
+def _decoders(view: FleetView, job: Job, source: Backend, now: float) -> list[Backend]:
+    importers = view.importers(job, source, now)
+    return [b for b in importers if b.role is Role.DECODE and b.has_room(job.context)]

@@ -1,0 +1,106 @@
+"""One request as the scheduler sees it, and its TTFT and TPOT slack."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf
+
+from gateway.scheduling.types import PrefixMark, Slo
+
+# Streams are paced a little inside their SLO, which leaves room for errors of prediction.
+PACE_MARGIN = 0.98
+
+
+class Stage(StrEnum):
+    QUEUED = "queued"
+    PREFILLING = "prefilling"
+    LANDING = "landing"  # sent on to its decoder, which has not answered yet
+    DECODING = "decoding"
+    DONE = "done"
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """It has no output length, because a gateway cannot know one."""
+
+    id: int
+    arrived: float
+    prompt_tokens: int
+    slo: Slo
+    prefix: Sequence[PrefixMark] = ()
+    # The backends that serve its model; `None` means all.
+    eligible: Container[str] | None = None
+    can_hand_off: bool = True
+    # False when a hand-off must drop the prefiller's token, so the transfer counts toward TTFT.
+    keeps_first_token: bool = True
+    movable: bool = True
+    # False when the answer comes in one piece, so that its tokens cannot be timed.
+    observed: bool = True
+
+    stage: Stage = Stage.QUEUED
+    backend: str = ""
+    generated: int = 0
+    first_token: float | None = None
+    last_token: float = 0.0
+    stall: float = 0.0
+    demoted: bool = False
+    # Its client is not reading, so its pace says nothing about its backend.
+    paused: bool = False
+    failed_on: list[str] = field(default_factory=list)
+    last_moved: float = -inf
+    # The last moment at which its prefill can start and still meet the TTFT SLO.
+    latest_start: float = inf
+
+    @property
+    def context(self) -> int:
+        return self.prompt_tokens + self.generated
+
+    @property
+    def deadline(self) -> float:
+        return self.arrived + self.slo.ttft
+
+    @property
+    def pace(self) -> float:
+        return self.slo.tpot * PACE_MARGIN
+
+    @property
+    def ttft(self) -> float | None:
+        return None if self.first_token is None else self.first_token - self.arrived
+
+    @property
+    def tpot(self) -> float | None:
+        if self.first_token is None or self.generated < 2:
+            return None
+        return (self.last_token - self.first_token) / (self.generated - 1)
+
+    @property
+    def met_ttft(self) -> bool:
+        return self.first_token is not None and self.first_token <= self.deadline
+
+    @property
+    def met_tpot(self) -> bool:
+        return (self.tpot or 0.0) <= self.slo.tpot
+
+    @property
+    def met_slo(self) -> bool:
+        if self.observed:
+            return self.met_ttft and self.met_tpot
+        # Only the end was seen, so the two SLOs are judged as one sum.
+        decoding = self.slo.tpot * (self.generated - 1) if self.generated > 1 else 0.0
+        return self.last_token <= self.deadline + decoding
+
+    def ttft_slack(self, now: float) -> float:
+        if self.first_token is not None:
+            return self.deadline - self.first_token
+        if self.stage is Stage.QUEUED:
+            return min(self.latest_start, self.deadline) - now
+        return self.deadline - now
+
+    def tpot_slack(self, now: float) -> float:
+        """The time that this stream has banked by running ahead of its TPOT SLO."""
+        if self.first_token is None or self.slo.tpot == inf:
+            return inf
+        return self.pace * (self.generated - 1) - (now - self.first_token)
+
+    def may_use(self, backend: str) -> bool:
+        return self.eligible is None or backend in self.eligible

@@ -1,0 +1,66 @@
+"""One backend's latency model, learned online from the times of its tokens."""
+
+from gateway.scheduling.fitting import OnlineFit
+
+DEFAULT_CHUNK_SIZE = 2048
+
+# What one prefill asks of a backend: steps weighted by their decode time, tokens, attention.
+Work = tuple[float, float, float]
+
+
+class LatencyModel:
+    """The starting weights are those of a mid-sized model on a data-centre GPU."""
+
+    def __init__(self, chunk_size: int | None = None) -> None:
+        self.chunk_size = chunk_size or DEFAULT_CHUNK_SIZE
+        self._chunk_size_known = chunk_size is not None
+        # A decode step: a constant, its sequences, and the KV tokens that they read.
+        self._decode = OnlineFit((0.015, 5e-5, 1e-7), (1, 30, 40_000), memory=200)
+        # A prefill: a constant, then `Work`. The decode steps that it shares are free in part.
+        self._prefill = OnlineFit((0.004, 1.0, 1e-4, 5e-9), (1, 0.03, 1500, 2e6), memory=100)
+        # An import, beyond its wait for the decoder's steps: a constant and its KV tokens.
+        self._transfer = OnlineFit((0.005, 2e-6), (1, 2000), memory=50)
+
+    @property
+    def learned(self) -> bool:
+        return self._prefill.samples >= 2
+
+    def decode_step(self, decodes: int, kv_tokens: float) -> float:
+        w = self._decode.weights
+        return w[0] + w[1] * decodes + w[2] * kv_tokens
+
+    def steps(self, tokens: int, decodes: int) -> int:
+        return -(-tokens // max(self.chunk_size - decodes, 16))
+
+    def work(self, tokens: int, cached: int, decodes: int, decode_step: float) -> Work:
+        # Dividing by the scale keeps this feature the same size on fast and slow hardware.
+        steps = self.steps(tokens, decodes) * decode_step / self._decode.scale
+        return steps, tokens, tokens * (cached + tokens / 2)
+
+    def prefill(self, tokens: int, cached: int, decodes: int, decode_step: float) -> float:
+        """Seconds to compute `tokens` after `cached` ones, beside that many decodes."""
+        w = self._prefill.weights
+        steps = self.steps(tokens, decodes) * decode_step / self._decode.scale
+        return w[0] + w[1] * steps + tokens * (w[2] + w[3] * (cached + tokens / 2))
+
+    def transfer(self, kv_tokens: int) -> float:
+        w = self._transfer.weights
+        return w[0] + w[1] * kv_tokens
+
+    def saw_decode_step(self, decodes: int, kv_tokens: int, seconds: float) -> None:
+        self._decode.observe((1, decodes, kv_tokens), seconds)
+        self._prefill.rescale(self._decode.scale)
+
+    def saw_prefills(self, work: Work, seconds: float) -> None:
+        self._prefill.observe((1, *work), seconds)
+
+    def saw_transfer(self, kv_tokens: int, seconds: float) -> None:
+        self._transfer.observe((1, kv_tokens), max(seconds, 0.002))
+
+    def saw_steps(self, tokens: int, decodes: int, steps: int) -> None:
+        """A lone prefill lasted `steps` of a neighbour's steps, give or take one at each end."""
+        if self._chunk_size_known or not steps:
+            return
+        if steps > 3:
+            self.chunk_size = min(self.chunk_size, round(tokens / (steps - 2)) + decodes)
+        self.chunk_size = max(self.chunk_size, round(tokens / (steps + 1)) + decodes)

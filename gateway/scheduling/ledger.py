@@ -1,0 +1,227 @@
+"""Books every job on its backend. Nothing else changes a backend's load."""
+
+from dataclasses import dataclass
+
+from gateway.scheduling.backend import Backend, Prefill
+from gateway.scheduling.decisions import Move
+from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.timing import Stopwatch
+from gateway.scheduling.types import BackendSpec
+
+
+@dataclass(slots=True)
+class Transfer:
+    """KV that a source holds on lease until the target has read it."""
+
+    source: Backend
+    kv_tokens: int
+    sent: float
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.backends: dict[str, Backend] = {}
+        self.usable: list[Backend] = []
+        self.jobs: dict[Job, None] = {}
+        self.transfers: dict[Job, Transfer] = {}
+        # Moves that were ordered and have not reached their target, with the KV reserved there.
+        self.moves: dict[Job, tuple[Move, int]] = {}
+        self.kv_in_transfer = 0
+        self._stopwatches: dict[str, Stopwatch] = {}
+
+    # Backends
+
+    def set_backend(self, spec: BackendSpec, up: bool) -> None:
+        backend = self.backends.get(spec.name)
+        if backend is None:
+            backend = self.backends[spec.name] = Backend(spec)
+            self._stopwatches[spec.name] = Stopwatch(backend)
+        if not up:
+            backend.prefixes.clear()
+            backend.kv_correction = 0.0
+        backend.spec, backend.up = spec, up
+        self._list_usable()
+
+    def set_draining(self, name: str, draining: bool) -> None:
+        self.backends[name].draining = draining
+        self._list_usable()
+
+    def is_empty(self, name: str) -> bool:
+        backend = self.backends[name]
+        return not (backend.requests or backend.leased_kv or backend.incoming_kv)
+
+    def remove_backend(self, name: str) -> None:
+        if not self.is_empty(name):
+            raise ValueError(f"{name} still has load")
+        del self.backends[name], self._stopwatches[name]
+        self._list_usable()
+
+    def correct_kv(self, name: str, usage: float) -> None:
+        backend = self.backends[name]
+        if backend.spec.kv_tokens:
+            # A prefill's KV fills as it runs, so any figure between none and all of it agrees.
+            error = usage * backend.spec.kv_tokens - backend.booked_kv
+            error = max(error, 0.0) + min(error + backend.prefill_kv, 0.0)
+            backend.kv_correction += (error - backend.kv_correction) / 2
+
+    def _list_usable(self) -> None:
+        self.usable = [b for b in self.backends.values() if b.usable]
+
+    # Jobs
+
+    def add(self, job: Job) -> None:
+        self.jobs[job] = None
+
+    def start_prefill(self, job: Job, backend: Backend, cached: int, now: float) -> None:
+        self._take_off_backend(job, now)
+        tokens, decodes = job.context - cached, len(backend.decodes)
+        work = backend.latency.work(tokens, cached, decodes, backend.decode_step())
+        seconds = backend.prefill_seconds(job, cached)
+        if backend.prefills:
+            backend.behind_head += seconds
+        else:
+            backend.head_due = now + backend.wait(now) + seconds
+            self._stopwatches[backend.name].became_busy(now)
+        instructive = job.observed and not job.generated and not cached
+        backend.prefills[job] = Prefill(tokens, cached, seconds, work, instructive)
+        backend.prefill_tokens += tokens
+        backend.prefill_kv += job.context
+        backend.prefixes.wrote(tokens)
+        backend.prefixes.remember(job.prefix)
+        job.stage, job.backend = Stage.PREFILLING, backend.name
+
+    def correct_prompt(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
+        """Takes the backend's own count of a prompt that it is prefilling."""
+        backend = self.backends.get(job.backend)
+        prefill = backend.prefills.get(job) if backend else None
+        if backend is None or prefill is None or job.generated:
+            return
+        if cached is not None:
+            backend.prefixes.correct(prefill.cached, cached)
+            prefill.cached, prefill.instructive = cached, job.observed
+        tokens = max(prompt_tokens - prefill.cached, 1)
+        backend.prefill_tokens += tokens - prefill.tokens
+        backend.prefill_kv += prompt_tokens - job.prompt_tokens
+        job.prompt_tokens, prefill.tokens = prompt_tokens, tokens
+        decodes, step = len(backend.decodes), backend.decode_step()
+        prefill.work = backend.latency.work(tokens, prefill.cached, decodes, step)
+
+    def start_decode(self, job: Job, now: float) -> None:
+        """The job's prefill or its landing is over."""
+        backend = self.backends[job.backend]
+        if job.stage is Stage.PREFILLING:
+            self._end_prefill(job, backend, now, completed=True)
+            self._join_decodes(job, backend)
+        elif transfer := self._end_transfer(job):
+            self._stopwatches[backend.name].landed(transfer.kv_tokens, transfer.sent, now)
+        job.stage = Stage.DECODING
+
+    def add_tokens(self, job: Job, count: int, now: float) -> None:
+        if job.stage is not Stage.DECODING:
+            self.start_decode(job, now)
+        if job.first_token is None:
+            job.first_token = now
+        elif now - job.last_token > job.stall:
+            job.stall = now - job.last_token
+        job.last_token = now
+        job.generated += count
+        self.backends[job.backend].decode_kv += count
+        stopwatch = self._stopwatches[job.backend]
+        if stopwatch.witness is job:
+            stopwatch.witness_stepped(now, count)
+        elif stopwatch.witness is None and job.observed and not job.paused:
+            stopwatch.choose_witness(job)
+
+    def set_paused(self, job: Job, paused: bool) -> None:
+        job.paused = paused
+        self._dismiss_witness(job)
+
+    def rewind(self, job: Job, generated: int) -> None:
+        """Forgets tokens that came after the point where the job was cut."""
+        backend = self.backends.get(job.backend)
+        if backend and job in backend.decodes:
+            backend.decode_kv -= job.generated - generated
+        elif backend and job in backend.prefills:
+            backend.prefill_kv -= job.generated - generated
+        job.generated = generated
+        if not generated:
+            job.first_token = None
+
+    def land(self, job: Job, target: Backend, now: float) -> None:
+        source = self.backends[job.backend]
+        self.cancel_move(job)
+        self._take_off_backend(job, now)
+        self._join_decodes(job, target)
+        self.transfers[job] = Transfer(source, job.context, now)
+        source.leased_kv += job.context
+        self.kv_in_transfer += job.context
+        target.prefixes.wrote(job.context)
+        target.prefixes.remember(job.prefix)
+        job.stage, job.backend = Stage.LANDING, target.name
+
+    def order_move(self, move: Move, now: float) -> None:
+        job = move.job
+        self.moves[job] = move, job.context
+        self.backends[move.target].incoming_kv += job.context
+        self.kv_in_transfer += job.context
+        job.last_moved = now
+
+    def cancel_move(self, job: Job) -> Move | None:
+        if job not in self.moves:
+            return None
+        move, kv_tokens = self.moves.pop(job)
+        self.backends[move.target].incoming_kv -= kv_tokens
+        self.kv_in_transfer -= kv_tokens
+        return move
+
+    def requeue(self, job: Job, now: float) -> None:
+        self.cancel_move(job)
+        self._take_off_backend(job, now)
+        job.stage, job.backend = Stage.QUEUED, ""
+
+    def remove(self, job: Job, now: float) -> None:
+        self.requeue(job, now)
+        del self.jobs[job]
+        job.stage = Stage.DONE
+
+    def _take_off_backend(self, job: Job, now: float) -> None:
+        if job.stage is Stage.QUEUED:
+            return
+        backend = self.backends[job.backend]
+        self._end_transfer(job)
+        if job.stage is Stage.PREFILLING:
+            self._end_prefill(job, backend, now, completed=False)
+            return
+        del backend.decodes[job]
+        backend.decode_kv -= job.context
+        self._dismiss_witness(job)
+        if backend.up:
+            backend.prefixes.wrote(job.generated)
+            backend.prefixes.remember(job.prefix, job.generated)
+
+    def _dismiss_witness(self, job: Job) -> None:
+        stopwatch = self._stopwatches.get(job.backend)
+        if stopwatch and stopwatch.witness is job:
+            stopwatch.choose_witness(None)
+
+    def _join_decodes(self, job: Job, backend: Backend) -> None:
+        backend.decodes[job] = None
+        backend.decode_kv += job.context
+
+    def _end_prefill(self, job: Job, backend: Backend, now: float, completed: bool) -> None:
+        was_head = next(iter(backend.prefills)) is job
+        prefill = backend.prefills.pop(job)
+        backend.prefill_tokens -= prefill.tokens
+        backend.prefill_kv -= job.context
+        left = [p.seconds for p in backend.prefills.values()]
+        backend.behind_head = sum(left[1:])
+        if left and was_head:
+            backend.head_due = now + left[0]
+        self._stopwatches[backend.name].prefill_ended(prefill, now, completed)
+
+    def _end_transfer(self, job: Job) -> Transfer | None:
+        transfer = self.transfers.pop(job, None)
+        if transfer:
+            transfer.source.leased_kv -= transfer.kv_tokens
+            self.kv_in_transfer -= transfer.kv_tokens
+        return transfer

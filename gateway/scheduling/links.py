@@ -1,0 +1,41 @@
+"""Which pairs of backends can exchange KV now."""
+
+from gateway.scheduling.backend import Backend
+
+_FAILURES_TO_BREAK = 2
+_FIRST_RETRY = 15.0
+_LONGEST_RETRY = 300.0
+
+
+class Links:
+    """A pair whose transfers keep failing is left alone, for longer after each further failure."""
+
+    def __init__(self) -> None:
+        # (source, target) -> (failures in a row, when to try again)
+        self._failures: dict[tuple[str, str], tuple[int, float]] = {}
+
+    def works(self, source: Backend, target: Backend, now: float) -> bool:
+        if source is target or not (source.spec.exports and target.spec.imports):
+            return False
+        return (
+            not self._failures or self._failures.get((source.name, target.name), (0, 0))[1] <= now
+        )
+
+    def failed(self, source: str, target: str, now: float) -> None:
+        count, retry_at = self._failures.get((source, target), (0, 0.0))
+        if retry_at > now:
+            return  # Transfers that were already under way are no new evidence.
+        count += 1
+        if count >= _FAILURES_TO_BREAK:
+            doublings = min(count - _FAILURES_TO_BREAK, 10)
+            retry_at = now + min(_FIRST_RETRY * 2**doublings, _LONGEST_RETRY)
+        self._failures[source, target] = count, retry_at
+
+    def succeeded(self, source: str, target: str) -> None:
+        self._failures.pop((source, target), None)
+
+    def forget(self, name: str) -> None:
+        self._failures = {pair: f for pair, f in self._failures.items() if name not in pair}
+
+    def broken(self, now: float) -> list[tuple[str, str]]:
+        return [pair for pair, (_, retry_at) in self._failures.items() if retry_at > now]

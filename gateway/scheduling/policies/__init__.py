@@ -1,0 +1,13 @@
+"""The policies that `--policy` can name."""
+
+from gateway.scheduling.policies.base import Policy
+from gateway.scheduling.policies.paper import TaiChiPaper
+from gateway.scheduling.policies.plain import Aggregated, Disaggregated
+from gateway.scheduling.policies.taichi import TaiChi
+
+POLICIES: dict[str, type[Policy]] = {
+    "taichi": TaiChi,
+    "taichi-paper": TaiChiPaper,
+    "aggregated": Aggregated,
+    "disaggregated": Disaggregated,
+}

@@ -1,0 +1,71 @@
+"""What a policy has to decide."""
+
+from abc import ABC, abstractmethod
+
+from gateway.scheduling.backend import Backend
+from gateway.scheduling.decisions import Landing, Move, Refuse, Start
+from gateway.scheduling.job import Job
+from gateway.scheduling.view import FleetView
+
+
+class Policy(ABC):
+    def __init__(self, view: FleetView) -> None:
+        self.view = view
+
+    @property
+    @abstractmethod
+    def waiting(self) -> int: ...
+
+    @abstractmethod
+    def queued(self) -> list[Job]: ...
+
+    @abstractmethod
+    def enqueue(self, job: Job, now: float) -> None: ...
+
+    @abstractmethod
+    def withdraw(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def dispatch(self, now: float) -> list[Start | Refuse]:
+        """Takes from the queue the jobs that should start, or be refused, now."""
+
+    def choose_decoder(self, job: Job, source: Backend, now: float) -> Landing:
+        return Landing(source.name, "pinned")
+
+    def tick(self, now: float) -> list[Move]:
+        return []
+
+    def start(self, job: Job, backend: Backend, reason: str, now: float) -> Start:
+        """Books a prefill, so that the next choice already sees it."""
+        cached = backend.cached_tokens(job)
+        predicted = backend.wait(now) + backend.prefill_seconds(job, cached)
+        self.view.ledger.start_prefill(job, backend, cached, now)
+        return Start(job, backend.name, reason, predicted_seconds=predicted)
+
+
+class Immediate(Policy):
+    """A policy with no queue: every request is sent the moment that it arrives."""
+
+    def __init__(self, view: FleetView) -> None:
+        super().__init__(view)
+        self._arrived: list[Job] = []
+
+    @abstractmethod
+    def route(self, job: Job, backends: list[Backend], now: float) -> Start: ...
+
+    @property
+    def waiting(self) -> int:
+        return len(self._arrived)
+
+    def queued(self) -> list[Job]:
+        return list(self._arrived)
+
+    def enqueue(self, job: Job, now: float) -> None:
+        self._arrived.append(job)
+
+    def withdraw(self, job: Job) -> None:
+        self._arrived.remove(job)
+
+    def dispatch(self, now: float) -> list[Start | Refuse]:
+        arrived, self._arrived = self._arrived, []
+        return [self.route(job, self.view.candidates(job), now) for job in arrived]

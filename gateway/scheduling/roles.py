@@ -1,0 +1,86 @@
+"""Flowing roles: the decode-heavy set is the fewest backends that could hold every decode."""
+
+from math import inf
+
+from gateway.scheduling.backend import KV_WATERMARK, Backend
+from gateway.scheduling.types import Role, Tuning
+from gateway.scheduling.view import FleetView
+
+_SEQUENCE_WATERMARK = 0.85
+# The set shrinks only once it has been too large for this long.
+_SHRINK_AFTER = 2.0
+
+
+class Roles:
+    def __init__(self, view: FleetView) -> None:
+        self._view = view
+        self._last_needed: float | None = None
+
+    def update(self, now: float) -> None:
+        usable = self._view.ledger.usable
+        if not self._view.ledger.jobs or self._last_needed is None:
+            self._last_needed = now  # An idle fleet keeps the roles that it has.
+        backends = sorted(usable, key=_aptitude)
+        current = sum(b.role is Role.DECODE for b in backends)
+        wanted = _fixed_count(self._view.tuning, len(backends))
+        if wanted is None:
+            wanted = self._needed(backends)
+            if wanted >= current:
+                self._last_needed = now
+            elif now - self._last_needed < _SHRINK_AFTER:
+                wanted = current
+        for rank, backend in enumerate(backends):
+            backend.role = Role.DECODE if rank < wanted else Role.PREFILL
+
+    def _needed(self, backends: list[Backend]) -> int:
+        decodes = sum([len(b.decodes) for b in backends])
+        kv_read = sum([b.decode_kv for b in backends])
+        kv_held = sum([b.decode_kv + min(b.kv_correction, 0.0) for b in backends])
+        pace = inf
+        for backend in backends:
+            bare_step = backend.latency.decode_step(1, 0)
+            for job in backend.decodes:
+                if bare_step < job.slo.tpot < pace:
+                    pace = job.slo.tpot
+        held = 0.0
+        for count, backend in enumerate(backends, 1):
+            latency = backend.latency
+            idle = latency.decode_step(0, 0)
+            # The share of all decodes that would fit here, under each of the three limits.
+            held += min(
+                (pace - idle) / max(latency.decode_step(decodes, kv_read) - idle, 1e-9),
+                KV_WATERMARK * backend.kv_capacity / max(kv_held, 1),
+                _SEQUENCE_WATERMARK * backend.spec.max_sequences / max(decodes, 1),
+            )
+            if held >= 1:
+                return count
+        return len(backends)
+
+
+def assign_fixed_roles(view: FleetView) -> None:
+    """For policies whose roles do not flow: declared roles stand, and the rest fill the share."""
+    backends = view.ledger.usable
+    wanted = _fixed_count(view.tuning, len(backends))
+    if wanted is None:
+        wanted = len(backends) // 2
+    wanted -= sum(b.spec.role is Role.DECODE for b in backends)
+    for rank, backend in enumerate(sorted((b for b in backends if not b.spec.role), key=_aptitude)):
+        backend.role = Role.DECODE if rank < wanted else Role.PREFILL
+
+
+def _fixed_count(tuning: Tuning, backends: int) -> int | None:
+    if tuning.decode_share is not None:
+        return round(tuning.decode_share * backends)
+    if tuning.prefill_share is not None:
+        return backends - round(tuning.prefill_share * backends)
+    return None
+
+
+def _aptitude(backend: Backend) -> tuple[bool, bool, int, float]:
+    """Those that can import, then those already decode-heavy, with small chunks, and fullest."""
+    return (
+        backend.spec.exports and not backend.spec.imports,
+        backend.role is not Role.DECODE,
+        backend.latency.chunk_size,
+        -backend.decode_kv,
+    )

@@ -1,0 +1,211 @@
+"""The one object that a driver talks to: events in, decisions out."""
+
+from collections.abc import Callable
+from math import inf
+
+from gateway.errors import no_backend
+from gateway.scheduling.decisions import Decision, Landing, Refuse, Start
+from gateway.scheduling.draining import drain_moves
+from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.policies.base import Policy
+from gateway.scheduling.types import BackendSpec, Tuning
+from gateway.scheduling.view import FleetView
+
+TICK = 0.1
+QUEUE_TICK = 0.01
+# How long a stream that lost its backend waits for another to come up.
+RESCUE_WAIT = 10.0
+
+
+class Scheduler:
+    """Call `decide` after any event but a later token, and again at `next_decision`."""
+
+    def __init__(self, policy: Callable[[FleetView], Policy], tuning: Tuning | None = None) -> None:
+        self.view = FleetView(tuning or Tuning())
+        self.ledger = self.view.ledger
+        self.policy = policy(self.view)
+        # Jobs whose leg failed, and since when. They have waited their turn once already.
+        self._stranded: dict[Job, float] = {}
+        self._unobserved: dict[Job, float] = {}
+        self._next_tick = -inf
+        self._fleet_changed = False
+
+    # Backends
+
+    def backend_changed(self, spec: BackendSpec, up: bool) -> None:
+        self.ledger.set_backend(spec, up)
+        self._note_fleet_change()
+
+    def drain_changed(self, name: str, draining: bool) -> None:
+        self.ledger.set_draining(name, draining)
+        self._note_fleet_change()
+
+    def backend_removed(self, name: str) -> None:
+        self.ledger.remove_backend(name)
+        self.view.links.forget(name)
+        self._note_fleet_change()
+
+    def kv_reported(self, name: str, usage: float) -> None:
+        self.ledger.correct_kv(name, usage)
+
+    def _note_fleet_change(self) -> None:
+        self.view.fleet_changed()
+        self._fleet_changed, self._next_tick = True, -inf
+
+    # Jobs
+
+    def arrived(self, job: Job, now: float) -> None:
+        self.ledger.add(job)
+        if self.view.candidates(job):
+            self.policy.enqueue(job, now)
+        else:
+            self._stranded[job] = -inf
+
+    def prompt_counted(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
+        self.ledger.correct_prompt(job, prompt_tokens, cached)
+
+    def tokens_came(self, job: Job, count: int, now: float) -> None:
+        if job.stage is Stage.LANDING:
+            self.view.links.succeeded(self.ledger.transfers[job].source.name, job.backend)
+        self.ledger.add_tokens(job, count, now)
+
+    def tokens_dropped(self, job: Job, generated: int) -> None:
+        self.ledger.rewind(job, generated)
+
+    def reader_changed(self, job: Job, paused: bool) -> None:
+        self.ledger.set_paused(job, paused)
+
+    def exported(self, job: Job, leased: bool, now: float) -> Landing:
+        """An export leg has ended. Books the job's next leg, and says where that is."""
+        ledger = self.ledger
+        source = ledger.backends[job.backend]
+        if job.stage is Stage.PREFILLING:
+            ledger.start_decode(job, now)
+        move = ledger.cancel_move(job)
+        if not leased:
+            landing = Landing(source.name, "no_lease")
+        elif move and ledger.backends[move.target].usable:
+            landing = Landing(move.target, move.reason, move.predicted_pause)
+        else:
+            landing = self.policy.choose_decoder(job, source, now)
+        if landing.backend == source.name:
+            ledger.start_prefill(job, source, self._cached_on_source(job), now)
+        else:
+            ledger.land(job, ledger.backends[landing.backend], now)
+        self._expect_silence(job, now)
+        return landing
+
+    def was_cut(self, job: Job, generated: int, now: float) -> str:
+        """A move has closed the job's leg after `generated` tokens. Returns the next backend."""
+        ledger = self.ledger
+        ledger.rewind(job, generated)
+        move, _ = ledger.moves[job]
+        backend = ledger.backends[job.backend]
+        if move.with_kv:
+            cached = self._cached_on_source(job)
+        else:
+            ledger.cancel_move(job)
+            backend = ledger.backends[move.target]
+            cached = backend.cached_tokens(job)
+        ledger.start_prefill(job, backend, cached, now)
+        return backend.name
+
+    def move_declined(self, job: Job) -> None:
+        self.ledger.cancel_move(job)
+
+    def leg_failed(self, job: Job, generated: int, now: float) -> None:
+        """The job is to go on elsewhere, by recompute, from `generated` tokens."""
+        transfer = self.ledger.transfers.get(job)
+        if transfer:
+            # Either end may be at fault, so the pair is blamed rather than the target.
+            self.view.links.failed(transfer.source.name, job.backend, now)
+        if not transfer or job.failed_on:
+            job.failed_on.append(job.backend)
+        self.ledger.rewind(job, generated)
+        self.ledger.requeue(job, now)
+        self._unobserved.pop(job, None)
+        self._stranded[job] = now
+
+    def finished(self, job: Job, now: float, completed: bool) -> None:
+        if job.stage is Stage.DONE:
+            return  # It was refused.
+        if job.stage is Stage.QUEUED and self._stranded.pop(job, None) is None:
+            self.policy.withdraw(job)
+        self._unobserved.pop(job, None)
+        self.ledger.remove(job, now)
+        if completed:
+            self.view.outputs[job.slo.name].add(job.generated)
+            if not job.slo.is_batch:
+                self.view.attainment.add(job.met_slo)
+
+    # Decisions
+
+    def decide(self, now: float) -> list[Decision]:
+        decisions: list[Decision] = []
+        if self._fleet_changed:
+            self._fleet_changed = False
+            for job in self.policy.queued():
+                if not self.view.candidates(job):
+                    self.policy.withdraw(job)
+                    self._stranded[job] = now
+        if self._unobserved:
+            self._assume_prefills_ended(now)
+        if self._stranded:
+            decisions += self._rescue(now)
+        if now >= self._next_tick:
+            self._next_tick = now + TICK
+            decisions += drain_moves(self.view, now)
+            decisions += self.policy.tick(now)
+        if self.policy.waiting:
+            for decision in self.policy.dispatch(now):
+                if isinstance(decision, Refuse):
+                    self.ledger.remove(decision.job, now)
+                elif not decision.hand_off:
+                    self._expect_silence(decision.job, now)
+                decisions.append(decision)
+        return decisions
+
+    def next_decision(self, now: float) -> float:
+        if self.policy.waiting or self._unobserved:
+            return now + QUEUE_TICK
+        return max(self._next_tick, now + QUEUE_TICK) if self.ledger.jobs else inf
+
+    @property
+    def waiting(self) -> int:
+        return self.policy.waiting + len(self._stranded)
+
+    def _rescue(self, now: float) -> list[Decision]:
+        decisions: list[Decision] = []
+        for job, since in list(self._stranded.items()):
+            if backends := self.view.candidates(job):
+                backend = min(backends, key=lambda b: (not b.has_room(job.context), b.wait(now)))
+                start: Start = self.policy.start(job, backend, "failover", now)
+                start.placement_reason = "failover"
+                self._expect_silence(job, now)
+                decisions.append(start)
+            elif now - since > (RESCUE_WAIT if job.generated else 0.0):
+                self.ledger.remove(job, now)
+                decisions.append(Refuse(job, no_backend()))
+            else:
+                continue
+            del self._stranded[job]
+        return decisions
+
+    def _expect_silence(self, job: Job, now: float) -> None:
+        """An answer in one piece shows no first token, so the prediction stands in for it."""
+        if not job.observed:
+            backend = self.ledger.backends[job.backend]
+            landing = job.stage is Stage.LANDING
+            wait = backend.landing_seconds(job.context, now) if landing else backend.backlog(now)
+            self._unobserved[job] = now + wait
+
+    def _assume_prefills_ended(self, now: float) -> None:
+        for job in [job for job, due in self._unobserved.items() if due <= now]:
+            del self._unobserved[job]
+            if job.stage is not Stage.DECODING:
+                self.ledger.start_decode(job, now)
+
+    def _cached_on_source(self, job: Job) -> int:
+        """All but the last, partly filled block, where the backend keeps a prefix cache."""
+        caches = self.ledger.backends[job.backend].spec.caches_prefixes
+        return max(job.context - 16, 0) if caches else 0

@@ -1,0 +1,84 @@
+"""Turns one backend's token times into samples for its latency model."""
+
+from gateway.scheduling.backend import STEPS_TO_LAND, Backend, Prefill
+from gateway.scheduling.job import Job
+
+# Prefills that overlap share steps, so they are timed together, up to this many tokens' worth.
+_CHUNKS_PER_SAMPLE = 8
+_SAMPLE_EVERY = 8
+
+
+class Stopwatch:
+    """Every decode gets a token in every step, so one of them, the witness, counts the steps."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.witness: Job | None = None
+        self._backend = backend
+        self._steps = 0
+        self._quiet_steps = 0
+        self._quiet_since = 0.0
+        self._busy_since = 0.0
+        self._steps_when_busy = 0
+        self._timed: list[Prefill] = []
+        self._spoiled = False
+        self._same_witness = False
+
+    def choose_witness(self, job: Job | None) -> None:
+        self.witness = job
+        self._quiet_steps = -1
+        self._same_witness = False
+
+    def witness_stepped(self, now: float, tokens: int) -> None:
+        backend = self._backend
+        self._steps += 1
+        if backend.prefills:
+            return
+        if self._quiet_steps < 0:
+            self._quiet_steps += 1
+            self._quiet_since = now
+            return
+        self._quiet_steps += tokens
+        if self._quiet_steps >= _SAMPLE_EVERY:
+            self._sample_decode(now)
+
+    def _sample_decode(self, now: float) -> None:
+        backend = self._backend
+        seconds = (now - self._quiet_since) / self._quiet_steps
+        backend.latency.saw_decode_step(len(backend.decodes), backend.decode_kv, seconds)
+        self._quiet_steps, self._quiet_since = 0, now
+
+    def became_busy(self, now: float) -> None:
+        if self._quiet_steps > 0 and self.witness is not None:
+            self._sample_decode(self.witness.last_token)
+        backend = self._backend
+        self._begin(now + (backend.decode_step() / 2 if backend.decodes else 0.0))
+
+    def _begin(self, now: float) -> None:
+        self._busy_since, self._steps_when_busy = now, self._steps
+        self._timed.clear()
+        self._spoiled = False
+        self._same_witness = self.witness is not None
+
+    def prefill_ended(self, prefill: Prefill, now: float, completed: bool) -> None:
+        backend, timed = self._backend, self._timed
+        # The witness's next token may come from the step that ended this prefill.
+        self._quiet_steps = -2
+        self._spoiled |= not (completed and prefill.instructive)
+        timed.append(prefill)
+        tokens = sum([p.tokens for p in timed])
+        if backend.prefills and tokens < _CHUNKS_PER_SAMPLE * backend.latency.chunk_size:
+            return
+        if not self._spoiled:
+            work = (sum([p.work[0] for p in timed]), tokens, sum([p.work[2] for p in timed]))
+            backend.latency.saw_prefills(work, now - self._busy_since)
+            if len(timed) == 1 and self._same_witness:
+                steps = self._steps - self._steps_when_busy
+                backend.latency.saw_steps(tokens, len(backend.decodes), steps)
+        self._begin(now)
+
+    def landed(self, kv_tokens: int, sent: float, now: float) -> None:
+        """Only an import that no prefill delayed says how fast the link is."""
+        backend = self._backend
+        if not backend.prefills and self._busy_since < sent:
+            steps = STEPS_TO_LAND if len(backend.decodes) > 1 else 1.0
+            backend.latency.saw_transfer(kv_tokens, now - sent - steps * backend.decode_step())

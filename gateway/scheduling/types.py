@@ -1,0 +1,66 @@
+"""The plain types that every layer shares."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from math import inf
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+@dataclass(frozen=True, slots=True)
+class Slo:
+    """A request's targets, in seconds."""
+
+    name: str = "chat"
+    ttft: float = inf
+    tpot: float = inf
+    stall: float = inf
+    # Set by a user rather than by our defaults, so worth making other requests wait for.
+    chosen: bool = False
+    shed: bool = False
+
+    @property
+    def is_batch(self) -> bool:
+        return self.ttft == inf and self.tpot == inf
+
+
+BUILT_IN_CLASSES = {
+    "chat": Slo("chat", 1.0, 0.100),
+    "agent": Slo("agent", 3.0, 0.080),
+    "codegen": Slo("codegen", 10.0, 0.050),
+    "batch": Slo("batch"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class BackendSpec:
+    """What is known of a backend apart from its load. `None` means not configured."""
+
+    name: str
+    role: Role | None = None
+    kv_tokens: int | None = None
+    chunk_size: int | None = None
+    max_sequences: int = 256
+    exports: bool = False
+    imports: bool = False
+    caches_prefixes: bool = True
+    # It has been failing real requests, so it is used only when no other backend can be.
+    on_trial: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """The three sliders (`None` lets one set itself) and the longest wait in the queue."""
+
+    prefill_share: float | None = None
+    decode_share: float | None = None
+    transfer_cap_tokens: int | None = None
+    max_wait: float = 30.0
+    flow_decodes: bool = True
+
+
+# A hash of a prompt up to some point, and the number of tokens up to there.
+PrefixMark = tuple[int, int]
