@@ -1,0 +1,55 @@
+"""What a client's headers say: its key, its SLO and its request id."""
+
+import hmac
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from uuid import uuid4
+
+from pydantic import SecretStr
+
+from gateway.errors import Refusal, bad_request
+from gateway.scheduling.types import Slo
+
+LONGEST_SLO_MS = 86_400_000
+_REQUEST_ID = re.compile(r"[!-~][ -~]{0,199}")
+_MILLISECONDS = re.compile(r"(\d{1,12}\.?\d{0,20})\s*(?:ms)?", re.IGNORECASE | re.ASCII)
+
+
+def require_key(headers: Mapping[str, str], keys: Sequence[SecretStr]) -> None:
+    if not keys:
+        return
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    offered = given.strip().encode("latin-1")
+    matches = [hmac.compare_digest(offered, key.get_secret_value().encode()) for key in keys]
+    if scheme.lower() != "bearer" or not any(matches):
+        raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    """The client's own, where it is fit to put in a header and a log."""
+    given = headers.get("x-request-id", "")
+    return given if _REQUEST_ID.fullmatch(given) else uuid4().hex
+
+
+def requested_slo(headers: Mapping[str, str], classes: Mapping[str, Slo]) -> Slo:
+    name = headers.get("x-slo-class", "").strip().lower()
+    slo = classes.get(name or "chat")
+    if slo is None:
+        raise bad_request(f"X-SLO-Class must be one of {', '.join(classes)}.", "X-SLO-Class")
+    ttft = _seconds(headers, "X-SLO-TTFT-Ms", "x-llm-d-slo-ttft-ms")
+    tpot = _seconds(headers, "X-SLO-TPOT-Ms", "x-llm-d-slo-tpot-ms")
+    if not (name or ttft or tpot):
+        return slo
+    return replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True)
+
+
+def _seconds(headers: Mapping[str, str], *names: str) -> float | None:
+    for name in names:
+        if (value := headers.get(name.lower())) is not None:
+            match = _MILLISECONDS.fullmatch(value.strip())
+            if not match or not 0 < float(match[1]) <= LONGEST_SLO_MS:
+                message = f"{name} must be a number of milliseconds, above 0 and at most a day."
+                raise bad_request(message, name)
+            return float(match[1]) / 1000
+    return None

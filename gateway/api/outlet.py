@@ -1,0 +1,104 @@
+"""Carries one answer to its client, each event as soon as it is whole."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+from starlette.types import Scope, Send
+
+from gateway.api.replies import refusal_headers
+from gateway.api.server import DIRECT_WRITE
+from gateway.config import Settings
+from gateway.errors import Refusal
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+# One line and no blank one after it: OpenAI's own clients fail on other forms of keep-alive.
+_KEEP_ALIVE = b": keep-alive\n"
+
+
+class Outlet:
+    """The status line waits for the first token, so that an early failure has its true status."""
+
+    def __init__(self, scope: Scope, send: Send, settings: Settings, request_id: str) -> None:
+        self.streamed = False
+        self.server_timing: Callable[[], str] | None = None
+        self.on_lag: Callable[[bool], None] | None = None
+        self._send, self._request_id = send, request_id
+        self._direct_write: Callable[[bytes], bool] | None = scope.get(DIRECT_WRITE)
+        self._keep_alive, self._limit = (
+            settings.timeouts.keep_alive,
+            settings.limits.reader_buffer_bytes,
+        )
+        self._status, self._headers = 0, dict[str, str]()
+        self._backlog = bytearray()
+        self._wake = asyncio.Event()
+        # Everything so far has gone to the socket, so the next event may go straight there.
+        self._caught_up = False
+        self._lagging = self._ended = self._wrote = False
+        self._quiet_since = monotonic()
+
+    def write(self, events: bytes) -> None:
+        self._wrote = True
+        if self._caught_up and self._direct_write and self._direct_write(events):
+            return
+        if not self._status:
+            self._begin(200, _STREAM_HEADERS)
+        self._caught_up = False
+        self._backlog += events
+        self._wake.set()
+        if len(self._backlog) > self._limit and not self._lagging:
+            self._set_lagging(True)
+
+    def keep_alive(self, now: float) -> None:
+        if self._wrote:
+            self._wrote, self._quiet_since = False, now
+        elif self.streamed and now - self._quiet_since >= self._keep_alive:
+            self.write(_KEEP_ALIVE)
+
+    def end(self, body: bytes | None, refusal: Refusal | None) -> None:
+        headers = {"content-type": "application/json"}
+        if refusal:
+            body = msgspec.json.encode(refusal.body())
+            headers |= refusal_headers(refusal)
+        if self._status:
+            self._backlog += b"data: %b\n\n" % body if body else b""
+        else:
+            self._backlog += body or b""
+            headers["content-length"] = str(len(self._backlog))
+            self._begin(refusal.status if refusal else 200, headers)
+        self._ended, self._caught_up = True, False
+        self.on_lag = self.server_timing = None
+        self._wake.set()
+
+    async def run(self) -> None:
+        await self._wake.wait()
+        headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+        await self._send(
+            {"type": "http.response.start", "status": self._status, "headers": headers}
+        )
+        while True:
+            self._wake.clear()
+            body, more = bytes(self._backlog), not self._ended
+            self._backlog.clear()
+            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+            if not more:
+                return
+            if self._lagging:
+                self._set_lagging(False)
+            self._caught_up = not self._wake.is_set()
+            await self._wake.wait()
+
+    def _begin(self, status: int, headers: dict[str, str]) -> None:
+        self._status, self._headers = status, headers | {"x-request-id": self._request_id}
+        if self.server_timing:
+            self._headers["server-timing"] = self.server_timing()
+
+    def _set_lagging(self, lagging: bool) -> None:
+        self._lagging = lagging
+        if self.on_lag:
+            self.on_lag(lagging)

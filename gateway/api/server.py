@@ -1,0 +1,95 @@
+"""Runs an ASGI app on uvicorn, with a short cut from a backend's socket to a client's."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gateway.errors import UsageError
+
+# A scope key: a function that writes body bytes at once, or returns False if they must wait.
+DIRECT_WRITE = "taichi.direct_write"
+
+
+class _Protocol(HttpToolsProtocol):
+    """Waking a task for every event would cost about half as much again as relaying it."""
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        cycle, transport, flow = self.cycle, self.transport, self.flow
+
+        def write(data: bytes) -> bool:
+            if flow.write_paused or not cycle.chunked_encoding or transport.is_closing():
+                return False
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+            return True
+
+        cast(dict[str, Any], self.scope)[DIRECT_WRITE] = write
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=4096)
+    except (OSError, OverflowError, TypeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot listen on {host}:{port}: {reason}") from None
+    # Accepted sockets inherit this. Without it, a small event can wait 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, idle_seconds: float) -> None:
+        config = uvicorn.Config(
+            app,
+            http=_Protocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=cast(int, idle_seconds),
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve_until_signal` decides what a signal means.
+
+    async def serve_until_signal(
+        self, listener: socket.socket, finish: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """The first SIGTERM or SIGINT waits for `finish`, still listening. A second does not."""
+        signalled = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        # A full collection would otherwise pause every stream for a good part of a second.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 100)
+        serving = asyncio.create_task(self.serve([listener]))
+        await _first_of(asyncio.shield(serving), signalled.wait())
+        signalled.clear()
+        if finish:
+            await _first_of(finish(), signalled.wait())
+        self.should_exit = True
+        await serving
+
+
+async def _first_of(*waits: Awaitable[Any]) -> None:
+    futures = [asyncio.ensure_future(wait) for wait in waits]
+    _, pending = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    for future in pending:
+        future.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)

@@ -1,0 +1,35 @@
+"""Reads the few series that we need from a backend's Prometheus text."""
+
+import re
+from math import isfinite
+
+Sample = tuple[dict[str, str], float]
+
+_LABEL = re.compile(r'(\w{1,200})="((?:[^"\\]|\\.){0,2000})"')
+_MAX_LINE = 20_000
+
+
+def samples(text: str, name: str) -> list[Sample]:
+    """Finds one metric without parsing the rest, which is most of vLLM's 72 KB."""
+    found: list[Sample] = []
+    text = f"\n{text}\n"
+    start = text.find(f"\n{name}")
+    while start >= 0:
+        end = text.find("\n", start + 1)
+        line = text[start + 1 + len(name) : end]
+        labels, _, rest = line.rpartition("}")
+        if line.startswith(("{", " ")) and len(line) < _MAX_LINE:
+            try:
+                if isfinite(value := float(rest.split()[0])):
+                    found.append((dict(_LABEL.findall(labels)), value))
+            except (ValueError, IndexError):
+                pass
+        start = text.find(f"\n{name}", end)
+    return found
+
+
+def kv_usage(text: str) -> float | None:
+    """The share of KV in use, or `None` if the backend does not say."""
+    found = samples(text, "vllm:kv_cache_usage_perc") or samples(text, "vllm:gpu_cache_usage_perc")
+    # With several API processes each has a series, and all but one read 0.
+    return min(max(max(value for _, value in found), 0.0), 1.0) if found else None

@@ -1,0 +1,1 @@
+"""Drives the scheduler in real time: the clock, the ticks, the fleet and the shared state."""

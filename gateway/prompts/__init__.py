@@ -1,0 +1,1 @@
+"""What a request's body means for scheduling: its size, its prefix, and where it may be cut."""

@@ -1,0 +1,95 @@
+"""A client's request body. Values stay as the bytes that came, so no field is lost or changed."""
+
+import codecs
+import json
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from gateway.errors import bad_request
+
+# Fields that steer the engine. A client's own transfer parameters can kill it.
+OURS_ALONE = ("kv_transfer_params", "ec_transfer_params", "priority")
+
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Route(StrEnum):
+    CHAT = "/v1/chat/completions"
+    COMPLETIONS = "/v1/completions"
+
+
+class Body:
+    def __init__(self, route: Route, data: bytes) -> None:
+        self.route, self.is_chat = route, route is Route.CHAT
+        try:
+            data = data.removeprefix(codecs.BOM_UTF8)
+            if not data.isascii():
+                data.decode()
+            self.fields: dict[str, Any] = _decode_fields(data)
+        except msgspec.ValidationError:
+            raise bad_request("The body must be a JSON object.") from None
+        except msgspec.DecodeError as error:
+            raise bad_request(f"The body is not valid JSON: {error}") from None
+        except UnicodeError:
+            raise bad_request("The body is not valid UTF-8.") from None
+        except RecursionError:
+            raise bad_request("The body's JSON is nested too deeply.") from None
+        self._values: dict[str, Any] = {}
+        self._drop_engine_fields()
+        self.model: str | None = self._typed("model", str, "a string") or None
+        self.streamed = bool(self._typed("stream", bool, "true or false"))
+        self.stream_options: dict[str, Any] = self._typed("stream_options", dict, "an object") or {}
+        if self.stream_options and not self.streamed:
+            raise bad_request("stream_options needs stream: true.", "stream_options")
+        if self.is_chat and not self._typed("messages", list, "a list"):
+            raise bad_request("messages must be a list of at least one message.", "messages")
+        if not self.is_chat and self.get("prompt") is None and not self.get("prompt_embeds"):
+            raise bad_request("prompt is required.", "prompt")
+
+    def get(self, name: str) -> Any:
+        """A field's value, or `None` if it is absent."""
+        raw = self.fields.get(name)
+        if raw is not None and name not in self._values:
+            self._values[name] = _decode_value(name, raw)
+        return self._values.get(name)
+
+    def forget_values(self) -> None:
+        """A decoded prompt takes several times the memory of its bytes."""
+        for name in ("messages", "prompt", "tools"):
+            self._values.pop(name, None)
+
+    @property
+    def token_limit(self) -> Any:
+        """The most tokens that the answer may have; `None` means the rest of the context."""
+        if not self.is_chat:
+            return 16 if self.get("max_tokens") is None else self.get("max_tokens")
+        newer = self.get("max_completion_tokens")
+        return self.get("max_tokens") if newer is None else newer
+
+    def _typed(self, name: str, kind: type, described: str) -> Any:
+        value = self.get(name)
+        if value is not None and not isinstance(value, kind):
+            raise bad_request(f"{name} must be {described}.", name)
+        return value
+
+    def _drop_engine_fields(self) -> None:
+        for name in OURS_ALONE:
+            self.fields.pop(name, None)
+        extra = self.get("vllm_xargs")
+        if isinstance(extra, dict) and any(name in extra for name in OURS_ALONE):
+            kept = {key: value for key, value in extra.items() if key not in OURS_ALONE}
+            self._values["vllm_xargs"] = kept
+            self.fields["vllm_xargs"] = msgspec.Raw(json.dumps(kept).encode())
+
+
+def _decode_value(name: str, raw: msgspec.Raw) -> Any:
+    try:
+        try:
+            return msgspec.json.decode(raw)
+        except msgspec.DecodeError:
+            # vLLM's parser takes numbers of any size, which msgspec does not.
+            return json.loads(bytes(raw))
+    except (ValueError, RecursionError):
+        raise bad_request(f"{name:.60} cannot be read as JSON.", name[:60]) from None

@@ -1,0 +1,142 @@
+"""Sizes a prompt by the best means to hand. It never fails a request, and never blocks the loop."""
+
+import asyncio
+import logging
+import re
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gateway.prompts.body import Body
+from gateway.prompts.text import PromptText
+from gateway.prompts.tokenizer import ModelTokenizer
+
+# Longer text is tokenized in a thread; text longer still is only estimated, by its bytes.
+INLINE_BYTES, LARGEST_BYTES = 16_000, 8_000_000
+# A second HTTP call is worth its time only for a prompt of about this many tokens.
+ASK_BACKEND_OVER = 1000
+MOST_BACKEND_CALLS = 8
+TOKENS_PER_MEDIA_PART = 576
+_TOKENS_PER_MESSAGE = 4
+_DISAGREEMENTS = 3
+_TOKENIZE_FIELDS = (
+    *("model", "prompt", "messages", "tools", "add_special_tokens", "add_generation_prompt"),
+    *("continue_final_message", "chat_template", "chat_template_kwargs"),
+)
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+_threads = ThreadPoolExecutor(2, "tokenize")
+
+
+@dataclass(slots=True)
+class Count:
+    tokens: int
+    # ids, tokenizer, backend, tiktoken or bytes
+    method: str
+    uncorrected: float = 0.0
+
+
+class TokenCounter:
+    """One model's counter. Every answer reports the true count, which corrects it for free."""
+
+    def __init__(self, ask_backend: Callable[[bytes], Awaitable[int | None]]) -> None:
+        self._ask_backend = ask_backend
+        self._tokenizer: ModelTokenizer | None = None
+        self._tiktoken: Callable[[str], list[int]] | None = None
+        self._corrections = {"tiktoken": 1.0, "bytes": 1.0}
+        self._disagreements = 0
+        self._backend_calls = 0
+
+    def load_in_background(self, source: str) -> threading.Thread:
+        """Tried once. A daemon thread, so that a download that hangs cannot hold up shutdown."""
+        thread = threading.Thread(target=self._load, args=(source,), daemon=True)
+        thread.start()
+        return thread
+
+    def _load(self, source: str) -> None:
+        def load_tokenizer() -> ModelTokenizer | None:
+            named = re.fullmatch(r"[\w.-]+/[\w.-]+", source) or Path(source).is_dir()
+            return ModelTokenizer(source) if source and named else None
+
+        def load_tiktoken() -> Callable[[str], list[int]]:
+            import tiktoken
+
+            return tiktoken.get_encoding("o200k_base").encode_ordinary
+
+        self._tokenizer = _or_none(load_tokenizer)
+        if self._tokenizer:
+            log.info("Counting prompts with the tokenizer of %r", source)
+        else:
+            log.info("No tokenizer for %r: using the backends' /tokenize and estimates", source)
+            self._tiktoken = _or_none(load_tiktoken)
+
+    async def count(self, body: Body, text: PromptText) -> Count:
+        if text.ids is not None:
+            return Count(max(len(text.ids), 1), "ids")
+        size, tokenizer, tiktoken = text.size, self._tokenizer, self._tiktoken
+        overhead = _TOKENS_PER_MESSAGE * len(text.pieces)
+        estimate = self._estimate("bytes", size / 4 + overhead, text)
+        if size > LARGEST_BYTES or text.media_parts:
+            return estimate
+        own_count = await _run(lambda: tokenizer.count(body), size) if tokenizer else None
+        if own_count and self._disagreements < _DISAGREEMENTS:
+            return Count(own_count, "tokenizer")
+        if estimate.tokens > ASK_BACKEND_OVER and (tokens := await self._by_backend(body, text)):
+            if own_count:
+                self._compare(own_count, tokens)  # It can win our trust back.
+            return Count(tokens, "backend")
+        joined = b"\n".join(text.pieces) if tiktoken else b""
+        if tiktoken and (tokens := await _run(lambda: len(tiktoken(joined.decode())), size)):
+            return self._estimate("tiktoken", tokens + overhead, text)
+        return estimate
+
+    def reported(self, count: Count, tokens: int) -> None:
+        if count.method == "tokenizer":
+            self._compare(count.tokens, tokens)
+        elif count.uncorrected:
+            # Long prompts teach more: in a short one the template outweighs the text.
+            weight = min(tokens / 2000, 0.3)
+            ratio = min(max(tokens / count.uncorrected, 0.2), 5.0)
+            self._corrections[count.method] += weight * (ratio - self._corrections[count.method])
+
+    def _compare(self, ours: int, theirs: int) -> None:
+        agrees = abs(ours - theirs) <= 4 + 0.02 * theirs
+        self._disagreements = 0 if agrees else self._disagreements + 1
+        if self._disagreements == _DISAGREEMENTS:
+            log.warning("The tokenizer disagrees with the backends' counts; using theirs")
+
+    def _estimate(self, method: str, uncorrected: float, text: PromptText) -> Count:
+        tokens = round(uncorrected * self._corrections[method])
+        tokens += text.media_parts * TOKENS_PER_MEDIA_PART
+        return Count(max(tokens, 1), method, 0.0 if text.media_parts else uncorrected)
+
+    async def _by_backend(self, body: Body, text: PromptText) -> int | None:
+        if text.prompts > 1 or self._backend_calls >= MOST_BACKEND_CALLS:
+            return None
+        fields = {name: body.fields[name] for name in _TOKENIZE_FIELDS if name in body.fields}
+        self._backend_calls += 1
+        try:
+            return await self._ask_backend(msgspec.json.encode(fields))
+        finally:
+            self._backend_calls -= 1
+
+
+async def _run(count: Callable[[], int | None], size: int) -> int | None:
+    if size <= INLINE_BYTES:
+        return _or_none(count)
+    return await asyncio.get_running_loop().run_in_executor(_threads, _or_none, count)
+
+
+def _or_none(action: Callable[[], Result]) -> Result | None:
+    try:
+        return action()
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # A panic in a Rust tokenizer is not an Exception.
+        return None

@@ -1,0 +1,149 @@
+"""The one place that decides whether a request may be handed off or cut.
+
+A seam starts a new request on another backend, from the token ids so far. Whatever vLLM keeps
+outside those ids is either carried over exactly (see `relay.legs`), or is a reason to stay.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.prompts.body import Body
+from gateway.prompts.text import PromptText
+
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+
+# vLLM ignores ids sent with these, or leaks leases: the request is pinned.
+_PINS = (
+    *("echo", "use_beam_search", "prompt_embeds", "return_prompt_text", "suffix", "mm_payload"),
+    *("return_token_offsets", "return_weight_versions", "routed_experts_prompt_start"),
+)
+# These have state that would start again on a new leg: only the classic hand-off is exact.
+_STATEFUL = (
+    *("structured_outputs", "presence_penalty", "bad_words", "repetition_detection"),
+    *("vllm_xargs", "functions", "logits_processors"),
+)
+_CARRIED = frozenset(
+    """
+    model messages prompt stream stream_options stream_interval n best_of max_tokens
+    max_completion_tokens min_tokens thinking_token_budget temperature top_p top_k min_p seed
+    repetition_penalty frequency_penalty length_penalty logit_bias logprobs top_logprobs
+    logprob_token_ids prompt_logprobs stop stop_token_ids include_stop_str_in_output ignore_eos
+    allowed_token_ids skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens
+    truncation_side tools tool_choice parallel_tool_calls response_format reasoning_effort
+    include_reasoning add_generation_prompt continue_final_message add_special_tokens documents
+    chat_template chat_template_kwargs media_io_kwargs mm_processor_kwargs return_token_ids
+    return_tokens_as_token_ids cache_salt request_id session_id user store metadata service_tier
+    safety_identifier prompt_cache_key prompt_cache_retention verbosity modalities
+    """.split()
+).union(_PINS, _STATEFUL)
+_SAMPLING_WORDS = re.compile(
+    "sampl|penalt|guid|gramm|regex|schema|logit|stop|decod|repet|constrain|watermark|think|budget"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SeamRules:
+    # Why it may not even take the classic hand-off, and why it may not be cut; or `None`.
+    why_pinned: str | None
+    why_uncut: str | None
+    has_tools: bool
+    # Stop strings that the gateway matches itself, because vLLM would miss one across a seam.
+    stops: tuple[str, ...]
+    # Its answer cannot be rebuilt exactly from a stream, so it is asked for in one piece.
+    in_one_piece: bool
+
+    @property
+    def reuses_export_token(self) -> bool:
+        # A leg that ends at its first token makes the tool parser give up on what it held back.
+        return not (self.why_uncut or self.has_tools)
+
+
+def seam_rules(body: Body, text: PromptText, resumable: bool, speculative: bool) -> SeamRules:
+    """`resumable` and `speculative` describe the backends that serve the request's model."""
+    has_tools = bool(body.get("tools") or body.get("functions"))
+    why_pinned = _why_pinned(body, text)
+    in_one_piece = not body.streamed and bool(why_pinned or has_tools)
+    why_uncut = why_pinned or _why_uncut(body, has_tools, speculative)
+    if not why_uncut and in_one_piece:
+        why_uncut = "tools without streaming"
+    if not why_uncut and not resumable:
+        why_uncut = "the backends cannot continue from token ids"
+    stops = () if why_uncut else _stops(body)
+    return SeamRules(why_pinned, why_uncut, has_tools, stops, in_one_piece)
+
+
+def _why_pinned(body: Body, text: PromptText) -> str | None:
+    if text.media_parts:
+        return "multimodal input"
+    if text.prompts > 1:
+        return "a list of prompts"
+    for name in ("n", "best_of"):
+        if body.get(name) not in (None, 1):
+            return name
+    if body.get("prompt_logprobs") is not None:
+        return "prompt_logprobs"
+    if _has_odd_values(body):
+        return "values that only the backend can judge"
+    return next((name for name in _PINS if body.get(name)), None)
+
+
+def _has_odd_values(body: Body) -> bool:
+    """Legs rewrite these fields, which would hide a mistake in them until a token was out."""
+    limit, least = body.token_limit, body.get("min_tokens")
+    counts = (limit, least, body.get("thinking_token_budget"))
+    if any(count is not None and (type(count) is not int or count < 0) for count in counts):
+        return True
+    if limit is not None and (limit == 0 or (least or 0) > limit):
+        return True
+    stop, bias = body.get("stop"), body.get("logit_bias") or {}
+    if stop is not None and not isinstance(stop, str | list):
+        return True
+    if not isinstance(bias, dict) or not all(
+        isinstance(stop, str) and stop for stop in _stops(body)
+    ):
+        return True
+    numbers = (body.get("frequency_penalty") or 0, *bias.values())
+    return not all(isinstance(number, int | float) for number in numbers)
+
+
+def _why_uncut(body: Body, has_tools: bool, speculative: bool) -> str | None:
+    if name := next((name for name in _STATEFUL if body.get(name)), None):
+        return name
+    if body.get("response_format") not in (None, {"type": "text"}):
+        return "response_format"
+    if body.get("tool_choice") not in (None, "auto", "none"):
+        return "tool_choice"
+    if has_tools and '"strict":true' in re.sub(
+        r"\s", "", str(body.fields.get("tools", b""), "utf-8")
+    ):
+        return "strict tools"
+    if body.get("include_reasoning") is False:
+        return "include_reasoning"
+    # A bias stands in for the penalty so far. Speculative decoding refuses a bias, and a
+    # repetition penalty would scale it.
+    scaled = body.get("repetition_penalty") not in (None, 1)
+    if body.get("frequency_penalty") and (speculative or scaled):
+        return "frequency_penalty"
+    stops = _stops(body)
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        return "stop"
+    # vLLM matches stops before its parsers take the markup out, and we see only what is left.
+    if body.is_chat and stops and (has_tools or any(re.search("[<>]", stop) for stop in stops)):
+        return "stop"
+    unknown = (name for name in body.fields if name not in _CARRIED)
+    if any(_may_steer_sampling(name, body.get(name)) for name in unknown):
+        return "an unknown sampling field"
+    return None
+
+
+def _may_steer_sampling(name: str, value: Any) -> bool:
+    """Numbers, switches and lists look like knobs. Text and objects are labels, unless named so."""
+    if not isinstance(value, str | dict):
+        return value is not None
+    return bool(_SAMPLING_WORDS.search(name.lower()))
+
+
+def _stops(body: Body) -> tuple[str, ...]:
+    stop = body.get("stop")
+    return (stop,) if isinstance(stop, str) else tuple(stop or ())

@@ -1,0 +1,103 @@
+"""The model's own tokenizer and chat template."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gateway.prompts.body import Body
+
+
+class ModelTokenizer:
+    def __init__(self, source: str) -> None:
+        """`source` is a folder or a name on the Hugging Face Hub. This can block, and raise."""
+        import jinja2.sandbox
+        import tokenizers
+
+        path = _fetch(source, "tokenizer.json")
+        if path is None:
+            raise FileNotFoundError("no tokenizer.json")
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        tokenizer.padding = tokenizer.truncation = None
+        self._tokenizer = tokenizer.compile()
+
+        path = _fetch(source, "tokenizer_config.json")
+        config = json.loads(path.read_bytes()) if path else {}
+        self._special_tokens = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in config.items()
+            if name.endswith("_token") and isinstance(value, dict | str)
+        }
+        path = _fetch(source, "chat_template.jinja")
+        template = path.read_text(encoding="utf-8") if path else config.get("chat_template")
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}.get("default")
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
+        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        # This tag only marks the assistant's turns for training.
+        template = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template or "")
+        self._template = environment.from_string(template) if template else None
+
+    def count(self, body: Body) -> int | None:
+        """`None` when only the backend can tell."""
+        add_special = body.get("add_special_tokens")
+        if not body.is_chat:
+            prompt = body.get("prompt")
+            prompts = prompt if isinstance(prompt, list) else [prompt]
+            return sum(self._length(each, add_special is not False) for each in prompts)
+        # A client's own template is code, and we do not run it.
+        if self._template is None or body.get("chat_template"):
+            return None
+        variables = {
+            **self._special_tokens,
+            **(body.get("chat_template_kwargs") or {}),
+            "messages": [_plain_message(message) for message in body.get("messages")],
+            "tools": body.get("tools"),
+            "documents": body.get("documents"),
+            "add_generation_prompt": body.get("add_generation_prompt") is not False,
+        }
+        return self._length(self._template.render(variables), bool(add_special))
+
+    def _length(self, text: str, add_special: bool) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=add_special))
+
+
+def _fetch(source: str, name: str) -> Path | None:
+    if Path(source).is_dir():
+        return path if (path := Path(source, name)).is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, name))
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError):
+        return None
+
+
+def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
+    """As vLLM gives it to a template: text parts joined, and tool arguments parsed."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "\n".join(p if isinstance(p, str) else p.get("text", "") for p in content)
+    plain = message | {"content": content}
+    if calls := message.get("tool_calls"):
+        plain["tool_calls"] = [_parsed_call(call) for call in calls]
+    return plain
+
+
+def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.loads(call["function"].get("arguments") or "{}")
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which would change the count.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise ValueError(message)

@@ -1,0 +1,64 @@
+"""Builds, from an answer's chunks, the body that vLLM gives when it is not streaming."""
+
+from itertools import accumulate
+from typing import Any
+
+from gateway.relay.answer import Chunk
+
+_CHAT_NULLS = ("prompt_logprobs", "prompt_token_ids", "prompt_text")
+_NULLS = ("kv_transfer_params", "ec_transfer_params", "metrics")
+
+
+class Assembly:
+    """For one choice with no tool calls; any other answer is asked for in one piece."""
+
+    def __init__(self, is_chat: bool) -> None:
+        self._is_chat = is_chat
+        self._body: Chunk = {}
+        self._choice: Chunk = {}
+        self._texts: dict[str, list[str]] = {}
+        self._logprobs: dict[str, list[Any]] = {}
+        self._token_ids: list[int] = []
+
+    def add(self, chunk: Chunk) -> None:
+        for choice in chunk["choices"]:
+            delta = choice.pop("delta", None) if self._is_chat else {"text": choice.pop("text", "")}
+            for kind, text in (delta or {}).items():
+                if kind != "role" and isinstance(text, str):
+                    self._texts.setdefault(kind, []).append(text)
+            for key, values in (choice.pop("logprobs", None) or {}).items():
+                self._logprobs.setdefault(key, []).extend(values or ())
+            self._token_ids += choice.pop("token_ids", None) or ()
+            self._choice |= {key: value for key, value in choice.items() if value is not None}
+        self._body |= {key: value for key, value in chunk.items() if value is not None}
+
+    def body(self) -> Chunk:
+        texts = {kind: "".join(parts) for kind, parts in self._texts.items()}
+        choice: Chunk = {"index": 0}
+        if self._is_chat:
+            extras = dict.fromkeys(("refusal", "audio", "function_call", "reasoning"))
+            choice["message"] = {"role": "assistant", "content": "", **extras, **texts}
+            if any(texts.values()) and not texts.get("content"):
+                choice["message"]["content"] = None
+        else:
+            choice |= {"text": texts.get("text", ""), "prompt_logprobs": None}
+            choice["prompt_token_ids"] = None
+        if "text_offset" in self._logprobs:
+            # In one piece, vLLM measures offsets by the tokens rather than by the text.
+            lengths = [len(token) for token in self._logprobs["tokens"]]
+            self._logprobs["text_offset"] = list(accumulate(lengths[:-1], initial=0))
+        choice |= {"logprobs": self._logprobs or None, "token_ids": self._token_ids or None}
+        choice |= dict.fromkeys(
+            ("finish_reason", "stop_reason", "routed_experts", "weight_versions")
+        )
+
+        body = dict(self._body)
+        for key in ("service_tier", "system_fingerprint", *_CHAT_NULLS * self._is_chat, *_NULLS):
+            body.setdefault(key, None)
+        usage = body["usage"]
+        usage.setdefault("completion_tokens_details", None)
+        if details := usage.setdefault("prompt_tokens_details", None):
+            details.setdefault("created_cache_tokens", None)
+            details.setdefault("multimodal_tokens", None)
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        return body | {"object": kind, "choices": [choice | self._choice]}

@@ -1,0 +1,56 @@
+"""An export leg's one token, and whether the client may have it."""
+
+from gateway.backends.nixl import Lease
+from gateway.relay.answer import Chunk
+from gateway.relay.legs import penalty_bias, tokens_left
+from gateway.relay.progress import Progress
+from gateway.relay.request import Request
+
+
+class Export:
+    def __init__(self) -> None:
+        self.ended = self.dropped = False
+        self._chunks: list[Chunk] = []
+
+    def add(self, chunk: Chunk) -> bool:
+        """Returns whether this was the last chunk, which has the lease."""
+        self._chunks.append(chunk)
+        self.ended = bool(chunk["choices"][0].get("finish_reason"))
+        return self.ended
+
+    def usable_chunks(
+        self, request: Request, progress: Progress, lease: Lease | None
+    ) -> list[Chunk]:
+        """All its chunks, or none: then the next leg draws that token again (classic hand-off)."""
+        last = self._chunks[-1]["choices"][0]
+        ends_answer = last["finish_reason"] != "length" or tokens_left(request, progress) == 1
+        if _may_reuse(request, progress, lease) and (
+            ends_answer or self._is_plain(request, progress)
+        ):
+            if not ends_answer:
+                last["finish_reason"] = None
+            return self._chunks
+        self.dropped = True
+        return []
+
+    def _is_plain(self, request: Request, progress: Progress) -> bool:
+        choices = [chunk["choices"][0] for chunk in self._chunks]
+        ids = [i for choice in choices for i in choice.get("token_ids") or ()]
+        deltas = [choice.get("delta") or choice for choice in choices]
+        kinds = ("text", "content", "reasoning", "reasoning_content")
+        text = "".join(delta.get(kind) or "" for delta in deltas for kind in kinds)
+        # At a leg's end a parser lets out what might have become a tag.
+        tag = request.body.is_chat and "<" in text
+        if len(ids) != 1 or not text or text.endswith("\ufffd") or tag:
+            return False
+        return penalty_bias(request, progress, ids) is not None
+
+
+def _may_reuse(request: Request, progress: Progress, lease: Lease | None) -> bool:
+    if not request.rules.reuses_export_token or progress.prompt_ids is None:
+        return False
+    prompt, limit = len(progress.prompt_ids), request.body.token_limit
+    # A limit that does not fit the context earns a 400, which must come before any token.
+    if limit is not None and request.max_model_len and prompt + limit > request.max_model_len:
+        return False
+    return lease is None or lease.covers(prompt + len(progress.output_ids))

@@ -1,0 +1,331 @@
+"""A request's legs and seams, as a state machine with no I/O.
+
+Every way of moving is the same two steps. An *export* leg asks the backend that has the KV for
+one more token and a lease. The next leg *imports* that lease elsewhere, and goes on from the
+token ids so far. A hand-off exports straight after the prefill; a migration first closes the
+running leg; a failover, or a move by recompute, has no export and no lease.
+
+    QUEUED ──start──────▶ RUNNING, or EXPORTING for a hand-off, or VERIFYING if the cut is in doubt
+    EXPORTING ──ended───▶ CHOOSING ──land──▶ RUNNING
+    RUNNING ──move──────▶ (CHECKING, if in doubt) ──▶ EXPORTING, or RUNNING by recompute
+    VERIFYING ──────────▶ RUNNING
+    any leg ──fault─────▶ QUEUED, from the last cut point
+    any state ──────────▶ DONE: the end, a refusal, or the client's hang-up
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+
+import msgspec
+
+from gateway.backends.nixl import Lease
+from gateway.errors import Refusal
+from gateway.relay.answer import Answer, Chunk, prompt_ids_of
+from gateway.relay.assembly import Assembly
+from gateway.relay.export import Export
+from gateway.relay.faults import MALFORMED, Fault
+from gateway.relay.legs import build_leg, penalty_bias, tokens_left
+from gateway.relay.ports import Ports
+from gateway.relay.request import Request
+
+# Legs in a row that may fail without bringing the client any further.
+MAX_TRIES = 4
+
+_encode = msgspec.json.Encoder().encode
+
+
+class State(Enum):
+    QUEUED = auto()
+    EXPORTING = auto()
+    CHOOSING = auto()
+    RUNNING = auto()
+    CHECKING = auto()
+    VERIFYING = auto()
+    DONE = auto()
+
+
+class Journey:
+    def __init__(self, request: Request, ports: Ports) -> None:
+        self.state = State.QUEUED
+        self.answer = Answer(request)
+        self.client_left = False
+        self._request, self._ports = request, ports
+        self._assembly = None if request.body.streamed else Assembly(request.body.is_chat)
+        self._backend = ""
+        self._leg_open = False
+        self._first_chunk = False
+        self._export = Export()
+        self._lease: Lease | None = None
+        self._move: tuple[str, bool] | None = None
+        # The running leg's events that wait while its cut point is checked.
+        self._deferred: list[Callable[[], None]] = []
+        self._failures = 0
+        self._furthest = 0
+
+    # The scheduler's decisions
+
+    def start(self, backend: str, hand_off: bool) -> None:
+        self._backend = backend
+        if self.answer.progress.in_doubt:
+            self._ask_about_cut(State.VERIFYING)
+        else:
+            self._open_leg(export=hand_off)
+
+    def land(self, backend: str) -> None:
+        if self.state is State.CHOOSING:
+            if backend == self._backend:
+                self._free_lease()
+            self._backend = backend
+            self._open_leg(redraw=self._export.dropped and self._request.rules.reuses_export_token)
+
+    def move(self, target: str, with_kv: bool) -> None:
+        self._move = target, with_kv
+        if self.state is State.RUNNING:
+            self._try_to_move()
+        else:
+            self._decline_move()
+
+    def give_up(self, refusal: Refusal) -> None:
+        self._end(None, refusal)
+
+    def hang_up(self, linger: bool = False) -> None:
+        """With `linger`, an export that is about to end is let to, so that its lease is freed."""
+        self.client_left = True
+        if not (linger and self.state is State.EXPORTING):
+            self._end(None, None)
+
+    # A leg's events
+
+    def chunk_came(self, chunk: Chunk) -> None:
+        if self.state is State.CHECKING:
+            return self._deferred.append(partial(self._replay, chunk))
+        if self._first_chunk and not self._take_first_chunk(chunk):
+            return
+        choices = chunk.get("choices")
+        if choices and choices[0].get("finish_reason") in ("abort", "error"):
+            return self.leg_failed(Fault.ABORTED)
+        if not choices:
+            self.answer.note(chunk)
+        if self.state is State.EXPORTING:
+            return self._take_export_chunk(chunk)
+        self._deliver(chunk)
+        if self.answer.stopped_here:
+            self._complete()
+        elif self._move:
+            self._try_to_move()
+
+    def leg_ended(self) -> None:
+        if self.state is State.CHECKING:
+            return self._deferred.append(self.leg_ended)
+        if self.state is State.EXPORTING and self._export.ended:
+            self._close_leg(ended=True)
+            self._after_export()
+        elif self.state is State.RUNNING and self.answer.finished:
+            self._close_leg(ended=True)
+            self._complete()
+        else:
+            self.leg_failed(Fault.LOST)
+
+    def whole_answer_came(self, body: Chunk) -> None:
+        if any(choice.get("finish_reason") in ("abort", "error") for choice in body["choices"]):
+            return self.leg_failed(Fault.ABORTED)
+        self.answer.take_whole(body)
+        self._lease = None
+        self._close_leg(ended=True)
+        self._ports.prompt_counted(self.answer.prompt_tokens or 0, None)
+        self._ports.tokens_came(self.answer.tokens)
+        self._end(_encode(body), None)
+
+    def leg_failed(self, cause: Fault | Refusal) -> None:
+        if self.state is State.CHECKING:
+            return self._deferred.append(partial(self.leg_failed, cause))
+        self._close_leg(ended=False)
+        answer = self.answer
+        if self.state is State.EXPORTING and self._export.ended:
+            return self._after_export()
+        if answer.finished and not self._request.rules.why_pinned:
+            return self._complete()  # Only its usage is missing, and we have counted that.
+        self._free_lease()
+        self._move = None
+        if isinstance(cause, Refusal) and not answer.started:
+            return self._end(None, cause)
+        self._retry(cause if isinstance(cause, Fault) else Fault.ERROR)
+
+    def detokenized(self, text: str | None) -> None:
+        progress = self.answer.progress
+        confirmed = text is not None and progress.confirm(text)
+        if self.state is State.CHECKING:
+            self.state = State.RUNNING
+            deferred, self._deferred = self._deferred, []
+            if confirmed:
+                return self._try_to_move()
+            self._decline_move()
+            for event in deferred:
+                if self.state is State.RUNNING and self._leg_open:
+                    event()
+        elif self.state is State.VERIFYING:
+            if confirmed:
+                self._open_leg()
+            elif text is None:
+                self._retry(Fault.UNREACHABLE)
+            elif not self.answer.shows_every_token and progress.drop_last_id():
+                self._ports.tokens_dropped(len(progress.output_ids))
+                self._ask_about_cut(State.VERIFYING)
+            else:
+                self.answer.why_uncut = "a parser was holding text back"
+                self._retry(Fault.LOST)
+
+    # Legs
+
+    def _open_leg(self, export: bool = False, redraw: bool = False) -> None:
+        self.answer.begin_leg()
+        self.state = State.EXPORTING if export else State.RUNNING
+        self._export, self._first_chunk, self._leg_open = Export(), True, True
+        progress = self.answer.progress
+        leg = build_leg(self._request, progress, self._backend, export, self._lease, redraw)
+        self._ports.open_leg(leg)
+
+    def _close_leg(self, ended: bool) -> None:
+        if self._leg_open:
+            self._leg_open = False
+            self._ports.close_leg(ended)
+
+    def _take_first_chunk(self, chunk: Chunk) -> bool:
+        self._first_chunk = False
+        answer = self.answer
+        if answer.progress.output_ids:
+            if prompt_ids_of(chunk) != answer.progress.ids():
+                self.leg_failed(Fault.IDS_IGNORED)  # It is starting the answer again.
+                return False
+        else:
+            answer.note(chunk)
+            if answer.prompt_tokens is not None:
+                self._ports.prompt_counted(answer.prompt_tokens, answer.cached_tokens)
+        if self.state is State.RUNNING:
+            self._lease = None  # An answer has begun, so the KV has been read.
+        return True
+
+    def _replay(self, chunk: Chunk) -> None:
+        try:
+            self.chunk_came(chunk)
+        except MALFORMED:
+            self.leg_failed(Fault.BAD_DATA)
+
+    def _deliver(self, chunk: Chunk) -> None:
+        answer = self.answer
+        before = answer.tokens
+        chunks = answer.take(chunk)
+        if answer.tokens > before:
+            self._ports.tokens_came(answer.tokens - before)
+        self._send(chunks)
+
+    def _send(self, chunks: list[Chunk]) -> None:
+        if self._assembly:
+            for chunk in chunks:
+                self._assembly.add(chunk)
+        elif len(chunks) == 1:
+            self._ports.send(b"data: %b\n\n" % _encode(chunks[0]))
+        elif chunks:
+            self._ports.send(b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks]))
+
+    # Seams
+
+    def _take_export_chunk(self, chunk: Chunk) -> None:
+        if self._export.ended or not chunk.get("choices"):
+            if self.answer.finished:
+                self.answer.take(chunk)
+            return
+        if self._export.add(chunk):
+            self._lease = Lease.from_answer(self._backend, chunk.get("kv_transfer_params"))
+            for kept in self._export.usable_chunks(
+                self._request, self.answer.progress, self._lease
+            ):
+                self._deliver(kept)
+            self.answer.progress.in_doubt = False  # A finished leg holds nothing back.
+
+    def _after_export(self) -> None:
+        if self.answer.finished or self.client_left:
+            return self._complete()
+        if self.answer.started and self._why_not_resumable():
+            return self._retry(Fault.BAD_DATA)
+        self.state = State.CHOOSING
+        self._ports.exported(self._lease is not None)
+
+    def _try_to_move(self) -> None:
+        progress = self.answer.progress
+        between_cuts = progress.pending and not self.answer.why_uncut
+        if self._move is None or self.answer.finished or between_cuts:
+            return
+        if self._why_not_resumable() or not progress.output_ids:
+            return self._decline_move()
+        if progress.in_doubt:
+            return self._ask_about_cut(State.CHECKING)
+        (target, with_kv), self._move = self._move, None
+        self._close_leg(ended=False)
+        self._ports.was_cut(len(progress.output_ids))
+        if not with_kv:
+            self._backend = target
+        self._open_leg(export=with_kv)
+
+    def _decline_move(self) -> None:
+        self._move = None
+        self._ports.move_declined()
+
+    def _ask_about_cut(self, state: State) -> None:
+        self.state = state
+        self._ports.detokenize(self._backend, self.answer.progress.ids_to_check())
+
+    def _why_not_resumable(self) -> str | None:
+        answer = self.answer
+        if not answer.why_uncut and penalty_bias(self._request, answer.progress) is None:
+            answer.why_uncut = "its frequency penalty has outgrown logit_bias"
+        if not answer.why_uncut and tokens_left(self._request, answer.progress) == 0:
+            return "it has no token left"
+        return answer.why_uncut
+
+    def _retry(self, fault: Fault) -> None:
+        if self.client_left:
+            return self._end(None, None)
+        if why := self._why_not_resumable():
+            if self.answer.started and not self._assembly:
+                return self._end(None, fault.refusal(f", and this answer cannot go on: {why}"))
+            self._start_over()
+        elif not self.answer.started:
+            self._start_over()
+        kept = len(self.answer.progress.output_ids)
+        self._failures = 1 if kept > self._furthest else self._failures + 1
+        self._furthest = max(kept, self._furthest)
+        if self._failures >= MAX_TRIES:
+            return self._end(None, fault.refusal(f", after {MAX_TRIES} tries"))
+        self.state = State.QUEUED
+        self._ports.retry(kept, fault)
+
+    def _start_over(self) -> None:
+        """Nothing has reached the client, so nothing binds the next try."""
+        self.answer = Answer(self._request)
+        if self._assembly:
+            self._assembly = Assembly(self._request.body.is_chat)
+
+    # The end
+
+    def _complete(self) -> None:
+        if self.client_left:
+            return self._end(None, None)
+        self._send(self.answer.closing_chunks())
+        if self._assembly:
+            return self._end(_encode(self._assembly.body()), None)
+        self._ports.send(b"data: [DONE]\n\n")
+        self._end(None, None)
+
+    def _free_lease(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease:
+            self._ports.free_lease(lease)
+
+    def _end(self, body: bytes | None, refusal: Refusal | None) -> None:
+        if self.state is not State.DONE:
+            self.state, self._deferred = State.DONE, []
+            self._close_leg(ended=False)
+            self._free_lease()
+            self._ports.end(body, refusal)

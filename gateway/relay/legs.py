@@ -1,0 +1,112 @@
+"""Writes each leg's body from a copy of the client's, carrying over what a seam would lose."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from gateway.backends import nixl
+from gateway.relay.progress import Progress
+from gateway.relay.request import Request
+
+# vLLM's limits on `logit_bias`.
+_LARGEST_BIAS, _MOST_BIASES = 100, 1024
+
+
+@dataclass(slots=True)
+class Leg:
+    backend: str
+    body: bytes
+    streamed: bool
+    exports: bool
+    # A leg that claims a lease must never be sent twice.
+    imports: bool
+
+
+def build_leg(
+    request: Request,
+    progress: Progress,
+    backend: str,
+    export: bool = False,
+    lease: nixl.Lease | None = None,
+    redraw: bool = False,
+) -> Leg:
+    """`redraw` asks for the token that the last export drew, and that had to be dropped.
+
+    Drawing afresh instead would favour the tokens that are safe to cut after.
+    """
+    body, rules = request.body, request.rules
+    fields = dict(body.fields)
+    params: dict[str, Any] = dict(nixl.EXPORT if export else lease.params if lease else {})
+    streamed = export or not rules.in_one_piece
+    if streamed:
+        fields["stream"] = True
+        fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    if not rules.why_uncut:
+        fields["return_token_ids"] = True
+    if rules.stops or export:
+        fields.pop("stop", None)
+    if progress.output_ids:
+        _continue_from(request, progress, fields, params)
+    if export:
+        _set_limit(fields, 1, body.is_chat)
+        if body.get("min_tokens"):
+            fields["min_tokens"] = int(body.get("min_tokens") > len(progress.output_ids))
+    may_drop = export and rules.reuses_export_token
+    if (may_drop or redraw) and body.get("seed") is None and body.get("temperature") != 0:
+        fields["seed"] = request.spare_seed + len(progress.output_ids)
+    if params:
+        fields["kv_transfer_params"] = params
+    return Leg(backend, msgspec.json.encode(fields), streamed, export, lease is not None)
+
+
+def tokens_left(request: Request, progress: Progress) -> int | None:
+    """By the request's own limit or by the context, whichever comes first."""
+    limits = [request.body.token_limit]
+    if request.max_model_len and progress.prompt_ids is not None:
+        limits.append(request.max_model_len - len(progress.prompt_ids))
+    limit: int | None = min((each for each in limits if each is not None), default=None)
+    return None if limit is None else limit - len(progress.output_ids)
+
+
+def penalty_bias(
+    request: Request, progress: Progress, next_ids: Sequence[int] = ()
+) -> dict[str, float] | None:
+    """The `logit_bias` that stands in for the frequency penalty so far, if vLLM would take it."""
+    bias = dict(request.body.get("logit_bias") or {})
+    if penalty := request.body.get("frequency_penalty"):
+        for token, count in Counter([*progress.output_ids, *next_ids]).items():
+            own = min(max(bias.get(str(token), 0), -_LARGEST_BIAS), _LARGEST_BIAS)
+            bias[str(token)] = own - penalty * count
+            if abs(bias[str(token)]) > _LARGEST_BIAS or len(bias) > _MOST_BIASES:
+                return None
+    return bias
+
+
+def _continue_from(
+    request: Request, progress: Progress, fields: dict[str, Any], params: dict[str, Any]
+) -> None:
+    body, done = request.body, len(progress.output_ids)
+    if body.is_chat:
+        params["prompt_token_ids"] = progress.ids()
+    else:
+        fields["prompt"] = progress.ids()
+    fields.pop("truncate_prompt_tokens", None)
+    if body.token_limit is not None:
+        _set_limit(fields, tokens_left(request, progress), body.is_chat)
+    if body.get("min_tokens"):
+        fields["min_tokens"] = max(body.get("min_tokens") - done, 0)
+    if (budget := body.get("thinking_token_budget")) is not None:
+        fields["thinking_token_budget"] = max(budget - progress.reasoning_tokens, 0)
+    if body.get("frequency_penalty"):
+        fields["logit_bias"] = penalty_bias(request, progress)
+
+
+def _set_limit(fields: dict[str, Any], limit: int | None, is_chat: bool) -> None:
+    newer = is_chat and "max_completion_tokens" in fields
+    if newer:
+        fields["max_completion_tokens"] = limit
+    if "max_tokens" in fields or not newer:
+        fields["max_tokens"] = limit

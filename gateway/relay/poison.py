@@ -1,0 +1,44 @@
+"""Keeps a request that crashes backends from working its way through the fleet."""
+
+from hashlib import blake2b
+
+from gateway.errors import Refusal
+from gateway.prompts.body import Body
+
+# A request's first failover is never refused; it is stopped once this many died under it.
+MOST_CRASHES = 2
+QUARANTINE_SECONDS = 60.0
+_MOST_REMEMBERED = 4096
+
+
+class Quarantine:
+    """Clients retry by themselves, so the same request is refused for a while."""
+
+    def __init__(self) -> None:
+        self._until: dict[bytes, float] = {}
+
+    def add(self, body: Body, now: float) -> Refusal:
+        self._until.pop(key := _fingerprint(body), None)
+        self._until[key] = now + QUARANTINE_SECONDS
+        return _refusal()
+
+    def check(self, body: Body, now: float) -> None:
+        while self._until:
+            oldest = next(iter(self._until))
+            if self._until[oldest] > now and len(self._until) <= _MOST_REMEMBERED:
+                break
+            del self._until[oldest]
+        if self._until and _fingerprint(body) in self._until:
+            raise _refusal()
+
+
+def _fingerprint(body: Body) -> bytes:
+    digest = blake2b(digest_size=16)
+    for name in sorted(body.fields):
+        digest.update(body.fields[name])
+    return digest.digest()
+
+
+def _refusal() -> Refusal:
+    message = f"{MOST_CRASHES} backends went down while serving this request, so it is held back."
+    return Refusal(503, message, "request_quarantined", retry_after=QUARANTINE_SECONDS)

@@ -1,0 +1,236 @@
+"""Connects one journey to the sockets, the scheduler and the clock."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Protocol
+from uuid import uuid4
+
+from gateway.backends import vllm
+from gateway.backends.nixl import Lease
+from gateway.backends.transport import Exchange
+from gateway.config import Settings
+from gateway.errors import Refusal
+from gateway.live.driver import Driver
+from gateway.live.fleet import Fleet
+from gateway.relay.faults import Fault
+from gateway.relay.journey import Journey, State
+from gateway.relay.legs import Leg
+from gateway.relay.poison import MOST_CRASHES, Quarantine
+from gateway.relay.reader import LegReader
+from gateway.relay.request import Request
+from gateway.relay.story import Story
+from gateway.scheduling.decisions import Decision, Move, Start
+from gateway.scheduling.job import Job, Stage
+from gateway.telemetry.record import RequestRecord
+
+CLIENT_LEFT = 499
+# After a hang-up, an export that should end this soon is given twice as long to do so.
+_LINGER = 0.3
+# A backend that fails its probes may only be busy; a leg there is given up once it is silent too.
+_SILENT_WHILE_DOWN = 1.0
+
+
+class Client(Protocol):
+    def write(self, events: bytes) -> None: ...
+    def keep_alive(self, now: float) -> None: ...
+    def end(self, body: bytes | None, refusal: Refusal | None) -> None: ...
+
+
+@dataclass(slots=True)
+class Services:
+    settings: Settings
+    driver: Driver
+    fleet: Fleet
+    quarantine: Quarantine
+
+
+class Runner:
+    def __init__(
+        self,
+        services: Services,
+        request: Request,
+        job: Job,
+        story: Story,
+        client: Client,
+        on_end: Callable[[RequestRecord], None],
+    ) -> None:
+        self.request_id = request.request_id
+        self.send = client.write
+        self._services, self._request, self._job = services, request, job
+        self._story, self._client, self._on_end = story, client, on_end
+        self._driver, self._fleet = services.driver, services.fleet
+        self._scheduler = services.driver.scheduler
+        self._journey = Journey(request, self)
+        self._leg: Leg | None = None
+        self._reader: LegReader | None = None
+        self._exchange: Exchange | None = None
+        self._move: Move | None = None
+        # The last sign of life from the leg, or when the client stopped reading.
+        self._heard = 0.0
+        self._leg_has_tokens = False
+        self._failed_on: list[str] = []
+        self._suspects: set[str] = set()
+
+    @property
+    def why_unmovable(self) -> str | None:
+        return self._journey.answer.why_uncut
+
+    # From the driver and the client
+
+    def obey(self, decision: Decision) -> None:
+        if isinstance(decision, Start):
+            self._story.started(decision)
+            self._journey.start(decision.backend, decision.hand_off)
+        elif isinstance(decision, Move):
+            self._move = decision
+            self._journey.move(decision.target, decision.with_kv)
+        else:
+            self._journey.give_up(decision.refusal)
+
+    def check_clocks(self, now: float) -> None:
+        self._client.keep_alive(now)
+        if self._leg is None:
+            return
+        timeouts, silence = self._services.settings.timeouts, now - self._heard
+        if self._job.paused:
+            if silence > timeouts.slow_reader:
+                self._journey.give_up(Refusal(408, "The client stopped reading.", "slow_reader"))
+            return
+        limit = timeouts.between_tokens if self._leg_has_tokens else timeouts.first_token
+        timed_out = self._leg.streamed and silence > limit
+        server = self._fleet.servers[self._leg.backend]
+        if timed_out or (not server.up and silence > _SILENT_WHILE_DOWN):
+            self._journey.leg_failed(Fault.TIMEOUT)
+
+    def shut_down(self) -> None:
+        message = "The gateway is shutting down."
+        self._journey.give_up(Refusal(503, message, "shutting_down", retry_after=1))
+
+    def client_left(self) -> None:
+        backend = self._scheduler.ledger.backends.get(self._job.backend)
+        ends_soon = backend is not None and backend.backlog(monotonic()) < _LINGER
+        self._journey.hang_up(linger=ends_soon)
+        if self._journey.state is not State.DONE:
+            asyncio.get_running_loop().call_later(2 * _LINGER, self._journey.hang_up)
+
+    def client_lags(self, lagging: bool) -> None:
+        if self._journey.state is not State.DONE:
+            self._heard = monotonic()
+            self._scheduler.reader_changed(self._job, lagging)
+            if self._exchange and self._journey.state is not State.EXPORTING:
+                self._exchange.pause(lagging)
+
+    # The journey's ports
+
+    def open_leg(self, leg: Leg) -> None:
+        self._story.legs.append(leg.backend)
+        self._heard, self._leg_has_tokens = monotonic(), False
+        self._reader = LegReader(
+            self._journey, leg.streamed, self._services.settings.limits.event_bytes
+        )
+        # vLLM keys a request by this id, so each leg has one of its own.
+        headers = {"x-request-id": uuid4().hex, **self._story.trace.headers()}
+        self._exchange = self._fleet.servers[leg.backend].pool.request(
+            "POST", self._request.body.route, leg.body, self._reader, headers, not leg.imports
+        )
+        self._leg, leg.body = leg, b""
+
+    def close_leg(self, ended: bool) -> None:
+        if self._reader and self._exchange:
+            self._reader.closed = True
+            self._exchange.let_go() if ended else self._exchange.close()
+        self._leg = self._reader = self._exchange = None
+
+    def free_lease(self, lease: Lease) -> None:
+        self._fleet.free_lease(lease)
+
+    def detokenize(self, backend: str, ids: list[int]) -> None:
+        client = self._fleet.servers[backend].client
+
+        async def ask() -> None:
+            self._journey.detokenized(await vllm.detokenize(client, self._request.model, ids))
+
+        self._fleet.in_background(ask())
+
+    def prompt_counted(self, tokens: int, cached: int | None) -> None:
+        self._scheduler.prompt_counted(self._job, tokens, cached)
+
+    def tokens_came(self, count: int) -> None:
+        now = monotonic()
+        self._scheduler.tokens_came(self._job, count, now)
+        if not self._job.paused:
+            self._heard = now
+        elif self._exchange and self._journey.state is State.RUNNING:
+            self._exchange.pause(True)  # This leg was opened while the client lagged.
+        if not self._leg_has_tokens:
+            self._leg_has_tokens = True
+            if self._journey.state is not State.EXPORTING:
+                self._story.decoding()
+            if self._scheduler.waiting:
+                self._driver.decide_soon()
+
+    def tokens_dropped(self, kept: int) -> None:
+        self._scheduler.tokens_dropped(self._job, kept)
+
+    def exported(self, leased: bool) -> None:
+        asyncio.get_running_loop().call_soon(self._land, leased)
+
+    def _land(self, leased: bool) -> None:
+        if self._journey.state is State.CHOOSING:
+            source = self._job.backend
+            landing = self._scheduler.exported(self._job, leased, monotonic())
+            self._story.landing(landing, source)
+            self._journey.land(landing.backend)
+            self._driver.decide_soon()
+
+    def was_cut(self, kept: int) -> None:
+        source = self._job.backend
+        self._scheduler.was_cut(self._job, kept, monotonic())
+        if self._move:
+            self._story.moved(self._move, source)
+
+    def move_declined(self) -> None:
+        self._job.movable = not self.why_unmovable
+        self._scheduler.move_declined(self._job)
+
+    def retry(self, kept: int, fault: Fault) -> None:
+        name = self._job.backend
+        self._story.faulted(fault, name)
+        checked = self._fleet.servers[name].check()
+        # When an import fails, either end may be to blame.
+        if self._job.stage is not Stage.LANDING:
+            self._failed_on.append(name)
+        if fault.may_be_a_crash:
+            self._suspects.add(name)
+        if len(self._suspects) < MOST_CRASHES:
+            self._requeue(kept)
+        else:
+            checked.add_done_callback(lambda _: self._requeue_unless_poison(kept))
+
+    def _requeue_unless_poison(self, kept: int) -> None:
+        if self._journey.state is State.DONE:
+            return
+        servers = self._fleet.servers
+        if sum(name in servers and not servers[name].up for name in self._suspects) < MOST_CRASHES:
+            self._requeue(kept)
+        else:
+            self._journey.give_up(self._services.quarantine.add(self._request.body, monotonic()))
+
+    def _requeue(self, kept: int) -> None:
+        self._job.movable = not self.why_unmovable
+        self._scheduler.leg_failed(self._job, kept, monotonic())
+        self._driver.decide_soon()
+
+    def end(self, body: bytes | None, refusal: Refusal | None) -> None:
+        status = CLIENT_LEFT if self._journey.client_left else refusal.status if refusal else 200
+        servers, last = self._fleet.servers, self._job.backend
+        if status == 200:
+            servers[last].served()
+            for name in set(self._failed_on) & servers.keys() - {last}:
+                servers[name].failed_a_good_request()
+        self._driver.release(self._job, completed=status == 200)
+        self._client.end(body, refusal)
+        route, model = self._request.body.route, self._request.model
+        self._on_end(self._story.ended(self.request_id, route, model, status))

@@ -1,0 +1,130 @@
+"""Tells a request's story to the trace, the metrics and the request log."""
+
+from time import monotonic, time
+
+from gateway.prompts.counting import Count
+from gateway.relay.faults import Fault
+from gateway.scheduling.decisions import Landing, Move, Start
+from gateway.scheduling.job import Job
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.record import RequestRecord, milliseconds
+from gateway.telemetry.spans import RequestTrace
+
+
+class Story:
+    def __init__(self, job: Job, count: Count, trace: RequestTrace, metrics: Metrics) -> None:
+        self.trace = trace
+        self.legs: list[str] = []
+        self._job, self._metrics = job, metrics
+        self._queued = monotonic()
+        self._started: float | None = None
+        self._prefilled: float | None = None
+        # What the next token ends: "prefill", "hand-off" or a move's reason; and since when.
+        self._awaiting: str | None = None
+        self._since = self._predicted = 0.0
+        metrics.counts.labels(count.method).inc()
+        trace.note(prompt_tokens=count.tokens, method=count.method)
+        trace.phase("queue")
+
+    def started(self, start: Start) -> None:
+        now, job = monotonic(), self._job
+        if self._started is None:
+            self._started = now
+            slack = milliseconds(job.deadline - now - start.predicted_seconds)
+            self.trace.note(reason=start.reason, demoted=job.demoted, ttft_slack_ms=slack)
+        placement = "hand_off" if start.hand_off else "pin"
+        if job.generated:
+            self._metrics.moves.labels("failover", "recompute").inc()
+            self._await("failover", start.predicted_seconds)
+            self.trace.phase("failover", reason="failover", way="recompute", tokens=job.generated)
+        else:
+            self._metrics.placements.labels(placement, start.placement_reason).inc()
+            self._await("prefill", start.predicted_seconds)
+            self.trace.phase("prefill", reason=start.reason, placement=placement)
+            self.trace.note(placement_reason=start.placement_reason)
+        self.trace.note(backend=start.backend, predicted_ms=milliseconds(start.predicted_seconds))
+
+    def moved(self, move: Move, source: str) -> None:
+        way = "kv" if move.with_kv else "recompute"
+        self._metrics.moves.labels(move.reason, way).inc()
+        self._await(move.reason, move.predicted_pause)
+        self.trace.phase("migration", reason=move.reason, way=way, tokens=self._job.generated)
+        predicted = milliseconds(move.predicted_pause)
+        self.trace.note(source=source, backend=move.target, predicted_ms=predicted)
+
+    def landing(self, landing: Landing, source: str) -> None:
+        if self._awaiting == "prefill":
+            self._arrive()
+            self._await("hand-off", landing.predicted_pause)
+            self.trace.phase("hand-off", reason=landing.reason, source=source)
+            token = "sent" if self._job.generated else "dropped"
+            self.trace.note(first_token=token, predicted_ms=milliseconds(landing.predicted_pause))
+            if landing.backend == source:
+                self._metrics.handoffs.labels("in_place").inc()
+                self._awaiting = "in_place"
+        self.trace.note(backend=landing.backend)
+
+    def decoding(self) -> None:
+        """The first token of a leg that runs on."""
+        if self._awaiting == "hand-off":
+            self._metrics.handoffs.labels("transferred").inc()
+        self._arrive()
+        self.trace.phase("decode", backend=self._job.backend)
+
+    def faulted(self, fault: Fault, backend: str) -> None:
+        if self._awaiting == "hand-off":
+            self._metrics.handoffs.labels("failed").inc()
+        self._awaiting = None
+        self._metrics.faults.labels(backend, fault).inc()
+        self.trace.fault(fault)
+
+    def server_timing(self) -> str:
+        now = monotonic()
+        marks = (self._job.arrived, self._queued, self._started or now, self._prefilled or now)
+        spans = zip(("tokenize", "queue", "prefill"), marks, marks[1:], strict=False)
+        return ", ".join([f"{name};dur={(end - start) * 1000:.1f}" for name, start, end in spans])
+
+    def ended(self, request_id: str, route: str, model: str, status: int) -> RequestRecord:
+        job, now = self._job, monotonic()
+        if status == 200:
+            outcome = "met" if job.met_slo else "missed"
+        else:
+            outcome = "failed" if status >= 500 or status == 429 else "left"
+        timed = job.observed
+        record = RequestRecord(
+            timestamp=round(time() - (now - job.arrived), 4),
+            request_id=request_id,
+            route=route,
+            model=model,
+            slo_class=job.slo.name,
+            ttft_slo_ms=milliseconds(job.slo.ttft),
+            tpot_slo_ms=milliseconds(job.slo.tpot),
+            input_tokens=job.prompt_tokens,
+            output_tokens=job.generated,
+            ttft_ms=milliseconds(job.ttft) if timed else None,
+            tpot_ms=milliseconds(job.tpot) if timed else None,
+            stall_ms=round(job.stall * 1000, 2),
+            queue_ms=round(((self._started or now) - self._queued) * 1000, 2),
+            legs=self.legs,
+            status=status,
+            outcome=outcome,
+            stall_limit_met=job.stall <= job.slo.stall,
+        )
+        self._metrics.request_ended(record)
+        self.trace.end(status, record)
+        return record
+
+    def _await(self, what: str, predicted: float) -> None:
+        self._awaiting, self._since, self._predicted = what, monotonic(), predicted
+
+    def _arrive(self) -> None:
+        now = monotonic()
+        seconds = now - self._since
+        if self._awaiting == "prefill":
+            self._prefilled = now
+            if self._job.observed:
+                self._metrics.prediction.observe(seconds / self._predicted)
+        elif self._awaiting and self._job.observed:
+            self._metrics.pause.labels(self._awaiting).observe(seconds)
+        self.trace.note(actual_ms=milliseconds(seconds))
+        self._awaiting = None

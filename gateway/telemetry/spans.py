@@ -1,0 +1,126 @@
+"""One trace per request: a root span, and under it one span for each phase, end to end."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from gateway import __version__
+from gateway.errors import UsageError
+from gateway.telemetry.record import RequestRecord
+
+Value = str | int | float | bool | None
+
+_PROPAGATOR = TraceContextTextMapPropagator()
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACESTATE = re.compile(r"[ -~]{1,512}")
+
+
+def provider_from_environment() -> TracerProvider | None:
+    """Tracing is on when an OTLP endpoint is set."""
+
+    def setting(name: str) -> str:
+        specific = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
+        return specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+    if disabled or os.environ.get("OTEL_TRACES_EXPORTER") == "none" or not setting("ENDPOINT"):
+        return None
+    protocol = setting("PROTOCOL") or (
+        "grpc" if ":4317" in setting("ENDPOINT") else "http/protobuf"
+    )
+    exporter: SpanExporter
+    # Imported here because each takes a noticeable part of a second.
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+        exporter = over_grpc.OTLPSpanExporter()
+    elif protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        exporter = over_http.OTLPSpanExporter()
+    else:
+        raise UsageError("OTEL_EXPORTER_OTLP_PROTOCOL: must be grpc or http/protobuf")
+    defaults = {"service.version": __version__}
+    if str(Resource.create().attributes["service.name"]).startswith("unknown_service"):
+        defaults["service.name"] = "taichi-gateway"
+    provider = TracerProvider(resource=Resource.create(defaults), shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider
+
+
+class RequestTrace:
+    """With no tracer it records nothing, and passes the client's trace context on as it came."""
+
+    def __init__(self, tracer: trace.Tracer | None, headers: Mapping[str, str], name: str) -> None:
+        self._tracer, self._operation = tracer, name
+        self._context: dict[str, str] = {}
+        if _TRACEPARENT.fullmatch(parent := headers.get("traceparent", "")):
+            self._context["traceparent"] = parent
+            if _TRACESTATE.fullmatch(state := headers.get("tracestate", "")):
+                self._context["tracestate"] = state
+        self._root: trace.Span | None = None
+        self._phase: trace.Span | None = None
+        if tracer:
+            context = _PROPAGATOR.extract(self._context)
+            self._root = tracer.start_span(name, context, trace.SpanKind.SERVER)
+
+    def phase(self, name: str, **attributes: Value) -> None:
+        if self._tracer and self._root:
+            if self._phase:
+                self._phase.end()
+            self._phase = self._tracer.start_span(name, trace.set_span_in_context(self._root))
+            self.note(**attributes)
+
+    def note(self, **attributes: Value) -> None:
+        if self._phase:
+            known = {f"taichi.{key}": v for key, v in attributes.items() if v is not None}
+            self._phase.set_attributes(known)
+
+    def fault(self, kind: str) -> None:
+        if self._phase:
+            self._phase.set_attribute("error.type", kind)
+            self._phase.set_status(trace.StatusCode.ERROR)
+
+    def headers(self) -> dict[str, str]:
+        """For a leg, whose parent is the phase that opened it."""
+        if not self._phase:
+            return self._context
+        carrier: dict[str, str] = {}
+        _PROPAGATOR.inject(carrier, trace.set_span_in_context(self._phase))
+        return carrier
+
+    def end(self, status: int, record: RequestRecord | None) -> None:
+        if not self._root:
+            return
+        if self._phase:
+            self._phase.end()
+        attributes: dict[str, Value] = {"http.response.status_code": status}
+        if status >= 500:
+            attributes["error.type"] = str(status)
+            self._root.set_status(trace.StatusCode.ERROR)
+        if record:
+            self._root.update_name(f"{self._operation} {record.model}")
+            attributes |= {
+                "gen_ai.operation.name": self._operation,
+                "gen_ai.provider.name": "vllm",
+                "gen_ai.request.model": record.model,
+                "gen_ai.usage.input_tokens": record.input_tokens,
+                "gen_ai.usage.output_tokens": record.output_tokens,
+                "gen_ai.server.time_to_first_token": record.ttft_ms and record.ttft_ms / 1000,
+                "gen_ai.server.time_per_output_token": record.tpot_ms and record.tpot_ms / 1000,
+                "taichi.request_id": record.request_id,
+                "taichi.slo_class": record.slo_class,
+                "taichi.ttft_slo_ms": record.ttft_slo_ms,
+                "taichi.tpot_slo_ms": record.tpot_slo_ms,
+                "taichi.stall_ms": record.stall_ms,
+                "taichi.outcome": record.outcome,
+            }
+        self._root.set_attributes({key: v for key, v in attributes.items() if v is not None})
+        self._root.end()
+        self._root = self._phase = None
