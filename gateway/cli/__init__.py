@@ -1,0 +1,1 @@
+"""Flags in, one call out. A command imports what it runs only when it runs, so --help is quick."""

@@ -1,0 +1,68 @@
+"""Run one stand-in for a vLLM server. No model runs, and its answers are nonsense.
+
+examples:
+  taichi-gateway emulate --port 8001
+  taichi-gateway emulate --port 8002 --chunk-size 256 --profile rtx4090-llama-3.1-8b
+"""
+
+import argparse
+import os
+import threading
+import time
+
+from gateway.cli import values
+from gateway.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1")
+    add("--port", type=int, default=8000)
+    add("--chunk-size", type=values.count, default=2048, help="tokens in a step; default 2048")
+    add("--profile", default="a100-qwen2.5-14b", help="a built-in profile's name, or a file")
+    add("--speed", type=values.positive, default=1.0, help="run this many times faster")
+    add("--kv-tokens", type=values.count, help="the KV cache's size, instead of the profile's")
+    add("--model", default="emulated", help="the model's name")
+    add("--no-connector", action="store_true", help="as vLLM without --kv-transfer-config")
+    add("--vllm-version", default="0.35.0", help="the version to act as")
+    add("--lease", type=values.duration, default=30.0, metavar="TIME", help="default 30s")
+    add("--reasoning", action="store_true", help="think before each chat answer")
+    add("--api-key", metavar="KEY", help="require this bearer key")
+    add("--exit-with-parent", action="store_true", help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import asyncio
+    from dataclasses import replace
+
+    from gateway.api.server import listen
+    from gateway.lab.emulator.core import Options
+    from gateway.lab.emulator.server import emulate
+    from gateway.lab.profile_store import load_profile
+
+    profile = load_profile(arguments.profile).slowed(1 / arguments.speed)
+    if (arguments.kv_tokens or 64) < 64:
+        raise UsageError("argument --kv-tokens: must be at least 64")
+    options = Options(
+        profile=replace(profile, kv_tokens=arguments.kv_tokens or profile.kv_tokens),
+        chunk_size=arguments.chunk_size,
+        model=arguments.model,
+        version=arguments.vllm_version,
+        connector=not arguments.no_connector,
+        lease_seconds=arguments.lease,
+        reasons=arguments.reasoning,
+        api_key=arguments.api_key,
+    )
+    listener = listen(arguments.host, arguments.port)
+    if arguments.exit_with_parent:
+        threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+    else:
+        port = listener.getsockname()[1]
+        print(f"Emulating vLLM on {arguments.host}:{port}. No model is running.", flush=True)
+    asyncio.run(emulate(options, listener))
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)

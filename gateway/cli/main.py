@@ -1,0 +1,63 @@
+"""The `taichi-gateway` command."""
+
+import argparse
+import logging
+import sys
+from typing import NoReturn
+
+from gateway import __version__
+from gateway.cli import demo, emulate, serve
+from gateway.errors import UsageError
+
+COMMANDS = {"serve": serve, "demo": demo, "emulate": emulate}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="taichi-gateway", description="TaiChi scheduling in front of vLLM.")
+    parser.add_argument("--version", action="version", version=f"taichi-gateway {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        summary, _, examples = (module.__doc__ or "").partition("\n\n")
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=examples,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("gateway").setLevel(logging.INFO)
+    try:
+        arguments = build_parser().parse_args()
+        _allow_many_sockets()
+        arguments.run(arguments)
+    except UsageError as error:
+        print(f"taichi-gateway: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        sys.stdout = None
+        sys.exit(141)
+
+
+def _allow_many_sockets() -> None:
+    """Each stream takes two, and the usual soft limit is 1,024."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

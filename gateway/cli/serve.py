@@ -1,0 +1,86 @@
+"""Run the gateway.
+
+examples:
+  taichi-gateway serve --prefill http://gpu1:8000 --decode http://gpu2:8000
+  taichi-gateway serve --backend gpu1:8000 --backend gpu2:8000 --ttft-slo 2s --tpot-slo 60ms
+  taichi-gateway serve --config config/gateway.yaml
+
+Each flag can be an environment variable instead: --ttft-slo is TAICHI_TTFT_SLO. Separate the
+values of a repeatable flag with commas. Flags beat the environment, which beats the file.
+"""
+
+import argparse
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gateway.errors import UsageError
+
+if TYPE_CHECKING:
+    from gateway.config import Settings
+
+_ROLES = {"prefill": "prefill", "decode": "decode", "backend": None}
+_PLAIN = "host port policy shed redis backend_key admin_key tokenizer request_log".split()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="YAML settings, with version: 1")
+    add("--prefill", metavar="URL", action="append", help="a backend that starts prefill-heavy")
+    add("--decode", metavar="URL", action="append", help="a backend that starts decode-heavy")
+    add("--backend", metavar="URL", action="append", help="a backend whose role we choose")
+    add("--host", help="default 127.0.0.1")
+    add("--port", help="default 8080")
+    add("--policy", help="taichi (default), taichi-paper, aggregated or disaggregated")
+    add("--ttft-slo", metavar="TIME", help="of the default class, chat; default 1s")
+    add("--tpot-slo", metavar="TIME", help="of the default class, chat; default 100ms")
+    add("--shed", action="store_const", const=True, help="in overload, refuse what would be late")
+    add("--redis", metavar="URL", help="keep slack in Redis rather than in memory")
+    add("--api-key", metavar="KEY", action="append", help="require this key from clients")
+    add("--backend-key", metavar="KEY", help="the key that backends require")
+    add("--admin-key", metavar="KEY", help="turn on /admin, behind this key")
+    add("--tokenizer", metavar="NAME", help="a folder or Hub name; auto (default); or none")
+    add("--request-log", metavar="FILE", help="append a JSON line for each request")
+
+
+def settings_from(arguments: argparse.Namespace, environment: Mapping[str, str]) -> "Settings":
+    from gateway.config import load_settings
+
+    def variable(name: str) -> str:
+        return environment.get(f"TAICHI_{name.upper()}", "").strip()
+
+    def value(name: str) -> Any:
+        flag = getattr(arguments, name)
+        return flag if flag is not None else variable(name) or None
+
+    def values(name: str, from_flags: bool) -> list[str]:
+        given = (getattr(arguments, name) or []) if from_flags else [variable(name)]
+        return [part for each in given for part in each.replace(",", " ").split()]
+
+    overrides = {name: value(name) for name in _PLAIN if value(name) is not None}
+    # The fleet comes whole from one place: a flag must not add to the environment's backends.
+    flagged = any(getattr(arguments, name) for name in _ROLES)
+    backends = [
+        {"url": url, "role": _ROLES[name]} for name in _ROLES for url in values(name, flagged)
+    ]
+    if backends:
+        overrides["backends"] = backends
+    if keys := arguments.api_key or values("api_key", from_flags=False):
+        overrides["api_keys"] = keys
+    if slos := {name: v for name in ("ttft", "tpot") if (v := value(f"{name}_slo")) is not None}:
+        overrides["classes"] = {"chat": slos}
+    settings = load_settings(Path(value("config")) if value("config") else None, overrides)
+    if not settings.backends and not settings.admin_key:
+        raise UsageError("backends: there are none; give --backend, --prefill or --decode a URL")
+    return settings
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import asyncio
+
+    from gateway.api.server import listen
+    from gateway.app import serve
+
+    settings = settings_from(arguments, os.environ)
+    asyncio.run(serve(settings, listen(settings.host, settings.port)))

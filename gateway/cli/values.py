@@ -1,0 +1,28 @@
+"""Types for flags."""
+
+import argparse
+from math import isfinite
+
+
+def duration(text: str) -> float:
+    from gateway.config import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def positive(text: str) -> float:
+    try:
+        if isfinite(number := float(text)) and 0 < number <= 1e9:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r:.40}")
+
+
+def count(text: str) -> int:
+    if not (number := positive(text.replace(",", ""))).is_integer():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r:.40}")
+    return int(number)

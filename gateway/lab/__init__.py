@@ -1,0 +1,1 @@
+"""Everything that stands in for a fleet or measures one. The gateway itself never imports it."""

@@ -1,0 +1,267 @@
+"""Runs the engine model against the wall clock, and moves KV between emulators."""
+
+import asyncio
+import logging
+from array import array
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from functools import partial
+from random import Random
+from typing import Any
+from zlib import crc32
+
+import httpx
+
+from gateway.backends.client import http_client
+from gateway.backends.transport import Pool
+from gateway.lab.emulator.choice import Choice
+from gateway.lab.emulator.leases import Leases, digest
+from gateway.lab.emulator.params import Rejected
+from gateway.lab.emulator.response import Response
+from gateway.lab.engine import Engine, Sequence
+from gateway.lab.profiles import A100, Profile
+
+BLOCK_SIZE = 16
+SIDE_CHANNEL = "/emulator/lease"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    profile: Profile = A100
+    chunk_size: int = 2048
+    model: str = "emulated"
+    version: str = "0.35.0"
+    connector: bool = True
+    lease_seconds: float = 30.0
+    reasons: bool = False
+    api_key: str | None = None
+
+    @property
+    def max_model_len(self) -> int:
+        return min(self.profile.max_model_len, self.profile.kv_tokens - BLOCK_SIZE)
+
+
+@dataclass(eq=False)
+class Call:
+    response: Response
+    # Takes the events that are due, or the error that ends the call.
+    deliver: Callable[[list[bytes] | Rejected], None]
+    sequences: dict[Choice, "Sequence[tuple[Call, Choice]]"] = field(default_factory=dict)
+    unread_lease: bool = False
+
+
+Running = Sequence[tuple[Call, Choice]]
+
+
+class Core:
+    def __init__(self, options: Options, host: str, port: int) -> None:
+        self.options = options
+        self.engine: Engine[tuple[Call, Choice]] = Engine(
+            options.profile, options.chunk_size, BLOCK_SIZE, Random(port)
+        )
+        self.leases = Leases(host, port, options.lease_seconds)
+        self.calls: set[Call] = set()
+        self.dead = False
+        self.violations: Counter[str] = Counter()
+        self.prompt_tokens: Counter[str] = Counter()
+        self.generated_tokens = self.transfers = self.failed_transfers = self.transferred_bytes = 0
+        self._stepping = False
+        self._peers: dict[tuple[str, int], tuple[Pool, httpx.AsyncClient]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def submit(self, call: Call) -> None:
+        params = call.response.params
+        imports = self.options.connector and params.transfer.get("do_remote_prefill")
+        whole = all(params.transfer.get(f"remote_{k}") for k in ("host", "port", "request_id"))
+        self.calls.add(call)
+        if (imports and not whole) or "kv_transfer_params" in (params.vllm_xargs or {}):
+            self.violation("bad_transfer_params")
+            return self.crash()
+        call.unread_lease = bool(imports)
+        for choice in call.response.choices:
+            if choice.detokenizer.leaks_prompt:
+                self.violation("ids_end_inside_a_character")
+            remote = min(params.transfer.get("remote_num_tokens", 1), len(choice.prompt))
+            blocks = _BlockNames(choice, params.cache_salt)
+            sequence = Sequence(
+                (call, choice), len(choice.prompt), blocks, remote if imports else 0
+            )
+            call.sequences[choice] = sequence
+            self.engine.add(sequence)
+        self._step()
+
+    def cancel(self, call: Call) -> None:
+        self.calls.discard(call)
+        while call.sequences:
+            self.engine.remove(call.sequences.popitem()[1])
+        if call.unread_lease:
+            call.unread_lease = False
+            self.give_back(call.response.params.transfer)
+        self._step()
+
+    def give_back(self, transfer: dict[str, Any]) -> None:
+        """Tells a lease's holder that it will not be read."""
+        if self.options.connector and transfer.get("do_remote_prefill"):
+            self._in_background(self._ask_peer(transfer, None))
+
+    def abort_all(self) -> None:
+        for call in list(self.calls):
+            for choice in list(call.sequences):
+                choice.finish_reason = "abort"
+                self._report(call, choice)
+            self.cancel(call)
+
+    def crash(self) -> None:
+        self.dead = True
+        for call in list(self.calls):
+            self._fail(call, "The server had an error while processing your request.")
+
+    def close(self) -> None:
+        self.dead = True
+        for task in self._tasks:
+            task.cancel()
+        for pool, _ in self._peers.values():
+            pool.close()
+
+    def violation(self, kind: str) -> None:
+        self.violations[kind] += 1
+        log.error("VIOLATION %s: real vLLM would corrupt an answer or crash here", kind)
+
+    def _step(self, due: float | None = None) -> None:
+        if self._stepping or self.dead:
+            return
+        seconds, imports = self.engine.begin_step()
+        for sequence in imports:
+            self._in_background(self._import(sequence))
+        if seconds:
+            loop = asyncio.get_running_loop()
+            # Counting from when the last step was due keeps timer delays from slowing the engine.
+            end = max(due or loop.time(), loop.time() - 0.005) + seconds
+            self._stepping = True
+            loop.call_at(end, self._end_step, end)
+
+    def _end_step(self, due: float) -> None:
+        prefilled, decoded, count = self.engine.end_step()
+        if not self.dead:
+            for sequence in decoded:
+                self._generate(sequence, count)
+            for sequence in prefilled:
+                self._count_prompt(sequence)
+                self._generate(sequence, 1)
+        self._stepping = False
+        self._step(due)
+
+    def _count_prompt(self, sequence: Running) -> None:
+        call, choice = sequence.owner
+        if choice.output:
+            return  # It was preempted.
+        cached, params = sequence.cached or 0, call.response.params
+        remote = 0
+        if self.options.connector and params.transfer.get("do_remote_prefill"):
+            remote = max(
+                min(params.transfer["remote_num_tokens"], len(choice.prompt) - 1) - cached, 0
+            )
+        call.response.cached_tokens = cached + remote
+        self.prompt_tokens["local_cache_hit"] += cached
+        self.prompt_tokens["external_kv_transfer"] += remote
+        self.prompt_tokens["local_compute"] += len(choice.prompt) - cached - remote
+
+    def _generate(self, sequence: Running, count: int) -> None:
+        call, choice = sequence.owner
+        choice.generate(count)
+        self.generated_tokens += count
+        if choice.finish_reason:
+            del call.sequences[choice]
+            exports = self.options.connector and call.response.params.transfer.get(
+                "do_remote_decode"
+            )
+            exports = bool(exports) and not choice.detokenizer.stop
+            self.engine.remove(sequence, keep_kv=exports)
+            if exports:
+                ids = choice.prompt + choice.output[:-1]
+                blocks = -(-len(ids) // BLOCK_SIZE)
+                call.response.transfer = self.leases.grant(
+                    ids, blocks, partial(self._release, sequence)
+                )
+        self._report(call, choice)
+
+    def _report(self, call: Call, choice: Choice) -> None:
+        if call.response.params.stream:
+            call.deliver(call.response.events(choice))
+        elif call.response.finished:
+            call.deliver([])
+
+    def _release(self, sequence: Running) -> None:
+        self.engine.release(sequence)
+        self._step()
+
+    async def _import(self, sequence: Running) -> None:
+        call, choice = sequence.owner
+        transfer, profile = call.response.params.transfer, self.options.profile
+        missing = max(sequence.remote_tokens - sequence.computed, 0)
+        await asyncio.sleep(profile.transfer_seconds(missing))
+        if choice not in call.sequences:
+            return
+        call.unread_lease = False
+        result = await self._ask_peer(transfer, digest(choice.prompt[: sequence.remote_tokens]))
+        if choice not in call.sequences:
+            return
+        if self.options.version < "0.35":
+            on_boundary = sequence.remote_tokens % BLOCK_SIZE == 0
+            if result == "expired" or (on_boundary and sequence.remote_tokens < len(choice.prompt)):
+                result = "unsafe_before_0.35"
+        if transfer.get("remote_engine_id") == self.leases.engine_id:
+            result = "own_lease"
+        if result in ("expired", "unreachable"):
+            self.failed_transfers += 1
+            return self._fail(call, "Internal server error")
+        if result != "ok":
+            self.violation(result)
+            choice.model.corrupt()
+        self.transfers += 1
+        self.transferred_bytes += missing * profile.kv_bytes_per_token
+        self.engine.imported(sequence)
+        self._step()
+
+    async def _ask_peer(self, transfer: dict[str, Any], ids_digest: int | None) -> str:
+        try:
+            address = str(transfer["remote_host"]), int(transfer["remote_port"])
+            if address not in self._peers:
+                host = f"[{address[0]}]" if ":" in address[0] else address[0]
+                pool = Pool(f"http://{host}:{address[1]}")
+                self._peers[address] = pool, http_client(pool, timeout=5)
+            body = {"name": transfer["remote_request_id"], "digest": ids_digest}
+            response = await self._peers[address][1].post(SIDE_CHANNEL, json=body)
+            return str(response.json()["result"])
+        except (httpx.HTTPError, KeyError, TypeError, ValueError):
+            return "unreachable"
+
+    def _fail(self, call: Call, message: str) -> None:
+        self.cancel(call)
+        call.deliver(Rejected(500, message))
+
+    def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+class _BlockNames:
+    """Each block's name is a hash of the salt and of every token up to its end."""
+
+    def __init__(self, choice: Choice, salt: str | None) -> None:
+        self._choice = choice
+        self._hash = crc32((salt or "").encode())
+        self._names: list[int] = []
+
+    def __call__(self, count: int) -> list[int]:
+        names = self._names
+        if len(names) < count:
+            ids = array("I", self._choice.prompt + self._choice.output)
+            for index in range(len(names), min(count, len(ids) // BLOCK_SIZE)):
+                self._hash = crc32(ids[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE], self._hash)
+                names.append(self._hash << 24 | index)
+        return names[:count]

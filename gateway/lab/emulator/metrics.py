@@ -1,0 +1,43 @@
+"""The emulator's /metrics, under vLLM's names."""
+
+import json
+
+from gateway.lab.emulator.core import BLOCK_SIZE, Core
+
+
+def render(core: Core) -> str:
+    engine, options = core.engine, core.options
+    lines: list[str] = []
+
+    def add(name: str, value: float, **labels: object) -> None:
+        labels |= {"engine": 0, "model_name": options.model}
+        listed = ",".join(f"{key}={json.dumps(str(v))}" for key, v in sorted(labels.items()))
+        lines.append(f"{name}{{{listed}}} {float(value)}")
+
+    add("vllm:num_requests_running", len(engine.decoding) + len(engine.prefilling))
+    add("vllm:num_requests_waiting", len(engine.waiting) + len(engine.importing))
+    add("vllm:kv_cache_usage_perc", engine.cache.used / engine.cache.capacity)
+    add("vllm:num_preemptions_total", engine.preemptions)
+    add("vllm:generation_tokens_total", core.generated_tokens)
+    add("vllm:prefix_cache_queries_total", core.prompt_tokens.total())
+    add("vllm:prefix_cache_hits_total", core.prompt_tokens["local_cache_hit"])
+    for source in ("local_compute", "local_cache_hit", "external_kv_transfer"):
+        add("vllm:prompt_tokens_by_source_total", core.prompt_tokens[source], source=source)
+    add(
+        "vllm:cache_config_info",
+        1,
+        block_size=BLOCK_SIZE,
+        num_gpu_blocks=engine.cache.capacity // BLOCK_SIZE,
+        kv_cache_size_tokens=engine.cache.capacity,
+        enable_prefix_caching=True,
+    )
+    if options.profile.draft_tokens:
+        add("vllm:spec_decode_num_drafts_total", core.generated_tokens)
+    if options.connector:
+        add("vllm:nixl_bytes_transferred_count", core.transfers)
+        add("vllm:nixl_bytes_transferred_sum", core.transferred_bytes)
+        add("vllm:nixl_num_failed_transfers_total", core.failed_transfers)
+        add("vllm:nixl_num_kv_expired_reqs_total", core.leases.expired)
+    add("emulator:leases", len(core.leases))
+    add("emulator:violations_total", core.violations.total())
+    return "\n".join(lines) + "\n"

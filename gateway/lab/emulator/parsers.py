@@ -1,0 +1,87 @@
+"""From token ids to deltas, with vLLM's habits: text lags behind ids, and parsers hold it back."""
+
+import json
+from typing import Any
+from uuid import uuid4
+
+from gateway.lab.emulator.vocabulary import EOS, PIECES, decode
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+
+
+class Detokenizer:
+    def __init__(self, prompt: list[int], stops: list[str], keep_stop: bool) -> None:
+        self.stop: str | None = None
+        self._stops, self._keep_stop = stops, keep_stop
+        self._lag = 0 if keep_stop or not stops else max(map(len, stops)) - 1
+        self._text = ""
+        self._taken = 0
+        # Given ids that end inside a character, vLLM's first text is the whole prompt.
+        self.leaks_prompt = decode(prompt[-4:]).endswith("\ufffd")
+        self._ids = list(prompt) if self.leaks_prompt else []
+
+    def add(self, token: int, may_stop: bool) -> None:
+        if token == EOS:
+            return
+        piece = PIECES[token]
+        if not self._ids and piece.isascii():
+            text = piece.decode()
+        else:
+            self._ids.append(token)
+            if (text := decode(self._ids)).endswith("\ufffd"):
+                return
+            self._ids = []
+        old = len(self._text)
+        self._text += text
+        if self._stops and may_stop:
+            found = [(self._text.find(s, max(old - len(s) + 1, 0)), s) for s in self._stops]
+            if hits := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
+                end, start, self.stop = min(hits, key=lambda hit: hit[0])
+                self._text = self._text[: end if self._keep_stop else start]
+
+    def take(self, finished: bool) -> str:
+        end = len(self._text) if finished else max(len(self._text) - self._lag, self._taken)
+        text, self._taken = self._text[self._taken : end], end
+        return text
+
+
+class ChatParser:
+    """It sees only this leg's text, so a tool call begun before a seam comes out as content."""
+
+    def __init__(self, thinking: bool, reasons: bool, tools: bool) -> None:
+        self.called = False
+        self._thinking, self._tools = thinking, tools
+        self._tags = ["<think>", "</think>"] * reasons + [_OPEN] * tools
+        self._held = ""
+        self._call: str | None = None
+
+    def feed(self, text: str, finished: bool) -> dict[str, Any]:
+        if not self._tags:
+            return {"content": text} if text else {}
+        delta: dict[str, Any] = {}
+        for character in text:
+            if self._call is not None:
+                self._call += character
+                continue
+            self._held += character
+            if self._held == _OPEN:
+                self._call, self._held = "", ""
+            elif self._held in self._tags:
+                self._thinking, self._held = self._held == "<think>", ""
+            while self._held and not any(tag.startswith(self._held) for tag in self._tags):
+                self._let_out(delta, 1)
+        if self._call and self._call.endswith(_CLOSE):
+            call, self._call = json.loads(self._call.removesuffix(_CLOSE)), None
+            function = {"name": call["name"], "arguments": json.dumps(call["arguments"])}
+            identity = {"id": f"chatcmpl-tool-{uuid4().hex[:16]}", "type": "function", "index": 0}
+            delta = {"content": None} | delta | {"tool_calls": [identity | {"function": function}]}
+            self.called = True
+        if finished:
+            self._let_out(delta, len(self._held))
+        return delta
+
+    def _let_out(self, delta: dict[str, Any], count: int) -> None:
+        if count:
+            kind = "reasoning" if self._thinking else "content"
+            delta[kind] = delta.get(kind, "") + self._held[:count]
+            self._held = self._held[count:]

@@ -1,0 +1,205 @@
+"""A model of vLLM's scheduler: continuous batching, chunked prefill, preemption and KV imports.
+
+It has no clock. `begin_step` says how long a step takes, and the caller comes back with
+`end_step` that much later: in virtual time in the simulator, and in real time in the emulator.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from random import Random
+from typing import Generic, TypeVar
+
+from gateway.lab.kv_cache import KvCache
+from gateway.lab.profiles import Profile
+
+Owner = TypeVar("Owner")
+
+
+class Sequence(Generic[Owner]):
+    def __init__(
+        self, owner: Owner, tokens: int, blocks: Callable[[int], list[int]], remote_tokens: int = 0
+    ) -> None:
+        """`blocks(n)` names its first n full blocks; `remote_tokens` come from another engine."""
+        self.owner = owner
+        # The prompt and everything generated so far.
+        self.tokens = tokens
+        self.blocks = blocks
+        self.remote_tokens = remote_tokens
+        self.cached: int | None = None
+        self.computed = 0
+        self.held = 0
+        self.shared: list[int] = []
+
+
+class Engine(Generic[Owner]):
+    def __init__(
+        self,
+        profile: Profile,
+        chunk_size: int,
+        block_size: int,
+        random: Random,
+        imports_first: bool = False,
+    ) -> None:
+        """`imports_first` lets imports pass running prefills, which stock vLLM does not."""
+        self.profile = profile
+        self.chunk_size = chunk_size
+        self.cache = KvCache(profile.kv_tokens, block_size)
+        self.waiting: deque[Sequence[Owner]] = deque()
+        self.prefilling: list[Sequence[Owner]] = []
+        self.decoding: dict[Sequence[Owner], None] = {}
+        self.importing: dict[Sequence[Owner], None] = {}
+        self.preemptions = 0
+        self._random = random
+        self._imports_first = imports_first
+        self._decode_context = 0
+        self._chunks: dict[Sequence[Owner], int] = {}
+
+    def add(self, sequence: Sequence[Owner]) -> None:
+        if sequence.remote_tokens and self._imports_first:
+            self._jump_queue(sequence)
+        else:
+            self.waiting.append(sequence)
+
+    def imported(self, sequence: Sequence[Owner]) -> None:
+        if sequence in self.importing:
+            del self.importing[sequence]
+            sequence.computed = min(sequence.remote_tokens, sequence.tokens - 1)
+            sequence.remote_tokens = 0
+            self.waiting.appendleft(sequence)
+
+    def import_failed(self, sequence: Sequence[Owner]) -> None:
+        """Falls back on computing the prompt here."""
+        sequence.remote_tokens = sequence.computed
+        self.imported(sequence)
+
+    def remove(self, sequence: Sequence[Owner], keep_kv: bool = False) -> None:
+        """Ends a sequence at any stage. With `keep_kv` its blocks stay until `release`."""
+        if sequence in self.decoding:
+            del self.decoding[sequence]
+            self._decode_context -= sequence.tokens
+            sequence.held, sequence.computed = sequence.tokens, sequence.tokens - 1
+        elif sequence in self.prefilling:
+            self.prefilling.remove(sequence)
+            self._chunks.pop(sequence, None)
+        elif sequence in self.importing:
+            del self.importing[sequence]
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self._share_computed(sequence)
+        if not keep_kv:
+            self.release(sequence)
+
+    def release(self, sequence: Sequence[Owner]) -> None:
+        self.cache.release(sequence.shared, sequence.held)
+        sequence.shared, sequence.held, sequence.computed = [], 0, 0
+
+    def begin_step(self) -> tuple[float, list[Sequence[Owner]]]:
+        """Returns the step's seconds (0 if there is nothing to run) and the imports it starts."""
+        cache, profile = self.cache, self.profile
+        preemptions = self.preemptions
+        while cache.used + len(self.decoding) > cache.capacity and self.decoding:
+            self._preempt(self.prefilling[-1] if self.prefilling else next(reversed(self.decoding)))
+        decode_tokens = len(self.decoding) * (1 + profile.draft_tokens)
+        budget = self.chunk_size - decode_tokens
+        imports: list[Sequence[Owner]] = []
+        if self._imports_first:
+            while self.waiting and (self.waiting[0].remote_tokens or self.waiting[0].held):
+                if not self._admit(imports, front=True):
+                    break
+        for sequence in self.prefilling:
+            budget = self._take_chunk(sequence, budget)
+        while budget > 0 and self.waiting and self.preemptions == preemptions:
+            sequence = self.waiting[0]
+            if not self._admit(imports):
+                break
+            if not sequence.remote_tokens:
+                budget = self._take_chunk(sequence, budget)
+        if not self._chunks and not self.decoding:
+            return 0.0, imports
+        attention = sum([n * (s.computed + n / 2) for s, n in self._chunks.items()])
+        seconds = profile.step_seconds(
+            tokens=decode_tokens + sum(self._chunks.values()),
+            sequences=len(self.decoding) + len(self._chunks),
+            prefill_attention=attention,
+            decode_context=self._decode_context,
+        )
+        return seconds * max(self._random.gauss(1.0, profile.jitter), 0.5), imports
+
+    def end_step(self) -> tuple[list[Sequence[Owner]], list[Sequence[Owner]], int]:
+        """Returns the sequences whose prefill ended, those that decoded, and the tokens of each.
+
+        Each of the first has one token more. The counts are already in `Sequence.tokens`.
+        """
+        count = 1
+        if self.profile.draft_tokens:
+            for _ in range(self.profile.draft_tokens):
+                if self._random.random() >= self.profile.draft_acceptance:
+                    break
+                count += 1
+        decoded = list(self.decoding)
+        for sequence in decoded:
+            sequence.tokens += count
+        self.cache.used += count * len(decoded)
+        self._decode_context += count * len(decoded)
+        prefilled: list[Sequence[Owner]] = []
+        for sequence, chunk in self._chunks.items():
+            sequence.computed += chunk
+            self._share_computed(sequence)
+            if sequence.computed == sequence.tokens:
+                self.prefilling.remove(sequence)
+                sequence.tokens += 1
+                self.cache.used += 1
+                self._decode_context += sequence.tokens
+                self.decoding[sequence] = None
+                prefilled.append(sequence)
+        self._chunks.clear()
+        return prefilled, decoded, count
+
+    def _take_chunk(self, sequence: Sequence[Owner], budget: int) -> int:
+        chunk = min(sequence.tokens - sequence.computed, budget)
+        if chunk <= 0:
+            return budget
+        self._chunks[sequence] = chunk
+        return budget - chunk
+
+    def _admit(self, imports: list[Sequence[Owner]], front: bool = False) -> bool:
+        """Admits the first waiting sequence, if there is KV for its whole prompt."""
+        sequence, cache = self.waiting[0], self.cache
+        if len(self.decoding) + len(self.prefilling) >= self.profile.max_sequences:
+            return False
+        if not sequence.held:
+            blocks = sequence.blocks((sequence.tokens - 1) // cache.block_size)
+            hits, held = cache.lookup(blocks)
+            needed = sequence.tokens - held * cache.block_size
+            if cache.used + needed + len(self.decoding) > cache.capacity:
+                return False
+            cache.used += sequence.tokens
+            sequence.held, sequence.shared = sequence.tokens, blocks[:hits]
+            cache.share(sequence.shared)
+            sequence.computed = hits * cache.block_size
+            if sequence.cached is None:
+                sequence.cached = sequence.computed
+        self.waiting.popleft()
+        if sequence.remote_tokens:
+            self.importing[sequence] = None
+            imports.append(sequence)
+        else:
+            self.prefilling.insert(0 if front else len(self.prefilling), sequence)
+        return True
+
+    def _share_computed(self, sequence: Sequence[Owner]) -> None:
+        full = sequence.computed // self.cache.block_size
+        if full > len(sequence.shared):
+            fresh = sequence.blocks(full)[len(sequence.shared) :]
+            self.cache.share(fresh)
+            sequence.shared += fresh
+
+    def _preempt(self, sequence: Sequence[Owner]) -> None:
+        self.preemptions += 1
+        self.remove(sequence)
+        self._jump_queue(sequence)
+
+    def _jump_queue(self, sequence: Sequence[Owner]) -> None:
+        # Behind imports that have landed: they hold KV, and must run for it to be freed.
+        landed = sum(1 for s in self.waiting if s.held)
+        self.waiting.insert(landed, sequence)

@@ -1,0 +1,81 @@
+"""How long an engine's step takes on one kind of GPU, and how much fits there."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Times are in milliseconds."""
+
+    name: str
+    overhead_ms: float
+    # The dense layers take the time to read the weights, or to compute, whichever is larger;
+    # `knee` is how sharply the one gives way to the other.
+    weights_ms: float
+    token_ms: float
+    sequence_ms: float
+    prefill_attention_ms: float
+    decode_attention_ms: float
+    kv_tokens: int
+    kv_bytes_per_token: int
+    knee: float = 2.0
+    max_sequences: int = 256
+    max_model_len: int = 131_072
+    gpus: int = 1
+    jitter: float = 0.03
+    link_gb_per_s: float = 100.0
+    transfer_setup_ms: float = 5.0
+    # Speculative decoding: the tokens drafted in each step, and the chance that each is kept.
+    draft_tokens: int = 0
+    draft_acceptance: float = 0.0
+
+    def step_seconds(
+        self, tokens: int, sequences: int, prefill_attention: float, decode_context: float
+    ) -> float:
+        knee = self.knee
+        dense: float = (self.weights_ms**knee + (self.token_ms * tokens) ** knee) ** (1 / knee)
+        attention = (
+            self.prefill_attention_ms * prefill_attention
+            + self.decode_attention_ms * decode_context
+        )
+        return (self.overhead_ms + dense + self.sequence_ms * sequences + attention) / 1000
+
+    def transfer_seconds(self, tokens: int) -> float:
+        moving = tokens * self.kv_bytes_per_token / (self.link_gb_per_s * 1e9)
+        return self.transfer_setup_ms / 1000 + moving
+
+    def least_seconds(self, prompt: int, output: int, cached: int = 0) -> float:
+        """The GPU time that a request needs at best: in full steps, with nothing wasted."""
+        fresh = prompt - cached
+        per_token = self.token_ms + self.overhead_ms / 8192
+        return (
+            per_token * (fresh + output)
+            + self.sequence_ms * output
+            + self.prefill_attention_ms * fresh * (cached + fresh / 2)
+            + self.decode_attention_ms * output * (prompt + output / 2)
+        ) / 1000
+
+    def slowed(self, factor: float) -> "Profile":
+        return replace(
+            self,
+            overhead_ms=self.overhead_ms * factor,
+            weights_ms=self.weights_ms * factor,
+            token_ms=self.token_ms * factor,
+            sequence_ms=self.sequence_ms * factor,
+            prefill_attention_ms=self.prefill_attention_ms * factor,
+            decode_attention_ms=self.decode_attention_ms * factor,
+        )
+
+
+# By roofline, not measured.
+A100 = Profile(
+    name="a100-qwen2.5-14b",
+    overhead_ms=4.0,
+    weights_ms=17.1,
+    token_ms=0.137,
+    sequence_ms=0.02,
+    prefill_attention_ms=6.3e-6,
+    decode_attention_ms=1.31e-4,
+    kv_tokens=220_000,
+    kv_bytes_per_token=196_608,
+)

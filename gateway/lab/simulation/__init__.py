@@ -1,0 +1,1 @@
+"""The shipped scheduler and the engine model, run together in virtual time."""

@@ -1,0 +1,57 @@
+"""A policy with the engine settings that it runs on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gateway.lab.simulation.baselines import CacheAware, LeastTokens, PredictedLatency
+from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.policies.base import Policy
+from gateway.scheduling.types import Role
+from gateway.scheduling.view import FleetView
+
+# "stock" is least-requests routing on untuned engines. "taichi-in-engine" is the paper's policy
+# as the paper ran it, inside a modified vLLM where KV moves without waiting for a prefill.
+SIMULATED_POLICIES = (
+    *("taichi", "stock", "aggregated", "disaggregated", "predicted-latency", "cache-aware"),
+    *("taichi-paper", "taichi-in-engine"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Deployment:
+    policy: str
+    chunk_size: int = 2048
+    # The first so many backends are prefill-heavy, with a chunk size of their own.
+    prefillers: int = 0
+    prefill_chunk_size: int = 2048
+    # The policy's own knob: least tokens if set (aggregated), the weight of TPOT
+    # (predicted-latency), or the imbalance allowed, in requests (cache-aware).
+    knob: float = 0.0
+    connector: bool = True
+
+    @property
+    def in_engine(self) -> bool:
+        return self.policy == "taichi-in-engine"
+
+    def role(self, index: int) -> Role | None:
+        if not self.prefillers:
+            return None
+        return Role.PREFILL if index < self.prefillers else Role.DECODE
+
+    def chunk(self, index: int) -> int:
+        return self.prefill_chunk_size if index < self.prefillers else self.chunk_size
+
+    def build_policy(self) -> Callable[[FleetView], Policy]:
+        match self.policy:
+            case "aggregated" if self.knob:
+                return LeastTokens
+            case "stock":
+                return POLICIES["aggregated"]
+            case "predicted-latency":
+                return partial(PredictedLatency, weight=self.knob)
+            case "cache-aware":
+                return partial(CacheAware, imbalance=self.knob)
+            case "taichi-in-engine":
+                return POLICIES["taichi-paper"]
+        return POLICIES[self.policy]

@@ -1,0 +1,134 @@
+"""Goodput for one deployment, and the search for a baseline's best settings."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from gateway.lab import goodput
+from gateway.lab.outcomes import GOODPUT_SHARE, score
+from gateway.lab.profiles import Profile
+from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.simulation.simulator import Run, Simulator
+from gateway.lab.workloads.base import Workload
+from gateway.scheduling.types import Tuning
+
+CHUNK_SIZES = (
+    64,
+    96,
+    128,
+    160,
+    192,
+    256,
+    320,
+    384,
+    448,
+    544,
+    640,
+    768,
+    1024,
+    1536,
+    2048,
+    4096,
+    8192,
+)
+_KNOBS = {"aggregated": (0, 1), "predicted-latency": (0.1, 1, 5), "cache-aware": (2, 8, 32)}
+_SPLIT = ("disaggregated", "taichi-paper", "taichi-in-engine")
+# A run is given up at this share of misses, a little past the point of failing.
+_HOPELESS = 0.13
+
+
+@dataclass
+class Experiment:
+    workload: Workload
+    fleet: Sequence[Profile]
+    count: int = 4000
+    seed: int = 0
+    tuning: Tuning = field(default_factory=Tuning)
+    # Told of every run, for progress and for the attainment curves.
+    on_run: Callable[[Deployment, float, float], None] = lambda deployment, rate, score: None
+
+    def bound(self) -> float:
+        return self.workload.bound(self.fleet, self.count, self.seed)
+
+    def run(self, deployment: Deployment, rate: float) -> Run:
+        requests = self.workload.sample(rate, self.count, self.seed)
+        return Simulator(self.fleet, deployment, self.seed, self.tuning).run(requests)
+
+    def score(self, deployment: Deployment, rate: float) -> float:
+        requests = self.workload.sample(rate, self.count, self.seed)
+        run = Simulator(self.fleet, deployment, self.seed, self.tuning).run(requests, _HOPELESS)
+        result = score(run.outcomes)
+        self.on_run(deployment, rate, result)
+        return result
+
+    def goodput(
+        self, deployment: Deployment, guess: float | None = None, precision: float = 0.01
+    ) -> float:
+        search = goodput.search(guess or 0.75 * self.bound(), precision, 1.04 if guess else 1.15)
+        try:
+            rate = next(search)
+            while True:
+                rate = search.send(self.score(deployment, rate))
+        except StopIteration as found:
+            return float(found.value)
+
+    def tune(self, start: Deployment, guess: float | None = None) -> tuple[Deployment, float]:
+        """Climbs from `start` until no neighbouring setting passes at a rate 1.5% higher."""
+        best, best_rate = start, self.goodput(start, guess)
+        tried = {start}
+        floor = 0.02 * self.bound()
+        while True:
+            target = max(best_rate * 1.015, floor)
+            for candidate in _neighbours(best, len(self.fleet)):
+                if candidate in tried:
+                    continue
+                tried.add(candidate)
+                if self.score(candidate, target) >= GOODPUT_SHARE:
+                    best, best_rate = candidate, max(self.goodput(candidate, target * 1.03), target)
+                    break
+            else:
+                return best, best_rate
+
+    def starting_point(self, policy: str) -> Deployment:
+        """A chunk size whose full step just fits the tightest TPOT SLO."""
+        if policy in ("taichi", "stock"):
+            return Deployment(policy)
+        requests = self.workload.sample(1.0, 200, self.seed)
+        profile, tpot = self.fleet[0], min(r.slo.tpot for r in requests)
+        fitting = [c for c in CHUNK_SIZES if profile.step_seconds(c, 32, 0, 50_000) <= tpot]
+        chunk = min(fitting[-1] if fitting else 128, 2048)
+        if policy not in _SPLIT:
+            return Deployment(policy, chunk, knob=_KNOBS[policy][1])
+        prefill = sum(profile.least_seconds(r.prompt, 0) for r in requests)
+        share = prefill / sum(profile.least_seconds(r.prompt, r.output) for r in requests)
+        if policy == "disaggregated":
+            chunk = 2048
+        else:
+            share /= 2  # Its decode-heavy backends prefill too.
+        prefillers = min(max(round(share * len(self.fleet)), 1), len(self.fleet) - 1)
+        return Deployment(policy, chunk, prefillers)
+
+
+def _neighbours(deployment: Deployment, backends: int) -> Iterator[Deployment]:
+    if deployment.policy == "stock":
+        return
+    if deployment.policy != "disaggregated":
+        for chunk in _near(deployment.chunk_size, (-1, 1, -2, 2, -4, 4)):
+            yield replace(deployment, chunk_size=chunk)
+    for knob in _KNOBS.get(deployment.policy, ()):
+        yield replace(deployment, knob=knob)
+    if deployment.prefillers:
+        stride = max(backends // 8, 1)
+        for count in (deployment.prefillers + stride, deployment.prefillers - stride):
+            if 0 < count < backends:
+                yield replace(deployment, prefillers=count)
+                if deployment.policy != "disaggregated":
+                    # The decode-heavy backends' chunk size sets how much prefill is left to them.
+                    for chunk in _near(deployment.chunk_size, (-2, 2)):
+                        yield replace(deployment, prefillers=count, chunk_size=chunk)
+        for chunk in _near(deployment.prefill_chunk_size, (-2, 1)):
+            yield replace(deployment, prefill_chunk_size=chunk)
+
+
+def _near(chunk: int, offsets: Sequence[int]) -> list[int]:
+    index = min(range(len(CHUNK_SIZES)), key=lambda i: abs(CHUNK_SIZES[i] - chunk))
+    return [CHUNK_SIZES[index + o] for o in offsets if 0 <= index + o < len(CHUNK_SIZES)]

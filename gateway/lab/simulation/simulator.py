@@ -1,0 +1,229 @@
+"""Drives the shipped scheduler over modelled engines, in virtual time."""
+
+from collections import Counter
+from collections.abc import Callable
+from collections.abc import Sequence as ReadOnlyList
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from math import inf
+from random import Random
+from typing import Any
+
+from gateway.lab.engine import Engine, Sequence
+from gateway.lab.outcomes import Outcome
+from gateway.lab.profiles import Profile
+from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
+from gateway.lab.workloads.base import Request
+from gateway.scheduling.decisions import Move, Start
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import BackendSpec, Tuning
+
+HOP = 0.002
+_METRICS_INTERVAL = 1.0
+
+
+@dataclass
+class Run:
+    outcomes: list[Outcome] = field(default_factory=list)
+    seconds: float = 0.0
+    preemptions: int = 0
+    # Hand-offs, and moves by their reason.
+    seams: Counter[str] = field(default_factory=Counter)
+
+
+class Simulator:
+    def __init__(
+        self,
+        fleet: ReadOnlyList[Profile],
+        deployment: Deployment,
+        seed: int = 0,
+        tuning: Tuning | None = None,
+    ) -> None:
+        self.scheduler = Scheduler(deployment.build_policy(), tuning)
+        self.engines: dict[str, Engine[Flight]] = {}
+        self._in_engine = deployment.in_engine
+        for index, profile in enumerate(fleet):
+            name, chunk = f"backend-{index}", deployment.chunk(index)
+            random = Random(seed * 1000 + index)
+            self.engines[name] = Engine(profile, chunk, BLOCK_SIZE, random, self._in_engine)
+            spec = BackendSpec(
+                name,
+                role=deployment.role(index),
+                kv_tokens=profile.kv_tokens,
+                chunk_size=chunk,
+                max_sequences=profile.max_sequences,
+                exports=deployment.connector,
+                imports=deployment.connector,
+            )
+            self.scheduler.backend_changed(spec, up=True)
+        self._longest = min(min(p.max_model_len, p.kv_tokens - BLOCK_SIZE) for p in fleet)
+        self._now = 0.0
+        self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
+        self._event_count = 0
+        self._stepping: set[str] = set()
+        self._flights: dict[int, Flight] = {}
+        self._requests: ReadOnlyList[Request] = ()
+        self._next_turn: dict[int, int] = {}
+        self._decide_at = inf
+        self._metrics_due = 0.0
+        self._misses = 0
+        self._run = Run()
+
+    def run(self, requests: ReadOnlyList[Request], give_up_at: float = 1.0) -> Run:
+        """Stops early once that share of all requests has missed; the rest then count as met."""
+        self._requests = requests
+        for index, request in enumerate(requests):
+            if request.follows is None:
+                self._at(request.at, self._arrive, index)
+            else:
+                self._next_turn[request.follows] = index
+        events, most_misses = self._events, give_up_at * len(requests)
+        while self._misses <= most_misses:
+            if events and events[0][0] <= self._decide_at:
+                self._now, _, action, argument = heappop(events)
+                action(argument)
+            elif self._decide_at < inf:
+                self._now = self._decide_at
+                self._decide()
+            else:
+                break
+        self._run.seconds = self._now
+        self._run.preemptions = sum(engine.preemptions for engine in self.engines.values())
+        return self._run
+
+    def _at(self, when: float, action: Callable[[Any], None], argument: Any) -> None:
+        self._event_count += 1
+        heappush(self._events, (when, self._event_count, action, argument))
+
+    # The gateway's side
+
+    def _arrive(self, index: int) -> None:
+        request = self._requests[index]
+        if request.prompt + request.output > self._longest:
+            self._record(index, Outcome(request, error="too_long"))
+            return
+        flight = self._flights[index] = Flight(index, request, self._now)
+        self.scheduler.arrived(flight.job, self._now)
+        self._decide_at = self._now
+
+    def _decide(self) -> None:
+        now, scheduler = self._now, self.scheduler
+        if now >= self._metrics_due:
+            self._metrics_due = now + _METRICS_INTERVAL
+            for name, engine in self.engines.items():
+                scheduler.kv_reported(name, engine.cache.used / engine.cache.capacity)
+        for decision in scheduler.decide(now):
+            flight = self._flights[decision.job.id]
+            if isinstance(decision, Start):
+                self._open_leg(flight, decision.backend, export=decision.hand_off)
+            elif isinstance(decision, Move):
+                self._move(flight, decision)
+            else:
+                del self._flights[flight.index]
+                self._record(flight.index, Outcome(flight.request, error="refused"))
+        self._decide_at = scheduler.next_decision(now)
+
+    def _open_leg(self, flight: Flight, backend: str, export: bool, remote_tokens: int = 0) -> None:
+        flight.exporting = export
+        flight.sequence = Sequence(flight, flight.job.context, flight.blocks, remote_tokens)
+        self._at(self._now + HOP, self._reach_engine, (backend, flight.sequence))
+
+    def _move(self, flight: Flight, move: Move) -> None:
+        job, sequence = flight.job, flight.sequence
+        if sequence is None or job.generated > flight.output - flight.request.tool_call_tokens:
+            job.movable = False
+            self.scheduler.move_declined(job)
+            return
+        self._run.seams[move.reason] += 1
+        source, direct = job.backend, self._in_engine and move.with_kv and bool(sequence.held)
+        self.engines[source].remove(sequence, keep_kv=direct)
+        backend = self.scheduler.was_cut(job, job.generated, self._now)
+        if direct:
+            self._land(flight, source, sequence)
+        else:
+            self._open_leg(flight, backend, export=move.with_kv)
+
+    def _land(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
+        target = self.scheduler.exported(flight.job, True, self._now).backend
+        if target == source:
+            self.engines[source].release(sequence)
+            self._open_leg(flight, source, export=False)
+        else:
+            self._run.seams["transfer"] += 1
+            flight.lease = source, sequence
+            self._open_leg(flight, target, export=False, remote_tokens=sequence.computed)
+
+    def _finish(self, flight: Flight, engine: Engine[Flight], sequence: Sequence[Flight]) -> None:
+        job, now = flight.job, self._now
+        engine.remove(sequence)
+        self.scheduler.finished(job, now, completed=True)
+        flight.sequence = None
+        del self._flights[flight.index]
+        ttft, tpot = job.ttft or 0.0, job.tpot or 0.0
+        self._record(
+            flight.index, Outcome(flight.request, ttft, tpot, job.stall, now - job.arrived)
+        )
+        self._decide_at = now
+
+    def _record(self, index: int, outcome: Outcome) -> None:
+        self._run.outcomes.append(outcome)
+        self._misses += not outcome.met
+        if (turn := self._next_turn.get(index)) is not None:
+            self._at(self._now + self._requests[turn].at, self._arrive, turn)
+
+    # The engines' side
+
+    def _reach_engine(self, leg: tuple[str, Sequence[Flight]]) -> None:
+        self.engines[leg[0]].add(leg[1])
+        self._step(leg[0])
+
+    def _step(self, name: str) -> None:
+        if name in self._stepping:
+            return
+        engine = self.engines[name]
+        seconds, imports = engine.begin_step()
+        for sequence in imports:
+            missing = max(sequence.remote_tokens - sequence.computed, 0)
+            done = self._now + engine.profile.transfer_seconds(missing)
+            self._at(done, self._imported, (name, sequence))
+        if seconds:
+            self._stepping.add(name)
+            self._at(self._now + seconds, self._end_step, name)
+
+    def _imported(self, leg: tuple[str, Sequence[Flight]]) -> None:
+        name, sequence = leg
+        self.engines[name].imported(sequence)
+        if lease := sequence.owner.lease:
+            sequence.owner.lease = None
+            self.engines[lease[0]].release(lease[1])
+            self._step(lease[0])
+        self._step(name)
+
+    def _end_step(self, name: str) -> None:
+        engine, now, tokens_came = self.engines[name], self._now, self.scheduler.tokens_came
+        prefilled, decoded, count = engine.end_step()
+        for sequence in decoded:
+            flight = sequence.owner
+            job = flight.job
+            left = flight.output - job.generated
+            tokens_came(job, count if count < left else left, now)
+            if left <= count:
+                self._finish(flight, engine, sequence)
+        for sequence in prefilled:
+            self._first_token(name, sequence)
+        self._stepping.discard(name)
+        self._step(name)
+
+    def _first_token(self, name: str, sequence: Sequence[Flight]) -> None:
+        flight, engine = sequence.owner, self.engines[name]
+        job = flight.job
+        self.scheduler.prompt_counted(job, job.prompt_tokens, sequence.cached)
+        if job.keeps_first_token or not flight.exporting:
+            self.scheduler.tokens_came(job, 1, self._now)
+        if job.generated >= flight.output:
+            self._finish(flight, engine, sequence)
+        elif flight.exporting:
+            engine.remove(sequence, keep_kv=True)
+            self._land(flight, name, sequence)
+        self._decide_at = self._now

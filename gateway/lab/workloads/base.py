@@ -1,0 +1,139 @@
+"""A request by its sizes alone, and the ways of arranging such requests in time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from statistics import fmean
+
+from gateway.lab.profiles import Profile
+from gateway.scheduling.types import BUILT_IN_CLASSES, Slo
+
+# A run of tokens: a name that stands for it and everything before it, and its length.
+Segment = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: int
+    output: int
+    # Its arrival; or, if it `follows` an earlier request, the pause after that one ends.
+    at: float = 0.0
+    follows: int | None = None
+    slo: Slo = BUILT_IN_CLASSES["chat"]
+    # What its prompt shares with other requests, and the name under which its answer recurs.
+    segments: tuple[Segment, ...] = ()
+    answer_segment: int | None = None
+    # It carries tools: its first token is not reused, and it cannot be cut inside its last call.
+    tool_call_tokens: int = 0
+    # Each phase has to meet its SLOs by itself.
+    phase: int = 0
+
+
+class Workload(ABC):
+    name: str
+    # Requests a second as recorded, where the workload has times of its own.
+    natural_rate: float | None = None
+
+    @abstractmethod
+    def sample(self, rate: float, count: int, seed: int) -> list[Request]:
+        """The same seed gives the same requests at every rate."""
+
+    def least_seconds(self, profile: Profile, count: int = 4000, seed: int = 0) -> float:
+        """The mean GPU time of a request at best, with every repeated prefix cached."""
+        seen: set[int] = set()
+        seconds = []
+        for request in self.sample(1.0, count, seed):
+            cached = sum(length for name, length in request.segments if name in seen)
+            seen.update(name for name, _ in request.segments)
+            if request.answer_segment is not None:
+                seen.add(request.answer_segment)
+            cached = min(cached, request.prompt - 1)
+            seconds.append(profile.least_seconds(request.prompt, request.output, cached))
+        return fmean(seconds)
+
+    def bound(self, fleet: Sequence[Profile], count: int = 4000, seed: int = 0) -> float:
+        """The rate at which the fleet's GPUs would be fully used with no waste at all."""
+        each = {p: 1 / self.least_seconds(p, count, seed) for p in set(fleet)}
+        return sum(each[p] for p in fleet)
+
+
+def poisson(requests: Sequence[Request], rate: float, random: Random) -> list[Request]:
+    """Random arrivals, scaled so that the run's mean rate is exactly `rate`."""
+    gaps = [random.expovariate(1.0) for _ in requests]
+    scale = len(gaps) / sum(gaps) / rate
+    now, timed = 0.0, []
+    for request, gap in zip(requests, gaps, strict=True):
+        timed.append(replace(request, at=now))
+        now += gap * scale
+    return timed
+
+
+class Drawn(Workload):
+    """Independent requests, arriving at random."""
+
+    def __init__(self, name: str, draw: Callable[[Random], Request]) -> None:
+        self.name, self.draw = name, draw
+
+    def sample(self, rate: float, count: int, seed: int) -> list[Request]:
+        random = Random(seed)
+        return poisson([self.draw(random) for _ in range(count)], rate, random)
+
+
+class Recorded(Workload):
+    """A stretch of a trace in its own order, at its own times (scaled) or at random ones."""
+
+    def __init__(self, name: str, rows: Sequence[Request], real_times: bool) -> None:
+        self.name, self.rows, self.real_times = name, rows, real_times
+        if rows[-1].at > rows[0].at:
+            self.natural_rate = (len(rows) - 1) / (rows[-1].at - rows[0].at)
+
+    def sample(self, rate: float, count: int, seed: int) -> list[Request]:
+        """Seed 0 starts at the trace's first row. A short trace gives what it has."""
+        random = Random(seed)
+        start = random.randint(0, max(len(self.rows) - count, 0)) if seed else 0
+        rows = self.rows[start : start + count]
+        span = rows[-1].at - rows[0].at
+        if not self.real_times or not span:
+            return poisson(rows, rate, random)
+        scale = (len(rows) - 1) / span / rate
+        return [replace(row, at=(row.at - rows[0].at) * scale) for row in rows]
+
+
+def mix(name: str, parts: Sequence[tuple[float, Drawn]]) -> Drawn:
+    shares, workloads = zip(*parts, strict=True)
+
+    def draw(random: Random) -> Request:
+        chosen: Drawn = random.choices(workloads, shares)[0]
+        return chosen.draw(random)
+
+    return Drawn(name, draw)
+
+
+class Shifting(Workload):
+    """Workloads in turn, each at the same share of its own bound on `profile`."""
+
+    def __init__(self, name: str, phases: Sequence[Workload], profile: Profile) -> None:
+        self.name, self._phases = name, phases
+        self._costs = [phase.least_seconds(profile) for phase in phases]
+
+    def sample(self, rate: float, count: int, seed: int) -> list[Request]:
+        requests: list[Request] = []
+        start, each = 0.0, max(count // len(self._phases), 1)
+        for index, (phase, cost) in enumerate(zip(self._phases, self._costs, strict=True)):
+            phase_rate = rate * fmean(self._costs) / cost
+            sample = phase.sample(phase_rate, each, seed * len(self._phases) + index)
+            requests += [replace(r, at=start + r.at, phase=index) for r in sample]
+            start += each / phase_rate
+        return requests
+
+
+class Adjusted(Workload):
+    """Another workload with a change made to each request, such as another SLO."""
+
+    def __init__(self, workload: Workload, change: Callable[[Request], Request]) -> None:
+        self.name, self.natural_rate = workload.name, workload.natural_rate
+        self._workload, self._change = workload, change
+
+    def sample(self, rate: float, count: int, seed: int) -> list[Request]:
+        return [self._change(r) for r in self._workload.sample(rate, count, seed)]

@@ -1,0 +1,129 @@
+"""Recognises a request trace by its column names: Azure, Mooncake, BurstGPT, Vidur, or our log."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import groupby
+from math import inf, isfinite
+from pathlib import Path
+from typing import Any
+
+from gateway.errors import UsageError
+from gateway.lab.workloads.base import Request, Segment
+from gateway.lab.workloads.tables import read_records
+from gateway.scheduling.types import Slo
+
+MAX_TOKENS = 10_000_000
+MOONCAKE_BLOCK = 512
+
+_INPUT = (
+    *("inputtokens", "prompttokens", "contexttokens", "inputlength", "requesttokens"),
+    *("numprefilltokens", "inputtoks", "inputlen", "promptlength", "promptlen", "isl", "input"),
+)
+_OUTPUT = (
+    *("outputtokens", "completiontokens", "generatedtokens", "outputlength", "responsetokens"),
+    *("numdecodetokens", "outputtoks", "outputlen", "osl", "output"),
+)
+_TIME = ("timestamp", "arrivaltime", "arrivedat", "time")
+_GROUPED_DIGITS = re.compile(r"\d{1,3}([,.' \u00a0\u202f])\d{3}(\1\d{3})*")
+
+
+def read_trace(path: Path) -> list[Request]:
+    """The trace's requests by arrival. Rows with no tokens are failed requests, and left out."""
+    requests: list[Request] = []
+    in_steps = False
+    for line, values in read_records(path, _is_header):
+        try:
+            request = _request(values)
+        except ValueError as error:
+            raise UsageError(f"{path}, line {line}: {error}") from None
+        in_steps |= "hashids" in values
+        if request.prompt and request.output:
+            requests.append(request)
+    if not requests:
+        raise UsageError(f"{path} has no request with both input and output tokens")
+    requests.sort(key=lambda r: r.at)
+    requests = _spread(requests) if in_steps else requests
+    return [replace(r, at=r.at - requests[0].at) for r in requests]
+
+
+def _column(names: Iterable[str], aliases: tuple[str, ...]) -> str | None:
+    return next((alias for alias in aliases if alias in names), None)
+
+
+def _is_header(names: list[str]) -> bool:
+    return bool(_column(names, _INPUT) and _column(names, _OUTPUT))
+
+
+def _request(values: dict[str, Any]) -> Request:
+    prompt, output = _count(values, _INPUT, "input"), _count(values, _OUTPUT, "output")
+    column = _column(values, _TIME)
+    at = _seconds(values[column]) if column else 0.0
+    if "hashids" in values:
+        return Request(prompt, output, at / 1000, segments=_segments(values["hashids"], prompt))
+    if "sloclass" in values:
+        if values.get("version", 1) != 1:
+            raise ValueError(f"request log version {values['version']!r} needs a newer gateway")
+        ttft, tpot = (
+            _seconds(values.get(k) or 0) / 1000 or inf for k in ("ttftsloms", "tpotsloms")
+        )
+        return Request(
+            prompt, output, at, slo=Slo(str(values["sloclass"]), ttft, tpot, chosen=True)
+        )
+    return Request(prompt, output, at)
+
+
+def _count(values: dict[str, Any], aliases: tuple[str, ...], what: str) -> int:
+    value = values.get(_column(values, aliases) or "")
+    if value is None or value == "":
+        raise ValueError(f"the number of {what} tokens is missing")
+    text = str(value).strip()
+    if not text.isdigit():
+        # A count is whole, so three digits after a mark make that mark a thousands separator.
+        grouped = _GROUPED_DIGITS.fullmatch(text)
+        text = re.sub(r"\D", "", text) if grouped else text.replace(",", ".")
+    try:
+        number = float(text)
+    except ValueError:
+        number = -1.0
+    if not 0 <= number <= MAX_TOKENS or not number.is_integer():
+        raise ValueError(
+            f"{what} tokens must be a whole number from 0 to {MAX_TOKENS:,}, not {value!r:.40}"
+        )
+    return int(number)
+
+
+def _seconds(value: Any) -> float:
+    text = str(value).strip()
+    try:
+        if re.match(r"\d{4}[-/.]\d\d[-/.]\d\d", text):
+            date, time = re.sub(r"[/.]", "-", text[:10]), text[10:].removesuffix(" UTC")
+            moment = datetime.fromisoformat(date + time)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        if "," in text and _GROUPED_DIGITS.fullmatch(text):
+            raise ValueError("the comma could mark decimals or thousands")
+        if isfinite(seconds := float(text.replace(",", "."))):
+            return seconds
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError(f"a time must be plain seconds or like 2024-01-31 12:00:00, not {value!r:.40}")
+
+
+def _segments(hash_ids: Any, prompt: int) -> tuple[Segment, ...]:
+    if not isinstance(hash_ids, list) or not all(isinstance(i, int) for i in hash_ids):
+        raise ValueError("hash_ids must be a list of integers")
+    starts = range(0, prompt, MOONCAKE_BLOCK)
+    pairs = zip(hash_ids, starts, strict=False)
+    return tuple((name, min(MOONCAKE_BLOCK, prompt - start)) for name, start in pairs)
+
+
+def _spread(requests: list[Request]) -> list[Request]:
+    """Mooncake's clock moves in steps of seconds; spreads each step's requests over it."""
+    steps = [list(step) for _, step in groupby(requests, key=lambda r: r.at)]
+    spread, length = [], 0.0
+    for index, step in enumerate(steps):
+        if index + 1 < len(steps):
+            length = min(steps[index + 1][0].at - step[0].at, 5.0)
+        spread += [replace(r, at=r.at + length * i / len(step)) for i, r in enumerate(step)]
+    return spread

@@ -1,0 +1,111 @@
+"""The rows of the goodput suite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+
+from gateway.lab.profiles import A100, Profile
+from gateway.lab.simulation.experiments import Experiment
+from gateway.lab.workloads import synthetic
+from gateway.lab.workloads.base import Drawn, Recorded, Shifting, Workload, mix
+from gateway.lab.workloads.synthetic import slo
+from gateway.lab.workloads.traces import read_trace
+
+CONV = "AzureLLMInferenceTrace_conv.csv"
+CODE = "AzureLLMInferenceTrace_code.csv"
+ARXIV = "arxiv_summarization_stats_llama2_tokenizer_filtered_v2.csv"
+MOONCAKE = "mooncake_conversation_trace.jsonl"
+
+FOUR = (A100,) * 4
+VARIANTS = {
+    "slow link": (replace(A100, link_gb_per_s=25 / 8),) * 4,
+    "scarce KV": (replace(A100, kv_tokens=80_000),) * 4,
+    "unequal GPUs": (A100, A100.slowed(1.5)) * 2,
+}
+
+read = cache(read_trace)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    group: str
+    workload: Callable[[], Workload]
+    fleet: tuple[Profile, ...] = FOUR
+    count: int = 4000
+    connector: bool = True
+    # The row whose tuned settings start this one's search.
+    like: str | None = None
+
+    def experiment(self, seed):
+        return Experiment(self.workload(), self.fleet, self.count, seed)
+
+
+def rows(traces: Path) -> list[Row]:
+    def drawn(file, target):
+        table = read(traces / file)
+        return Drawn(file, lambda random: replace(random.choice(table), slo=target))
+
+    def recorded(file, target, real_times=True):
+        table = [replace(r, slo=target) for r in read(traces / file)]
+        return Recorded(file, table, real_times)
+
+    def summaries(target):
+        outputs = [r.output for r in read(traces / ARXIV) if r.output <= 1000]
+        scale = 201 / fmean(outputs)
+        return synthetic.summaries(target, lambda r: max(round(r.choice(outputs) * scale), 2))
+
+    def conv(ttft=1, tpot=100):
+        return drawn(CONV, slo(f"conv {ttft}/{tpot}", ttft, tpot))
+
+    def code():
+        return drawn(CODE, slo("code", 3, 80))
+
+    def mixed():
+        parts = [(0.5, conv()), (0.3, code()), (0.2, summaries(slo("summaries", 10, 50)))]
+        return mix("mixed", parts)
+
+    def shifting():
+        phases = [conv(), summaries(slo("summaries", 6, 50)), code(), conv(5, 35)]
+        return Shifting("shifting", phases, A100)
+
+    def agents(ttft, tpot, tools=False):
+        return lambda: synthetic.Agents(slo("agent", ttft, tpot), tools)
+
+    steady = [
+        Row("chat 3/110", "steady", lambda: synthetic.chat(slo("chat", 3, 110))),
+        Row("chat 4/70", "steady", lambda: synthetic.chat(slo("chat", 4, 70))),
+        Row("summaries 4/70", "steady", lambda: summaries(slo("summaries", 4, 70)), count=1500),
+        Row("summaries 6/50", "steady", lambda: summaries(slo("summaries", 6, 50)), count=1500),
+        Row("Azure conv 1/100", "steady", conv),
+        Row("Azure code 3/80", "steady", code),
+        Row("arXiv table 1/150", "steady", lambda: drawn(ARXIV, slo("arxiv", 1, 150)), count=2500),
+        Row("Azure conv 5/35", "steady", lambda: conv(5, 35)),
+    ]
+    changing = [
+        Row("Azure conv 1/100, real times", "changing", lambda: recorded(CONV, slo("c", 1, 100))),
+        Row("Azure code 3/80, real times", "changing", lambda: recorded(CODE, slo("c", 3, 80))),
+        Row("mixed classes", "changing", mixed, count=3000),
+        Row("shifting", "changing", shifting),
+    ]
+    prefix = [
+        Row("agents 1/100", "prefix", agents(1, 100), count=3000),
+        Row("agents 2/50", "prefix", agents(2, 50), count=3000),
+        Row("agents 3/35", "prefix", agents(3, 35), count=3000),
+        Row("Mooncake 10/100", "prefix", lambda: recorded(MOONCAKE, slo("m", 10, 100)), count=1000),
+    ]
+    variants = [
+        replace(row, name=f"{row.name}, {name}", group=name, fleet=fleet, like=row.name)
+        for name, fleet in VARIANTS.items()
+        for row in steady
+    ]
+    limits = [
+        Row("mixed classes, no connector", "limits", mixed, count=3000, connector=False),
+        Row("Azure conv 5/35, no connector", "limits", lambda: conv(5, 35), connector=False),
+        Row("agents with tools 2/50", "limits", agents(2, 50, tools=True), count=3000),
+        Row("prompts of 32-128K, 60/100", "limits", synthetic.long_prompts, count=300),
+        Row("long reasoning 3/60", "limits", synthetic.reasoning, count=1000),
+    ]
+    return steady + changing + prefix + variants + limits
