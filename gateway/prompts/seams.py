@@ -128,6 +128,9 @@ def _why_uncut(body: Body, has_tools: bool, speculative: bool) -> str | None:
     stops = _stops(body)
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         return "stop"
+    # With several tokens in an event, we could not tell at which of them a stop ended.
+    if stops and (speculative or body.get("stream_interval") not in (None, 1)):
+        return "stop"
     # vLLM matches stops before its parsers take the markup out, and we see only what is left.
     if body.is_chat and stops and (has_tools or any(re.search("[<>]", stop) for stop in stops)):
         return "stop"

@@ -113,6 +113,8 @@ class Answer:
                 self.progress.advance(ids, text, self._kind.partition("_")[0], parsed)
             elif ids:
                 self.progress.pending += ids
+                if finish == "length" and self._kind.startswith("reasoning"):
+                    self.progress.reasoning_tokens += len(self.progress.pending)
         if self._wants_running_usage:
             chunk["usage"] = self._total_usage()
         if not (text or finish or other_output):

@@ -55,6 +55,7 @@ class Journey:
         self._backend = ""
         self._leg_open = False
         self._first_chunk = False
+        self._leg_start = 0
         self._export = Export()
         self._lease: Lease | None = None
         self._move: tuple[str, bool] | None = None
@@ -172,6 +173,10 @@ class Journey:
             elif not self.answer.shows_every_token and progress.drop_last_id():
                 self._ports.tokens_dropped(len(progress.output_ids))
                 self._ask_about_cut(State.VERIFYING)
+            elif self._assembly:
+                self._start_over()
+                self._ports.tokens_dropped(0)
+                self._open_leg()
             else:
                 self.answer.why_uncut = "a parser was holding text back"
                 self._retry(Fault.LOST)
@@ -180,6 +185,7 @@ class Journey:
 
     def _open_leg(self, export: bool = False, redraw: bool = False) -> None:
         self.answer.begin_leg()
+        self._leg_start = self.answer.tokens
         self.state = State.EXPORTING if export else State.RUNNING
         self._export, self._first_chunk, self._leg_open = Export(), True, True
         progress = self.answer.progress
@@ -202,8 +208,6 @@ class Journey:
             answer.note(chunk)
             if answer.prompt_tokens is not None:
                 self._ports.prompt_counted(answer.prompt_tokens, answer.cached_tokens)
-        if self.state is State.RUNNING:
-            self._lease = None  # An answer has begun, so the KV has been read.
         return True
 
     def _replay(self, chunk: Chunk) -> None:
@@ -217,6 +221,8 @@ class Journey:
         before = answer.tokens
         chunks = answer.take(chunk)
         if answer.tokens > before:
+            if self._lease and self.state is State.RUNNING:
+                self._lease = None  # A token came, so the KV has been read.
             self._ports.tokens_came(answer.tokens - before)
         self._send(chunks)
 
@@ -254,7 +260,8 @@ class Journey:
 
     def _try_to_move(self) -> None:
         progress = self.answer.progress
-        between_cuts = progress.pending and not self.answer.why_uncut
+        landed = self.answer.tokens > self._leg_start
+        between_cuts = not landed or (progress.pending and not self.answer.why_uncut)
         if self._move is None or self.answer.finished or between_cuts:
             return
         if self._why_not_resumable() or not progress.output_ids:

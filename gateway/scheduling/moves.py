@@ -19,6 +19,7 @@ def price_move(view: FleetView, job: Job, target: Backend, reason: str, now: flo
         export = source.backlog(now) + 2 * source.decode_step()
         with_kv = max(export, target.landing_seconds(job.context, now))
         # A recompute also stalls every stream on the target, so KV wins a close call.
-        if with_kv < recompute * (2 if target.decodes else 1) + 2 * target.decode_step():
+        close = recompute * (2 if target.decodes else 1) + 2 * target.decode_step()
+        if with_kv < close or not target.latency.learned:
             return Move(job, target.name, True, reason, with_kv)
     return Move(job, target.name, False, reason, recompute)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from math import inf
 
 from gateway.errors import no_backend
+from gateway.scheduling.backend import Backend
 from gateway.scheduling.decisions import Decision, Landing, Refuse, Start
 from gateway.scheduling.draining import drain_moves
 from gateway.scheduling.job import Job, Stage
@@ -177,7 +178,7 @@ class Scheduler:
     def _rescue(self, now: float) -> list[Decision]:
         decisions: list[Decision] = []
         for job, since in list(self._stranded.items()):
-            if backends := self.view.candidates(job):
+            if backends := self.view.candidates(job) or self._still_up(job):
                 backend = min(backends, key=lambda b: (not b.has_room(job.context), b.wait(now)))
                 start: Start = self.policy.start(job, backend, "failover", now)
                 start.placement_reason = "failover"
@@ -190,6 +191,11 @@ class Scheduler:
                 continue
             del self._stranded[job]
         return decisions
+
+    def _still_up(self, job: Job) -> list[Backend]:
+        """Going back to a backend that is being drained beats losing an answer that has begun."""
+        backends = self.ledger.backends.values() if job.generated else ()
+        return [b for b in backends if b.up and job.may_use(b.name)]
 
     def _expect_silence(self, job: Job, now: float) -> None:
         """An answer in one piece shows no first token, so the prediction stands in for it."""

@@ -75,8 +75,8 @@ def rows(traces: Path) -> list[Row]:
         return lambda: synthetic.Agents(slo("agent", ttft, tpot), tools)
 
     steady = [
-        Row("chat 3/110", "steady", lambda: synthetic.chat(slo("chat", 3, 110))),
-        Row("chat 4/70", "steady", lambda: synthetic.chat(slo("chat", 4, 70))),
+        Row("chat 3/110", "steady", lambda: synthetic.chat(slo("chat", 3, 110)), count=10_000),
+        Row("chat 4/70", "steady", lambda: synthetic.chat(slo("chat", 4, 70)), count=10_000),
         Row("summaries 4/70", "steady", lambda: summaries(slo("summaries", 4, 70)), count=1500),
         Row("summaries 6/50", "steady", lambda: summaries(slo("summaries", 6, 50)), count=1500),
         Row("Azure conv 1/100", "steady", conv),
@@ -91,10 +91,10 @@ def rows(traces: Path) -> list[Row]:
         Row("shifting", "changing", shifting),
     ]
     prefix = [
-        Row("agents 1/100", "prefix", agents(1, 100), count=3000),
-        Row("agents 2/50", "prefix", agents(2, 50), count=3000),
-        Row("agents 3/35", "prefix", agents(3, 35), count=3000),
-        Row("Mooncake 10/100", "prefix", lambda: recorded(MOONCAKE, slo("m", 10, 100)), count=1000),
+        Row("agents 1/100", "prefix", agents(1, 100), count=6000),
+        Row("agents 2/50", "prefix", agents(2, 50), count=6000),
+        Row("agents 3/35", "prefix", agents(3, 35), count=4000),
+        Row("Mooncake 30/100", "prefix", lambda: recorded(MOONCAKE, slo("m", 30, 100)), count=1000),
     ]
     variants = [
         replace(row, name=f"{row.name}, {name}", group=name, fleet=fleet, like=row.name)

@@ -1,13 +1,13 @@
 """Searches each baseline's best settings, row by row, and stores them in baselines.json.
 
-python -m loadtests.goodput.tune --traces DIR [--only TEXT]
+python -m loadtests.goodput.tune --traces DIR [--only TEXT] [--again]
 """
 
 import argparse
 import json
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 
 from gateway.lab.simulation.deployments import Deployment
@@ -15,14 +15,16 @@ from loadtests.goodput.rows import rows
 
 STORE = Path(__file__).with_name("baselines.json")
 TUNING_SEED = 1
-SPLIT = ("disaggregated", "taichi-in-engine", "taichi-paper")
+PINNING = ("stock", "aggregated", "predicted-latency")
 
 
 def baselines(row):
     names = ["stock", "aggregated", "predicted-latency"]
     if row.group == "prefix" or "agents" in row.name:
         names.append("cache-aware")
-    return names + list(SPLIT) * row.connector
+    if row.connector:
+        names += ["disaggregated", "taichi-in-engine"] + ["taichi-paper"] * (not row.like)
+    return names
 
 
 def load():
@@ -33,11 +35,16 @@ def deployment(row, stored):
     return Deployment(**stored["settings"], connector=row.connector)
 
 
-def tune_row(traces, name):
+def tune_row(traces, name, stored):
     row = next(row for row in rows(traces) if row.name == name)
-    experiment, found = row.experiment(TUNING_SEED), {}
-    like = load().get(row.like, {})
+    experiment, found = row.experiment(TUNING_SEED), dict(stored.get(name, {}))
+    like = stored.get(row.like, {})
     for policy in baselines(row):
+        if policy in found:
+            continue
+        if row.group == "slow link" and policy in PINNING:
+            found[policy] = like[policy]  # It never uses the link.
+            continue
         start, guess = experiment.starting_point(policy), None
         if policy in like:
             start = deployment(row, like[policy])
@@ -65,15 +72,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=Path, required=True)
     parser.add_argument("--only", default="", help="only rows whose name holds this text")
+    parser.add_argument("--again", action="store_true", help="also those that are stored")
     parser.add_argument("--jobs", type=int)
     args = parser.parse_args()
     stored = load()
     chosen = [row for row in rows(args.traces) if args.only in row.name]
+    for row in chosen * args.again:
+        stored.pop(row.name, None)
     # A variant starts from its steady row's result, so those have to be stored first.
     for _, group in groupby(chosen, key=lambda row: bool(row.like)):
         names = [row.name for row in group]
         with ProcessPoolExecutor(args.jobs) as pool:
-            results = pool.map(tune_row, [args.traces] * len(names), names)
+            results = pool.map(tune_row, repeat(args.traces), names, repeat(dict(stored)))
             for name, found in zip(names, results, strict=True):
                 stored[name] = found
                 save(stored)

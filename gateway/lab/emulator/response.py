@@ -56,7 +56,9 @@ class Response:
         events = self._role_chunks() if self.is_chat and not self._opened else []
         self._opened = True
         report = choice.report()
-        if report.get("delta") or report.get("text") or report["token_ids"] or choice.finish_reason:
+        if any(
+            report.get(key) for key in ("delta", "text", "token_ids", "logprobs", "finish_reason")
+        ):
             chunk: Json = self._head | {"choices": [report]}
             if self._running_usage:
                 chunk["usage"] = self._usage([choice]) | self._reasoning([choice], self.is_chat)
@@ -76,7 +78,9 @@ class Response:
 
     def whole(self) -> Json:
         usage = self._usage(self.choices) | self._details(whole=True)
-        body = self._head | {"choices": [self._whole_choice(choice) for choice in self.choices]}
+        body: Json = self._head | {
+            "choices": [self._whole_choice(choice) for choice in self.choices]
+        }
         body |= {"service_tier": None, **self._fingerprint}
         body["usage"] = usage | self._reasoning(self.choices, True)
         if self.is_chat:
@@ -89,7 +93,7 @@ class Response:
         }
 
     def _whole_choice(self, choice: Choice) -> Json:
-        report = choice.report() | {"routed_experts": None}
+        report: Json = choice.report() | {"routed_experts": None}
         if not self.is_chat:
             return report | {"prompt_logprobs": None}
         delta = report.pop("delta")

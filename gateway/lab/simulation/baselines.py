@@ -1,12 +1,13 @@
 """Other routers' policies, to compare against. They see what ours sees, and no more."""
 
-from math import inf
-
 from gateway.scheduling.backend import Backend
 from gateway.scheduling.decisions import Start
+from gateway.scheduling.gate import Gate
 from gateway.scheduling.job import Job
 from gateway.scheduling.policies.base import Immediate
 from gateway.scheduling.view import FleetView
+
+_LONGEST_LINE = 30.0
 
 
 class LeastTokens(Immediate):
@@ -18,22 +19,33 @@ class LeastTokens(Immediate):
 
 
 class PredictedLatency(Immediate):
-    """In the manner of llm-d: the backend with the most predicted headroom under both SLOs."""
+    """In the manner of llm-d: by each backend's predicted headroom under both SLOs.
 
-    def route(self, job: Job, backends: list[Backend], now: float) -> Start:
-        def strain(backend: Backend) -> tuple[bool, float]:
-            ttft = backend.wait(now) + backend.prefill_seconds(job, backend.cached_tokens(job))
-            if not backend.has_room(job.context, 1.0):
-                ttft += job.slo.ttft
-            tightest = min([j.slo.tpot for j in backend.decodes], default=inf)
-            tpot = backend.decode_step() / min(tightest, job.slo.tpot)
-            return ttft > job.slo.ttft or tpot > 1, ttft / job.slo.ttft + self._weight * tpot
-
-        return self.start(job, min(backends, key=strain), "predicted_latency", now)
+    It weighs TPOT against TTFT by `weight`. With a negative weight it also spares running streams
+    that are short of slack, and sends a request that is late everywhere to the longest line.
+    """
 
     def __init__(self, view: FleetView, weight: float = 1.0) -> None:
         super().__init__(view)
         self._weight = weight
+
+    def route(self, job: Job, backends: list[Backend], now: float) -> Start:
+        def rank(backend: Backend) -> tuple[int, float]:
+            cached = backend.cached_tokens(job)
+            seconds = backend.prefill_seconds(job, cached)
+            ttft = backend.wait(now) + seconds
+            if not backend.has_room(job.context, 1.0):
+                ttft += job.slo.ttft
+            tpot = backend.decode_step() / job.slo.tpot
+            strain = ttft / job.slo.ttft + abs(self._weight) * tpot
+            if self._weight >= 0:
+                return ttft > job.slo.ttft or tpot > 1, strain
+            if ttft > 0.9 * job.slo.ttft:
+                return (2, -ttft) if ttft < _LONGEST_LINE else (3, ttft)
+            gate = Gate(self.view, backend, now)
+            return not gate.admits(job.context - cached, seconds, now), strain
+
+        return self.start(job, min(backends, key=rank), "predicted_latency", now)
 
 
 class CacheAware(Immediate):

@@ -30,7 +30,11 @@ CHUNK_SIZES = (
     4096,
     8192,
 )
-_KNOBS = {"aggregated": (0, 1), "predicted-latency": (0.1, 1, 5), "cache-aware": (2, 8, 32)}
+_KNOBS = {
+    "aggregated": (0, 1),
+    "predicted-latency": (0.1, 1, 5, -0.1, -1),
+    "cache-aware": (2, 8, 32),
+}
 _SPLIT = ("disaggregated", "taichi-paper", "taichi-in-engine")
 # A run is given up at this share of misses, a little past the point of failing.
 _HOPELESS = 0.13

@@ -1,0 +1,57 @@
+"""Opt-in tests against real vLLM servers. See docs/testing.md."""
+
+import os
+import time
+
+import httpx
+import pytest
+
+from gateway.backends.metrics_text import kv_usage, samples
+from gateway.lab.processes import Processes
+
+URLS = os.environ.get("TAICHI_TEST_BACKENDS", "").replace(",", " ").split()
+KEY = os.environ.get("TAICHI_BACKEND_KEY")
+ADMIN = {"authorization": "Bearer admin"}
+
+collect_ignore_glob = [] if URLS else ["test_*.py"]
+
+
+class RealFleet:
+    urls, key, admin = URLS, KEY or "none", ADMIN
+
+    def __init__(self):
+        self.http = httpx.Client(headers={"authorization": f"Bearer {self.key}"}, timeout=600)
+        self.model = self.http.get(f"{URLS[0]}/v1/models").json()["data"][0]["id"]
+
+    def metric(self, url, name, **labels):
+        found = samples(self.http.get(f"{url}/metrics").text, name)
+        return sum(value for have, value in found if labels.items() <= have.items())
+
+    def imported_tokens(self, url):
+        name = "vllm:prompt_tokens_by_source_total"
+        return self.metric(url, name, source="external_kv_transfer")
+
+    def assert_no_block_is_pinned(self):
+        """Well inside the 30 s after which a lost lease would expire by itself."""
+        deadline = time.monotonic() + 10
+        while any(kv_usage(self.http.get(f"{url}/metrics").text) for url in URLS):
+            assert time.monotonic() < deadline, "KV blocks are still held"
+            time.sleep(0.2)
+
+    def start_gateway(self, processes, policy):
+        flags = ["--prefill", URLS[0], *(part for url in URLS[1:] for part in ("--decode", url))]
+        url = processes.start("serve", *flags, "--policy", policy, "--admin-key", "admin")
+        processes.wait_until_up(url, path="/ready")
+        return url
+
+
+@pytest.fixture(scope="session")
+def fleet():
+    assert len(URLS) >= 2, "TAICHI_TEST_BACKENDS needs two URLs or more"
+    return RealFleet()
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with Processes() as started:
+        yield started

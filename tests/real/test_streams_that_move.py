@@ -1,0 +1,86 @@
+"""Streams that move between real vLLM servers."""
+
+import os
+import subprocess
+import uuid
+
+import pytest
+
+from tests.support import answers
+
+pytestmark = pytest.mark.timeout(900)
+
+STORY = "Write a long story about a lighthouse keeper and her cat. " * 6
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+CHAT = {"messages": [{"role": "user", "content": STORY}]}
+BODIES = {
+    "chat": CHAT,
+    "completion": {"prompt": STORY},
+    "korean": {"prompt": "오늘 날씨 ☔ " * 12},
+    "penalty, stop and logprobs": CHAT | {"frequency_penalty": 0.8, "stop": "qq", "logprobs": True},
+    "text before a tool call": CHAT | {"tools": TOOLS},
+}
+
+
+@pytest.fixture
+def gateway(fleet, processes):
+    url = fleet.start_gateway(processes, "aggregated")
+    yield url
+    processes.kill(url)
+
+
+def stream(fleet, url, name, actions=()):
+    """Each action runs once the stream has given seven more events."""
+    body = BODIES[name] | {"model": fleet.model, "temperature": 0, "max_tokens": 70}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    lines, actions = [], list(actions)
+    with fleet.http.stream(
+        "POST", url + path, json=body | {"cache_salt": uuid.uuid4().hex}
+    ) as reply:
+        for line in filter(None, reply.iter_lines()):
+            lines.append(line)
+            if actions and len(lines) % 7 == 0:
+                actions.pop(0)()
+    assert not actions, "the answer ended too soon"
+    seen = answers.from_stream("\n".join(lines))
+    seen.logprobs = len(seen.logprobs)
+    return seen
+
+
+def serving(fleet, gateway):
+    status = fleet.http.get(f"{gateway}/admin/status", headers=fleet.admin).json()
+    return next(b for b in status["backends"] if b["name"] == status["requests"][0]["backend"])
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_there_and_back_by_drains_with_kv(fleet, gateway, name):
+    expected = stream(fleet, fleet.urls[0], name)
+    before = {url: fleet.imported_tokens(url) for url in fleet.urls}
+    visited = []
+
+    def drain():
+        visited.append(backend := serving(fleet, gateway))
+        route = f"{gateway}/admin/backends/{backend['name']}"
+        assert fleet.http.post(f"{route}/drain?wait=60s", headers=fleet.admin).json()["empty"]
+        fleet.http.post(f"{route}/undrain", headers=fleet.admin)
+
+    assert stream(fleet, gateway, name, [drain, drain]) == expected
+    assert fleet.metric(gateway, "taichi_moves_total", reason="drain", way="kv") == 2
+    assert fleet.imported_tokens(visited[1]["url"]) - before[visited[1]["url"]] >= expected.usage[0]
+    fleet.assert_no_block_is_pinned()
+
+
+if os.environ.get("TAICHI_TEST_KILL"):
+
+    def test_kill_in_mid_answer(fleet, gateway):
+        """Last, because it leaves a backend dead. The command gets that backend's URL."""
+        expected = stream(fleet, fleet.urls[0], "chat")
+
+        def kill():
+            subprocess.run(
+                [os.environ["TAICHI_TEST_KILL"], serving(fleet, gateway)["url"]], check=True
+            )
+
+        assert stream(fleet, gateway, "chat", [kill]) == expected
+        assert fleet.metric(gateway, "taichi_moves_total", reason="failover") == 1

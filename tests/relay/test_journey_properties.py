@@ -1,0 +1,125 @@
+"""Any request, cut anywhere and any number of times, reads as if it had never moved."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+from gateway.relay.journey import State
+from tests.support.world import FAULTS, World, direct
+
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
+
+
+def random_request(random):
+    def sometimes(chance=0.2):
+        return random.random() < chance
+
+    text = f"SECRET prompt {random.random()} 날씨"
+    is_chat = sometimes(0.65)
+    body = {"messages": [{"role": "user", "content": text}]} if is_chat else {"prompt": text}
+    if sometimes(0.7):
+        body |= {"stream": True, "stream_options": {"include_usage": sometimes(0.8)}}
+    if sometimes(0.85):
+        name = "max_completion_tokens" if is_chat and sometimes(0.4) else "max_tokens"
+        body[name] = random.choice([1, 2, 3, 10, 40, 90, 150, 399])
+    options = {
+        "stop": random.choice(
+            [".", [" a", "n w"], ["er t", "e s", "🦙"], ["씨 ", ", "], "</think>"]
+        ),
+        "include_stop_str_in_output": True,
+        "min_tokens": random.choice([1, 2, 9, 30]),
+        "ignore_eos": True,
+        "frequency_penalty": random.choice([0.5, 1.5, -0.3]),
+        "logit_bias": {"262": 1.25},
+        "logprobs": True if is_chat else 0,
+        "return_token_ids": True,
+        "made_up": {"nested": [1]},
+    }
+    rare = {"presence_penalty": 1.0, "response_format": {"type": "json_object"}}
+    rare |= {"stream_interval": 3, "truncate_prompt_tokens": 9, "echo": not is_chat}
+    if is_chat:
+        options |= {"tools": TOOLS, "thinking_token_budget": random.choice([2, 7])}
+        rare |= {"include_reasoning": False, "tool_choice": "required"}
+    body |= {name: value for name, value in options.items() if sometimes()}
+    return body | {name: value for name, value in rare.items() if sometimes(0.04)}
+
+
+def run(seed, move_chance, fault_chance):
+    random = Random(seed)
+    body, reasons = random_request(random), random.random() < 0.3
+    tokens_per_step = 3 if random.random() < 0.2 else 1
+    world = World(body, random, reasons, tokens_per_step)
+    world.start(hand_off=random.random() < 0.6)
+    faults = 0
+    while not world.ending:
+        dice = random.random()
+        if dice < move_chance:
+            world.move(with_kv=random.random() < 0.6)
+        elif dice < move_chance + fault_chance and faults < 3:
+            faults += 1
+            world.fail(random.choice(FAULTS))
+        else:
+            world.step()
+    seen = world.finish()
+    assert not world.leases and world.reader is None, f"seed {seed}"
+    assert "10.0.0.1" not in str(seen.error), f"seed {seed}"
+    assert body.get("echo") or "SECRET" not in seen.text + seen.reasoning, f"seed {seed}"
+    expected = direct(body, reasons)
+    if reasons and seen.usage and expected.usage and len(world.legs) > 1:
+        # vLLM counts no reasoning after a seam, so we do, by events: the two that hold the tags
+        # can be miscounted.
+        assert abs((seen.usage[2] or 0) - (expected.usage[2] or 0)) <= 4, f"seed {seed}"
+        seen.usage = (*seen.usage[:2], expected.usage[2])
+    return world, body, seen, expected
+
+
+@pytest.mark.parametrize("block", range(4))
+def test_moves_change_nothing(block):
+    cuts = Counter()
+    for seed in range(block * 500, block * 500 + 500):
+        world, body, seen, expected = run(seed, move_chance=0.1, fault_chance=0)
+        if expected.error:
+            assert seen.error["message"] == expected.error["message"], f"seed {seed}"
+            assert not world.stream, f"seed {seed}"
+            continue
+        assert seen == expected, f"seed {seed}: {body}"
+        assert world.generated >= (expected.usage or (0, 0))[1]
+        cuts.update(dict.fromkeys(body, world.cuts))
+    carried = ("stop", "tools", "frequency_penalty", "logprobs", "min_tokens", "made_up")
+    assert all(cuts[name] > 20 for name in carried), cuts
+    assert cuts["presence_penalty"] == cuts["response_format"] == 0
+
+
+@pytest.mark.parametrize("block", range(4))
+def test_a_fault_gives_the_whole_answer_or_an_honest_error(block):
+    rescued = 0
+    for seed in range(10_000 + block * 500, 10_500 + block * 500):
+        world, body, seen, expected = run(seed, move_chance=0.03, fault_chance=0.03)
+        if expected.error:
+            assert seen.error, f"seed {seed}"
+        elif seen.error:
+            assert body.get("stream") and world.journey.answer.why_uncut, f"seed {seed}: {seen}"
+            assert expected.text.startswith(seen.text), f"seed {seed}"
+        else:
+            assert seen == expected, f"seed {seed}: {body}"
+            rescued += world.cuts > 0
+    assert rescued > 100
+
+
+def test_a_hang_up_in_any_state_leaves_no_leg_and_no_lease():
+    states = set()
+    for seed in range(1500):
+        random = Random(seed)
+        world = World(random_request(random), random)
+        world.start(hand_off=True)
+        for _ in range(random.choice([0, 1, 2, 3, 4, 8, 20])):
+            if not world.ending:
+                world.step()
+                world.move(with_kv=True) if random.random() < 0.1 else None
+        states.add(world.journey.state)
+        world.journey.hang_up(linger=True)
+        while not world.ending:
+            world.step()
+        assert not world.leases and world.reader is None, f"seed {seed}"
+    assert states >= {State.EXPORTING, State.CHOOSING, State.RUNNING, State.CHECKING}

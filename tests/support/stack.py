@@ -1,0 +1,191 @@
+"""Backends and a gateway, served from the test's own event loop."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+
+import httpx
+
+from gateway.api.server import HttpServer, listen
+from gateway.app import Gateway
+from gateway.backends.metrics_text import samples
+from gateway.config import Settings, validate
+from gateway.lab.emulator.core import Options
+from gateway.lab.emulator.server import Emulator
+from gateway.lab.profiles import A100
+from tests.support import answers
+
+QUICK = A100.slowed(0.1)
+ADMIN = {"authorization": "Bearer admin"}
+
+
+def chat(text="Hello", **fields):
+    return {"model": "emulated", "messages": [{"role": "user", "content": text}]} | fields
+
+
+def streamed(body):
+    return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def path_of(body):
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+async def eventually(condition, seconds=20):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+class Served:
+    def __init__(self, port=0):
+        self.listener = listen("127.0.0.1", port)
+        self.port = self.listener.getsockname()[1]
+        self.name, self.url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
+
+    async def serve(self, app):
+        self.server = server = HttpServer(app, idle_seconds=60)
+        server.config.load()
+        server.lifespan = server.config.lifespan_class(server.config)
+        await server.startup([self.listener])
+
+    async def kill(self):
+        """As if the process had died: nothing is said to anyone."""
+        for listening in self.server.servers:
+            listening.close()
+        for connection in list(self.server.server_state.connections):
+            connection.transport.abort()
+        if tasks := self.server.server_state.tasks:
+            await asyncio.wait(tasks, timeout=0.2)
+            for task in tasks:
+                task.cancel()
+
+
+class Backend(Served):
+    """An emulator that records what it is sent. A `script` answers in its place while it is set."""
+
+    def __init__(self, port, options):
+        super().__init__(port)
+        self.emulator = Emulator(options, "127.0.0.1", self.port)
+        self.core = self.emulator.core
+        self.script = None
+        self.frozen = False
+        self.legs, self.headers = [], []
+
+    async def __call__(self, scope, receive, send):
+        while self.frozen:
+            await asyncio.sleep(0.01)
+        if not scope["path"].endswith("/completions"):
+            return await self.emulator(scope, receive, send)
+        data, more = b"", True
+        while more:
+            message = await receive()
+            data, more = data + message.get("body", b""), message.get("more_body")
+        replay = [{"type": "http.request", "body": data}]
+
+        async def again():
+            return replay.pop() if replay else await receive()
+
+        headers = {name.decode(): value.decode() for name, value in scope["headers"]}
+        if "x-request-id" in headers:  # A leg, not a probe.
+            self.legs.append(json.loads(data))
+            self.headers.append(headers)
+            if self.script and await self.script(self.legs[-1], Reply(send, receive)) != "emulate":
+                return
+        await self.emulator(scope, again, send)
+
+    async def kill(self):
+        self.core.close()
+        self.frozen = False
+        await super().kill()
+
+
+class Reply:
+    def __init__(self, send, receive):
+        self._send, self.hang_up, self._begun = send, receive, False
+
+    async def write(self, data, status=200, kind="text/event-stream", last=False):
+        if not self._begun:
+            self._begun, headers = True, [(b"content-type", kind.encode())]
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def token(self, text, finish=None):
+        choice = {"index": 0, "text": text, "finish_reason": finish}
+        chunk = {"id": "x", "object": "text_completion", "created": 1, "choices": [choice]}
+        await self.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+    async def done(self):
+        await self.write(b"data: [DONE]\n\n", last=True)
+
+
+class Stack(AsyncExitStack):
+    async def __aenter__(self):
+        await super().__aenter__()
+        self.backends, self.gateways = [], []
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.AsyncClient(timeout=60, limits=limits, trust_env=False)
+        await self.enter_async_context(self.http)
+        return self
+
+    async def backend(self, port=0, profile=QUICK, **options):
+        backend = Backend(port, Options(profile=profile, **options))
+        await backend.serve(backend)
+        self.push_async_callback(backend.kill)
+        self.backends.append(backend)
+        return backend
+
+    async def fleet(self, count=2, policy="disaggregated", options=None, **settings):
+        """Half prefill-heavy and half decode-heavy, behind a gateway."""
+        backends = [await self.backend(**options or {}) for _ in range(count)]
+        listed = [
+            {"url": backend.url, "role": "prefill" if index < count / 2 else "decode"}
+            for index, backend in enumerate(backends)
+        ]
+        await self.start_gateway(listed, policy=policy, **settings)
+        return backends
+
+    async def start_gateway(self, backends, tracing=None, wait=True, **settings):
+        values = {"backends": backends, "tokenizer": "none", "admin_key": "admin"} | settings
+        values["timeouts"] = {"probe_interval": "200ms"} | values.get("timeouts", {})
+        self.gateway = gateway = Gateway(validate(Settings, values), tracing)
+        self.gateways.append(gateway)
+        await self.enter_async_context(gateway.running())
+        served = Served()
+        await served.serve(gateway.asgi)
+        self.push_async_callback(served.kill)
+        self.url, self.port = served.url, served.port
+        if wait:
+            await eventually(lambda: gateway.fleet.ready)
+
+    async def post(self, body, url=None, **arguments):
+        return await self.http.post((url or self.url) + path_of(body), json=body, **arguments)
+
+    async def ask(self, body, url=None, **arguments):
+        return answers.from_response(await self.post(body, url, **arguments))
+
+    async def admin(self, method, path, **arguments):
+        return await self.http.request(
+            method, f"{self.url}/admin{path}", headers=ADMIN, **arguments
+        )
+
+    def metric(self, name, **labels):
+        self.gateway.status.set_gauges(self.gateway.metrics)
+        found = samples(self.gateway.metrics.render().decode(), f"taichi_{name}")
+        return sum(value for have, value in found if labels.items() <= have.items())
+
+    @property
+    def jobs(self):
+        return list(self.gateway.driver.requests)
+
+    async def assert_clean(self):
+        living = [backend.core for backend in self.backends if not backend.core.dead]
+        await eventually(lambda: not any(g.driver.requests for g in self.gateways), 5)
+        await eventually(lambda: not any(c.calls or len(c.leases) for c in living), 5)
+        assert [core.engine.cache.used for core in living] == [0] * len(living)
+        assert not any(backend.core.violations for backend in self.backends)
+        for gateway in self.gateways:
+            ledger = gateway.driver.scheduler.ledger
+            assert not (ledger.jobs or ledger.kv_in_transfer or gateway.driver.scheduler.waiting)
+            for backend in ledger.backends.values():
+                assert (backend.requests, backend.booked_kv, backend.incoming_kv) == (0, 0, 0)

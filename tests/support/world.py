@@ -1,0 +1,195 @@
+"""A journey's whole world in memory: emulated backends, a client, and a scheduler that dices."""
+
+import json
+from collections import deque
+
+from gateway.backends.transport import Break
+from gateway.lab.emulator import vocabulary
+from gateway.lab.emulator.params import Rejected, parse
+from gateway.lab.emulator.response import Response, event
+from gateway.prompts.body import Body, Route
+from gateway.prompts.seams import seam_rules
+from gateway.prompts.text import prompt_text
+from gateway.relay.journey import Journey, State
+from gateway.relay.reader import LegReader
+from gateway.relay.request import Request
+from tests.support import answers
+
+BACKENDS = ("a", "b", "c")
+MAX_MODEL_LEN = 400
+FAULTS = ("lost", "closed", "error_event", "abort", "garbage")
+
+
+def respond(data, is_chat, reasons, number=0):
+    envelope = {"id": f"leg{number}", "created": number, "model": "m", "system_fingerprint": "f"}
+    return Response(parse(data), is_chat, envelope, MAX_MODEL_LEN, reasons)
+
+
+def direct(body, reasons=False):
+    """What a backend gives when it is called with no gateway."""
+    try:
+        response = respond(json.dumps(body).encode(), "messages" in body, reasons)
+    except Rejected as rejected:
+        return answers.Seen(error=rejected.body["error"])
+    choice, stream = response.choices[0], b""
+    while not response.finished:
+        choice.generate(1)
+        stream += b"".join(response.events(choice)) if body.get("stream") else b""
+    return answers.from_stream(stream) if stream else answers.from_whole(response.whole())
+
+
+class World:
+    def __init__(self, body, random, reasons=False, tokens_per_step=1):
+        self.random, self.reasons, self.tokens_per_step = random, reasons, tokens_per_step
+        self.is_chat = "messages" in body
+        parsed = Body(Route.CHAT if self.is_chat else Route.COMPLETIONS, json.dumps(body).encode())
+        self.rules = seam_rules(parsed, prompt_text(parsed), True, tokens_per_step > 1)
+        self.journey = Journey(Request(parsed, self.rules, "r", "m", MAX_MODEL_LEN, 7), self)
+        self.legs, self.leases = [], {}
+        self.stream, self.ending = b"", None
+        self.cuts = self.generated = 0
+        self.reader = self.response = self.backend = None
+        self.wire, self.answers_due = deque(), deque()
+
+    # Driving
+
+    def start(self, hand_off=False):
+        self.journey.start(self.random.choice(BACKENDS), hand_off and not self.rules.why_pinned)
+
+    def step(self):
+        """Answers a pending call, or lets the leg's next bytes arrive."""
+        if self.answers_due and (not self.reader or self.random.random() < 0.5):
+            return self.answers_due.popleft()()
+        if not self.wire:
+            self._generate()
+        if self.wire:
+            self.wire.popleft()()
+
+    def move(self, with_kv):
+        if self.journey.state is State.RUNNING and not self.rules.why_uncut:
+            self.journey.move(
+                self.random.choice([b for b in BACKENDS if b != self.backend]), with_kv
+            )
+
+    def fail(self, kind):
+        reader, response = self.reader, self.response
+        if reader is None or response is None or (response.transfer and self.wire):
+            return  # A lease whose parameters never arrive can only expire.
+        self.wire.clear()
+        self.response = None
+        if kind == "lost" or not response.params.stream:
+            reader.broke(Break.LOST)
+        elif kind == "closed":
+            reader.ended()
+        elif kind == "garbage":
+            reader.body_came(b'\n\ndata: {"choices": 7}\n\n')
+        elif kind == "abort":
+            reader.body_came(b"\n\n" + event({"choices": [{"index": 0, "finish_reason": "abort"}]}))
+        else:
+            reader.body_came(b"\n\n" + event(Rejected(500, "died at 10.0.0.1").body))
+
+    def finish(self):
+        while not self.ending:
+            self.step()
+        body, refusal = self.ending
+        if refusal and not self.stream:
+            return answers.Seen(error=refusal.body()["error"])
+        if body:
+            return answers.from_whole(json.loads(body))
+        return answers.from_stream(self.stream + (event(refusal.body()) if refusal else b""))
+
+    def _generate(self):
+        response, reader = self.response, self.reader
+        if response is None or response.finished:
+            return
+        choice = response.choices[0]
+        choice.generate(self.random.randint(1, self.tokens_per_step) if choice.output else 1)
+        if choice.finish_reason and response.params.transfer.get("do_remote_decode"):
+            name = f"lease{len(self.legs)}"
+            self.leases[name] = self.backend, choice.prompt
+            response.transfer = {"remote_request_id": name, "remote_num_tokens": len(choice.prompt)}
+            response.transfer |= dict.fromkeys(
+                ("remote_host", "remote_port", "remote_engine_id"), 1
+            )
+            response.transfer |= {"remote_block_ids": [[1]], "do_remote_prefill": True}
+        if response.params.stream:
+            data = b"".join(response.events(choice))
+        else:
+            data = (
+                json.dumps(response.whole()).encode() * response.finished
+                if response.finished
+                else b""
+            )
+        split = self.random.randint(0, len(data))
+        self.wire += [lambda piece=p: reader.body_came(piece) for p in (data[:split], data[split:])]
+        if response.finished:
+            self.wire.append(reader.ended)
+
+    # The journey's ports
+
+    def open_leg(self, leg):
+        assert self.reader is None, "two legs at once"
+        self.legs.append(json.loads(leg.body))
+        self.backend = leg.backend
+        self.reader = reader = LegReader(self.journey, leg.streamed, 10**6)
+        try:
+            self.response = respond(leg.body, self.is_chat, self.reasons, len(self.legs))
+        except Rejected as rejected:
+            reader.head_came(rejected.status, b"application/json")
+            data = json.dumps(rejected.body).encode()
+            self.wire += [lambda: reader.body_came(data), reader.ended]
+            return
+        choice, transfer = self.response.choices[0], self.response.params.transfer
+        assert not choice.detokenizer.leaks_prompt, "ids that end inside a character"
+        if transfer.get("do_remote_prefill"):
+            source, ids = self.leases[transfer["remote_request_id"]]
+            assert source != leg.backend and choice.prompt[: len(ids)] == ids
+            sent = [
+                each.get("kv_transfer_params", {}).get("remote_request_id") for each in self.legs
+            ]
+            assert sent.count(transfer["remote_request_id"]) == 1, "a lease was claimed twice"
+            self.wire.append(lambda: self.leases.pop(transfer["remote_request_id"]))
+        reader.head_came(200, b"text/event-stream" if leg.streamed else b"application/json")
+
+    def close_leg(self, ended):
+        self.reader.closed = True
+        self.reader = self.response = None
+        self.wire.clear()
+
+    def free_lease(self, lease):
+        self.leases.pop(lease.params["remote_request_id"], None)
+
+    def detokenize(self, backend, ids):
+        self.answers_due.append(lambda: self.journey.detokenized(vocabulary.decode(ids)))
+
+    def send(self, events):
+        assert not self.ending
+        self.stream += events
+
+    def end(self, body, refusal):
+        assert not self.ending
+        self.ending = body, refusal
+
+    def prompt_counted(self, tokens, cached):
+        pass
+
+    def tokens_came(self, count):
+        self.generated += count
+
+    def tokens_dropped(self, kept):
+        self.generated = kept
+
+    def exported(self, leased):
+        self.answers_due.append(lambda: self.journey.land(self.random.choice(BACKENDS)))
+
+    def was_cut(self, kept):
+        self.cuts += 1
+        self.generated = kept
+
+    def move_declined(self):
+        pass
+
+    def retry(self, kept, fault):
+        self.cuts += bool(kept)
+        self.generated = kept
+        self.answers_due.append(self.start)
