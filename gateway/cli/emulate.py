@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     from gateway.api.server import listen
     from gateway.lab.emulator.core import Options
     from gateway.lab.emulator.server import emulate
-    from gateway.lab.profile_store import load_profile
+    from gateway.lab.hardware.store import load_profile
 
     profile = load_profile(arguments.profile).slowed(1 / arguments.speed)
     if (arguments.kv_tokens or 64) < 64:

@@ -6,10 +6,17 @@ import sys
 from typing import NoReturn
 
 from gateway import __version__
-from gateway.cli import demo, emulate, serve
+from gateway.cli import bench, demo, emulate, plan, serve, simulate
 from gateway.errors import UsageError
 
-COMMANDS = {"serve": serve, "demo": demo, "emulate": emulate}
+COMMANDS = {
+    "serve": serve,
+    "demo": demo,
+    "emulate": emulate,
+    "simulate": simulate,
+    "plan": plan,
+    "bench": bench,
+}
 
 
 class _Parser(argparse.ArgumentParser):

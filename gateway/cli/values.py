@@ -13,6 +13,15 @@ def duration(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def url(text: str) -> str:
+    from gateway.config import parse_url
+
+    try:
+        return parse_url(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def positive(text: str) -> float:
     try:
         if isfinite(number := float(text)) and 0 < number <= 1e9:

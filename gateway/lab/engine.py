@@ -9,8 +9,8 @@ from collections.abc import Callable
 from random import Random
 from typing import Generic, TypeVar
 
+from gateway.lab.hardware.profile import Profile
 from gateway.lab.kv_cache import KvCache
-from gateway.lab.profiles import Profile
 
 Owner = TypeVar("Owner")
 

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
-from gateway.lab.profiles import A100, Profile
+from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Drawn, Recorded, Shifting, Workload, mix
@@ -18,6 +18,8 @@ CODE = "AzureLLMInferenceTrace_code.csv"
 ARXIV = "arxiv_summarization_stats_llama2_tokenizer_filtered_v2.csv"
 MOONCAKE = "mooncake_conversation_trace.jsonl"
 
+# The model's own context. Only Mooncake has longer prompts.
+CONTEXT = 32_768
 FOUR = (A100,) * 4
 VARIANTS = {
     "slow link": (replace(A100, link_gb_per_s=25 / 8),) * 4,
@@ -48,9 +50,9 @@ def rows(traces: Path) -> list[Row]:
         table = read(traces / file)
         return Drawn(file, lambda random: replace(random.choice(table), slo=target))
 
-    def recorded(file, target, real_times=True):
-        table = [replace(r, slo=target) for r in read(traces / file)]
-        return Recorded(file, table, real_times)
+    def recorded(file, target):
+        table = [replace(r, slo=target) for r in read(traces / file) if r.prompt <= CONTEXT]
+        return Recorded(file, table, real_times=True)
 
     def summaries(target):
         outputs = [r.output for r in read(traces / ARXIV) if r.output <= 1000]
@@ -94,7 +96,7 @@ def rows(traces: Path) -> list[Row]:
         Row("agents 1/100", "prefix", agents(1, 100), count=6000),
         Row("agents 2/50", "prefix", agents(2, 50), count=6000),
         Row("agents 3/35", "prefix", agents(3, 35), count=4000),
-        Row("Mooncake 30/100", "prefix", lambda: recorded(MOONCAKE, slo("m", 30, 100)), count=1000),
+        Row("Mooncake 10/100", "prefix", lambda: recorded(MOONCAKE, slo("m", 10, 100)), count=1000),
     ]
     variants = [
         replace(row, name=f"{row.name}, {name}", group=name, fleet=fleet, like=row.name)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.lab.profiles import A100
+from gateway.lab.hardware.profile import A100
 from tests.support.stack import chat, eventually, streamed
 from tests.support.world import direct
 

@@ -8,8 +8,8 @@ import httpx
 import openai
 import pytest
 
+from gateway.lab.hardware.profile import A100
 from gateway.lab.processes import free_port
-from gateway.lab.profiles import A100
 from tests.support.stack import chat, eventually, path_of, streamed
 
 NGINX = """

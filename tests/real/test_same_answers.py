@@ -1,4 +1,4 @@
-"""Through the gateway, pinned or handed off, a greedy answer is the one that vLLM gives directly."""
+"""Through the gateway, pinned or handed off, a greedy answer is the one vLLM gives directly."""
 
 import json
 import time

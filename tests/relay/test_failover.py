@@ -5,7 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from gateway.lab.profiles import A100
+from gateway.lab.hardware.profile import A100
 from tests.support.stack import chat, eventually, streamed
 from tests.support.world import direct
 

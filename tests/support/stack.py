@@ -12,7 +12,7 @@ from gateway.backends.metrics_text import samples
 from gateway.config import Settings, validate
 from gateway.lab.emulator.core import Options
 from gateway.lab.emulator.server import Emulator
-from gateway.lab.profiles import A100
+from gateway.lab.hardware.profile import A100
 from tests.support import answers
 
 QUICK = A100.slowed(0.1)

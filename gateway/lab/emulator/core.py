@@ -20,7 +20,7 @@ from gateway.lab.emulator.leases import Leases, digest
 from gateway.lab.emulator.params import Rejected
 from gateway.lab.emulator.response import Response
 from gateway.lab.engine import Engine, Sequence
-from gateway.lab.profiles import A100, Profile
+from gateway.lab.hardware.profile import A100, Profile
 
 BLOCK_SIZE = 16
 SIDE_CHANNEL = "/emulator/lease"

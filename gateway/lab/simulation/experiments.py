@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from gateway.lab import goodput
+from gateway.lab.hardware.profile import Profile
 from gateway.lab.outcomes import GOODPUT_SHARE, score
-from gateway.lab.profiles import Profile
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Run, Simulator
 from gateway.lab.workloads.base import Workload
@@ -35,7 +35,7 @@ _KNOBS = {
     "predicted-latency": (0.1, 1, 5, -0.1, -1),
     "cache-aware": (2, 8, 32),
 }
-_SPLIT = ("disaggregated", "taichi-paper", "taichi-in-engine")
+SPLIT_POLICIES = ("disaggregated", "taichi-paper", "taichi-in-engine")
 # A run is given up at this share of misses, a little past the point of failing.
 _HOPELESS = 0.13
 
@@ -47,22 +47,19 @@ class Experiment:
     count: int = 4000
     seed: int = 0
     tuning: Tuning = field(default_factory=Tuning)
-    # Told of every run, for progress and for the attainment curves.
-    on_run: Callable[[Deployment, float, float], None] = lambda deployment, rate, score: None
+    # Told of every run before it starts, to show progress.
+    on_run: Callable[[Deployment, float], None] = lambda deployment, rate: None
 
     def bound(self) -> float:
         return self.workload.bound(self.fleet, self.count, self.seed)
 
-    def run(self, deployment: Deployment, rate: float) -> Run:
+    def run(self, deployment: Deployment, rate: float, give_up_at: float = 1.0) -> Run:
+        self.on_run(deployment, rate)
         requests = self.workload.sample(rate, self.count, self.seed)
-        return Simulator(self.fleet, deployment, self.seed, self.tuning).run(requests)
+        return Simulator(self.fleet, deployment, self.seed, self.tuning).run(requests, give_up_at)
 
     def score(self, deployment: Deployment, rate: float) -> float:
-        requests = self.workload.sample(rate, self.count, self.seed)
-        run = Simulator(self.fleet, deployment, self.seed, self.tuning).run(requests, _HOPELESS)
-        result = score(run.outcomes)
-        self.on_run(deployment, rate, result)
-        return result
+        return score(self.run(deployment, rate, _HOPELESS).outcomes)
 
     def goodput(
         self, deployment: Deployment, guess: float | None = None, precision: float = 0.01
@@ -100,7 +97,7 @@ class Experiment:
         profile, tpot = self.fleet[0], min(r.slo.tpot for r in requests)
         fitting = [c for c in CHUNK_SIZES if profile.step_seconds(c, 32, 0, 50_000) <= tpot]
         chunk = min(fitting[-1] if fitting else 128, 2048)
-        if policy not in _SPLIT:
+        if policy not in SPLIT_POLICIES:
             return Deployment(policy, chunk, knob=_KNOBS[policy][1])
         prefill = sum(profile.least_seconds(r.prompt, 0) for r in requests)
         share = prefill / sum(profile.least_seconds(r.prompt, r.output) for r in requests)

@@ -10,8 +10,8 @@ from random import Random
 from typing import Any
 
 from gateway.lab.engine import Engine, Sequence
+from gateway.lab.hardware.profile import Profile
 from gateway.lab.outcomes import Outcome
-from gateway.lab.profiles import Profile
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
 from gateway.lab.workloads.base import Request

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 
-from gateway.lab.profiles import Profile
+from gateway.lab.hardware.profile import Profile
 from gateway.scheduling.types import BUILT_IN_CLASSES, Slo
 
 # A run of tokens: a name that stands for it and everything before it, and its length.

@@ -7,7 +7,7 @@ from math import exp, log
 from random import Random
 from statistics import NormalDist, fmean
 
-from gateway.lab.profiles import A100
+from gateway.lab.hardware.profile import A100
 from gateway.lab.workloads.base import Drawn, Request, Segment, Shifting, Workload, mix, poisson
 from gateway.scheduling.types import Slo
 

@@ -19,6 +19,10 @@ class Profile:
     kv_tokens: int
     kv_bytes_per_token: int
     knee: float = 2.0
+    # How much slower the decodes' attention is in a step that also has a prefill.
+    mixed_step_factor: float = 1.0
+    # For each token, when a backend spans several GPUs.
+    all_reduce_ms: float = 0.0
     max_sequences: int = 256
     max_model_len: int = 131_072
     gpus: int = 1
@@ -34,6 +38,9 @@ class Profile:
     ) -> float:
         knee = self.knee
         dense: float = (self.weights_ms**knee + (self.token_ms * tokens) ** knee) ** (1 / knee)
+        dense += self.all_reduce_ms * tokens
+        if prefill_attention:
+            decode_context *= self.mixed_step_factor
         attention = (
             self.prefill_attention_ms * prefill_attention
             + self.decode_attention_ms * decode_context
@@ -47,7 +54,7 @@ class Profile:
     def least_seconds(self, prompt: int, output: int, cached: int = 0) -> float:
         """The GPU time that a request needs at best: in full steps, with nothing wasted."""
         fresh = prompt - cached
-        per_token = self.token_ms + self.overhead_ms / 8192
+        per_token = self.token_ms + self.all_reduce_ms + self.overhead_ms / 8192
         return (
             per_token * (fresh + output)
             + self.sequence_ms * output
@@ -61,6 +68,7 @@ class Profile:
             overhead_ms=self.overhead_ms * factor,
             weights_ms=self.weights_ms * factor,
             token_ms=self.token_ms * factor,
+            all_reduce_ms=self.all_reduce_ms * factor,
             sequence_ms=self.sequence_ms * factor,
             prefill_attention_ms=self.prefill_attention_ms * factor,
             decode_attention_ms=self.decode_attention_ms * factor,

@@ -1,0 +1,74 @@
+"""The server under load: its model, what its template adds, and one timed call to it."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import msgspec
+
+from gateway.backends import vllm
+from gateway.backends.client import http_client
+from gateway.backends.transport import Pool
+from gateway.errors import UsageError
+from gateway.lab.bench.prompts import Prompts
+from gateway.lab.bench.stream import TimedStream
+from gateway.lab.workloads.base import Request
+
+_PROBE_TOKENS = 40
+
+
+@dataclass(frozen=True)
+class Calling:
+    model: str | None = None
+    api_key: str | None = None
+    chat: bool = True
+    slo_headers: bool = True
+    timeout: float = 600.0
+
+
+class Target:
+    def __init__(self, url: str, calling: Calling) -> None:
+        self.url, self.calling = url, calling
+        self.pool = Pool(url, calling.api_key, connect_timeout=10)
+        self.client = http_client(self.pool, timeout=10)
+        self.overhead = 0
+        self.warnings: list[str] = []
+        self._fields: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
+        self._fields |= {"model": calling.model, "temperature": 0, "ignore_eos": True}
+
+    async def prepare(self) -> None:
+        try:
+            self._fields["model"] = self.calling.model or next(
+                iter(await vllm.list_models(self.client))
+            )
+        except (httpx.HTTPError, vllm.ProbeFailed) as error:
+            reason = str(error).replace("--backend-key", "--api-key")
+            raise UsageError(f"{self.url}: {reason}") from None
+        probe = Prompts("probe", 0, self.calling.chat).fields(0, Request(_PROBE_TOKENS, 2))
+        stream = await self.call(probe, 2)
+        if stream.error == "http_400":
+            del self._fields["ignore_eos"]
+            self.warnings.append("The server refuses ignore_eos, so answers may end early.")
+            stream = await self.call(probe, 2)
+        if stream.error:
+            said = stream.refusal.decode(errors="replace")
+            raise UsageError(f"{self.url}: a trial request failed: {stream.error} {said}")
+        self.overhead = max(int(stream.usage.get("prompt_tokens") or 0) - _PROBE_TOKENS, 0)
+
+    async def call(
+        self, prompt: dict[str, Any], tokens: int, headers: Mapping[str, str] | None = None
+    ) -> TimedStream:
+        body = msgspec.json.encode(self._fields | prompt | {"max_tokens": tokens})
+        path = "/v1/chat/completions" if self.calling.chat else "/v1/completions"
+        stream = TimedStream()
+        exchange = self.pool.request("POST", path, body, stream, headers)
+        try:
+            async with asyncio.timeout(self.calling.timeout):
+                await stream.done.wait()
+        except TimeoutError:
+            stream.fail("timeout")
+        finally:
+            exchange.close()
+        return stream

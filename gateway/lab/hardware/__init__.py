@@ -1,0 +1,1 @@
+"""Profiles of engines on GPUs: built in, derived from data sheets, or saved in a file."""

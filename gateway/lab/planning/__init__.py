@@ -1,0 +1,1 @@
+"""Recommends a fleet for a workload, by simulating the candidates."""

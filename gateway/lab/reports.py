@@ -1,0 +1,47 @@
+"""Results as tables for a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
+
+
+def printable(text: str) -> str:
+    """A name from a file or a server must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)[:80]
+
+
+def comparison(results: Sequence[Result]) -> str:
+    """One column for each policy or URL."""
+    results = [result for result in results if "requests" in result]
+    rows = [["", *(printable(result["name"]) for result in results)]]
+
+    def add(label: str, cells: Sequence[str]) -> None:
+        if any(cells):
+            rows.append([label, *cells])
+
+    add("goodput, requests/s", [f"{r['goodput']:.3g}" if "goodput" in r else "" for r in results])
+    add("at requests/s", [f"{r['rate']:.3g}" for r in results])
+    add("requests", [str(r["requests"]) for r in results])
+    add("in both SLOs", [f"{r['attainment']:.1%}" for r in results])
+    classes = sorted({name for r in results for name in r["attainment_by_class"]})
+    for name in classes if len(classes) > 1 else ():
+        shares = [r["attainment_by_class"].get(name) for r in results]
+        add(f"  {printable(name)}", ["" if share is None else f"{share:.1%}" for share in shares])
+    add("  longest tenth of prompts", [f"{r['attainment_longest_tenth']:.1%}" for r in results])
+    for label, key in (("TTFT", "ttft_s"), ("TPOT", "tpot_s"), ("stall", "stall_s")):
+        for rank in ("p50", "p90", "p99"):
+            times = [r[key][rank] for r in results]
+            add(f"{label} {rank}, ms", ["" if t is None else f"{t * 1000:,.1f}" for t in times])
+    for error in sorted({error for r in results for error in r["errors"]}):
+        add(f"failed: {error}", [str(r["errors"].get(error, 0)) for r in results])
+    notes = [f"{printable(r['name'])}: {note}" for r in results for note in r.get("warnings", ())]
+    return "\n".join([table(rows), *notes])

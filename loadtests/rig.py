@@ -1,0 +1,68 @@
+"""What the live benchmarks share: emulated fleets, the two proxies, and their metrics."""
+
+import argparse
+import asyncio
+import subprocess
+
+import httpx
+import psutil
+
+from gateway.backends.metrics_text import samples
+from gateway.lab.bench.runs import Bench
+from gateway.lab.processes import Processes, free_port
+from gateway.lab.progress import Progress
+
+ADMIN = {"authorization": "Bearer admin"}
+
+
+def parser_with_router(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--router", default="vllm-router", help="the vllm-router command")
+    return parser
+
+
+class Rig(Processes):
+    def __init__(self):
+        super().__init__(output=subprocess.DEVNULL)
+
+    def emulators(self, count, *flags):
+        urls = [self.start("emulate", *flags) for _ in range(count)]
+        self.wait_until_up(*urls)
+        return urls
+
+    def gateway(self, backends, *flags, tokenizer="none"):
+        listed = [part for url in backends for part in ("--backend", url)]
+        url = self.start("serve", *listed, "--tokenizer", tokenizer, "--admin-key", "admin", *flags)
+        self.wait_until_up(url, path="/ready")
+        return url
+
+    def router(self, command, backends, policy="round_robin"):
+        port = free_port()
+        flags = ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
+        flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        flags += ["--policy", policy, "--worker-startup-check-interval", "1"]
+        url = self.start_other([command, *flags, "--worker-urls", *backends], port)
+        self.wait_until_up(url)
+        return url
+
+    def redis(self):
+        port = free_port()
+        self.start_other(
+            ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port
+        )
+        return f"redis://127.0.0.1:{port}"
+
+    def cpu_seconds(self, url):
+        process = psutil.Process(self.children[url].pid)
+        return sum(sum(p.cpu_times()[:2]) for p in (process, *process.children(recursive=True)))
+
+
+def metric(url, name, **labels):
+    found = samples(httpx.get(f"{url}/metrics", trust_env=False).text, name)
+    return sum(value for have, value in found if labels.items() <= have.items())
+
+
+def bench(name, url, workload, rate, count, **options):
+    run = Bench(workload, rate, count, **options)
+    asyncio.run(run.run([url], Progress()))
+    return run.results[0] | {"name": name}
