@@ -11,6 +11,7 @@ import csv
 import json
 from collections import defaultdict
 from dataclasses import asdict, replace
+from functools import cache
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -63,8 +64,8 @@ def from_kernels(folder, meta):
         fits.append((error, knee, a ** (1 / knee), b ** (1 / knee)))
     _, knee, weights_ms, token_ms = min(fits)
 
-    cache = meta.get("kv_cache")
-    kv_tokens = cache["num_gpu_blocks"] * cache["block_size"] if cache else derived.kv_tokens
+    kv = meta.get("kv_cache")
+    kv_tokens = kv["num_gpu_blocks"] * kv["block_size"] if kv else derived.kv_tokens
     # Steps that this server could really run when busy, at contexts of a few thousand tokens.
     rows, times = [], []
     for row in read(folder / "attention.csv"):
@@ -94,34 +95,44 @@ def from_kernels(folder, meta):
     )
 
 
-def errors(profile, chunk_size, records, judged):
-    """The model's mean TTFT and TPOT over the real ones, less 1, on the `judged` requests."""
+def replay(profile, chunk_size, records):
     start = records[0]["queued_ts"]
     requests = [Request(r["input_toks"], r["output_toks"], r["queued_ts"] - start) for r in records]
     run = Simulator([replace(profile, jitter=0)], Deployment("stock", chunk_size)).run(requests)
-    outcomes = sorted(run.outcomes, key=lambda outcome: outcome.request.at)[judged]
-    real = records[judged]
+    return list(zip(sorted(run.outcomes, key=lambda o: o.request.at), records, strict=True))
+
+
+def errors(profile, chunk_size, records):
+    """The model's mean TTFT and TPOT over the real ones, less 1, on the requests not fitted to."""
+    outcomes, real = zip(*replay(profile, chunk_size, records)[FITTED_ON:], strict=True)
     ttft = fmean(r["first_token_ts"] - r["queued_ts"] for r in real)
     tpot = fmean((r["last_token_ts"] - r["first_token_ts"]) / (r["output_toks"] - 1) for r in real)
     return fmean(o.ttft for o in outcomes) / ttft - 1, fmean(o.tpot for o in outcomes) / tpot - 1
 
 
 def fit_overheads(profile, chunk_size, records):
+    @cache
     def badness(candidate):
-        return sum(e * e for e in errors(candidate, chunk_size, records, slice(FITTED_ON)))
+        """The squared errors in the times of each request's first and last tokens."""
+        return sum(
+            (r["queued_ts"] + o.ttft - r["first_token_ts"]) ** 2
+            + (r["queued_ts"] + o.end_to_end - r["last_token_ts"]) ** 2
+            for o, r in replay(candidate, chunk_size, records)[:FITTED_ON]
+        )
+
+    def neighbours(centre, scale):
+        for i, j in product((0, -1, 1), (0, -1, 1) if profile.gpus > 1 else (0,)):
+            overhead, reduce = (
+                centre.overhead_ms + i * scale,
+                centre.all_reduce_ms + j * scale / 100,
+            )
+            if min(overhead, reduce) >= 0:
+                yield replace(centre, overhead_ms=overhead, all_reduce_ms=reduce)
 
     best = profile
-    for overhead_step, reduce_step in ((2.0, 0.02), (0.5, 0.005), (0.125, 0.00125)):
-        reduce_steps = (-2, -1, 0, 1, 2) if profile.gpus > 1 else (0,)
-        near = [
-            replace(
-                best,
-                overhead_ms=best.overhead_ms + i * overhead_step,
-                all_reduce_ms=best.all_reduce_ms + j * reduce_step,
-            )
-            for i, j in product((-2, -1, 0, 1, 2), reduce_steps)
-        ]
-        best = min((p for p in near if min(p.overhead_ms, p.all_reduce_ms) >= 0), key=badness)
+    for scale in (2.0, 0.5, 0.125):
+        while (better := min(neighbours(best, scale), key=badness)) != best:
+            best = better
     return best
 
 
@@ -138,12 +149,12 @@ def main():
             json.loads(line) for line in (folder / "requests.jsonl").read_text().splitlines()
         ]
         records.sort(key=lambda record: record["queued_ts"])
-        chunk_size, rest = meta["engine_kwargs"]["max_num_batched_tokens"], slice(FITTED_ON, None)
+        chunk_size = meta["engine_kwargs"]["max_num_batched_tokens"]
         derived, profile = from_kernels(folder, meta)
         profiles.append(fit_overheads(profile, chunk_size, records))
-        ttft, tpot = errors(profiles[-1], chunk_size, records, rest)
+        ttft, tpot = errors(profiles[-1], chunk_size, records)
         derived = replace(derived, max_sequences=profile.max_sequences)
-        _, by_sheet = errors(derived, chunk_size, records, rest)
+        _, by_sheet = errors(derived, chunk_size, records)
         print(f"| {folder.name} | {ttft:+.1%} | {tpot:+.1%} | {by_sheet:+.1%} |", flush=True)
     if args.write:
         rounded = [

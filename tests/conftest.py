@@ -3,9 +3,14 @@ import os
 import shutil
 
 import pytest
+import uvloop
 
 from gateway.lab.processes import Processes, free_port
 from tests.support.stack import Stack
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture

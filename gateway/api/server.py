@@ -2,13 +2,16 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import uvicorn
+import uvloop
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -16,6 +19,9 @@ from gateway.errors import UsageError
 
 # A scope key: a function that writes body bytes at once, or returns False if they must wait.
 DIRECT_WRITE = "taichi.direct_write"
+_BACKLOG = 4096
+
+log = logging.getLogger(__name__)
 
 
 class _Protocol(HttpToolsProtocol):
@@ -34,10 +40,14 @@ class _Protocol(HttpToolsProtocol):
         cast(dict[str, Any], self.scope)[DIRECT_WRITE] = write
 
 
+def run(main: Coroutine[Any, Any, None]) -> None:
+    uvloop.run(main)
+
+
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=4096)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError, TypeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"cannot listen on {host}:{port}: {reason}") from None
@@ -57,11 +67,53 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=4096,
             timeout_keep_alive=cast(int, idle_seconds),
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)
+        self._listeners: list[socket.socket] = []
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvloop accepts one connection in each turn of the loop, so under load new clients would
+        wait where our clock cannot see them. This accepts all that are waiting.
+        """
+        await super().startup([])
+        self._listeners = sockets or []
+        for listener in self._listeners:
+            listener.setblocking(False)
+            self._watch(listener)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.stop_listening()
+        await super().shutdown()
+
+    def stop_listening(self) -> None:
+        while self._listeners:
+            asyncio.get_running_loop().remove_reader(self._listeners[-1].fileno())
+            self._listeners.pop().close()
+
+    def _watch(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        protocol = partial(_Protocol, self.config, self.server_state, {})
+        for _ in range(_BACKLOG):
+            try:
+                connection, _ = listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:  # Out of file descriptors: trying again at once would spin.
+                log.warning("Cannot accept a connection: %s", error.strerror)
+                loop.remove_reader(listener.fileno())
+                loop.call_later(0.5, self._watch, listener)
+                return
+            task: asyncio.Task[Any] = loop.create_task(
+                loop.connect_accepted_socket(protocol, connection)
+            )
+            self.server_state.tasks.add(task)
+            task.add_done_callback(self.server_state.tasks.discard)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

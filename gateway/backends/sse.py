@@ -10,9 +10,10 @@ class EventTooLarge(Exception):
 class SseParser:
     """It works on bytes, so a read that ends inside a character does no harm."""
 
-    __slots__ = ("_after_cr", "_data", "_limit", "_line", "_size")
+    __slots__ = ("_after_cr", "_data", "_limit", "_line", "_size", "between_events")
 
     def __init__(self, limit: int) -> None:
+        self.between_events = True
         self._limit = limit
         self._line = bytearray()
         self._data: list[bytes] = []
@@ -20,9 +21,9 @@ class SseParser:
         self._after_cr = False
 
     def feed(self, piece: bytes) -> list[bytes]:
-        # Nearly every read is exactly one event.
+        # Most reads are exactly one event.
         if (
-            not self._size
+            self.between_events
             and piece.find(b"\n") == len(piece) - 2
             and piece.startswith(b"data: ")
             and piece[-1] == 10
@@ -30,6 +31,8 @@ class SseParser:
             and 8 < len(piece) <= self._limit
         ):
             return [piece[6:-2]]
+        if not piece:
+            return []
         if self._after_cr and piece.startswith(b"\n"):
             piece = piece[1:]
         self._after_cr = piece.endswith(b"\r")
@@ -41,6 +44,7 @@ class SseParser:
             self._line += part
             if part.endswith((b"\n", b"\r")):
                 self._end_line(events)
+        self.between_events = not (self._size or self._after_cr)
         return events
 
     def _end_line(self, events: list[bytes]) -> None:

@@ -77,10 +77,8 @@ def settings_from(arguments: argparse.Namespace, environment: Mapping[str, str])
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import asyncio
-
-    from gateway.api.server import listen
+    from gateway.api import server
     from gateway.app import serve
 
     settings = settings_from(arguments, os.environ)
-    asyncio.run(serve(settings, listen(settings.host, settings.port)))
+    server.run(serve(settings, server.listen(settings.host, settings.port)))

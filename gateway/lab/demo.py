@@ -5,7 +5,7 @@ import json
 import secrets
 import socket
 
-from gateway.api.server import HttpServer
+from gateway.api.server import HttpServer, run
 from gateway.app import Gateway
 from gateway.config import Settings, validate
 from gateway.lab.processes import Processes
@@ -25,7 +25,7 @@ def run_demo(listener: socket.socket) -> None:
         values = {"backends": backends, "tokenizer": "none", "admin_key": admin_key}
         settings = validate(Settings, values | {"timeouts": {"shutdown": "2s"}})
         processes.wait_until_up(*urls)
-        asyncio.run(_serve(settings, listener, admin_key))
+        run(_serve(settings, listener, admin_key))
 
 
 async def _serve(settings: Settings, listener: socket.socket, admin_key: str) -> None:

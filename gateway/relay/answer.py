@@ -5,6 +5,7 @@ from typing import Any
 
 from gateway.relay.progress import Progress
 from gateway.relay.request import Request
+from gateway.relay.shortcut import Shortcut
 from gateway.relay.stops import StopMatcher
 
 Chunk = dict[str, Any]
@@ -39,6 +40,11 @@ class Answer:
         self._kind = "content" if body.is_chat else "text"
         self._prompt_details: Any = None
         self._envelope: Chunk = {}
+        self._shortcut: Shortcut | None = None
+        extras = (
+            self._stops or rules.has_tools or self.shows_every_token or self._wants_running_usage
+        )
+        self._is_plain = body.streamed and not extras
         self.begin_leg()
 
     @property
@@ -131,6 +137,18 @@ class Answer:
             self._track_choice(choice)
         return out
 
+    def take_plain(self, event: bytes) -> bytes | None:
+        """As `take`, for a raw event of one plain token in mid-leg. `None` if it is not that."""
+        nth = self.tokens - self._tokens_before + 1
+        if not self._shortcut or nth == 1 or self.why_uncut or self.progress.pending:
+            return None
+        if self._kind.startswith("reasoning") or not (found := self._shortcut.rewrite(event, nth)):
+            return None
+        self.tokens += 1
+        self._counted[0] = nth
+        self.progress.advance_by_plain_token(found[1])
+        return found[0]
+
     def take_whole(self, body: Chunk) -> None:
         """Makes an answer that came in one piece fit for the client."""
         usage = body.get("usage") or {}
@@ -206,6 +224,7 @@ class Answer:
             return
         self.started, self._created = True, chunk.get("created")
         self._envelope = {key: chunk.get(key) for key in ("id", "object", "created", "model")}
+        self._shortcut = Shortcut(self._envelope) if self._is_plain else None
         self._open_choices.update(each["choices"][0].get("index", 0) for each in (*out, chunk))
         if not self.why_uncut and self.progress.prompt_ids is None:
             self.why_uncut = "the backend did not give the prompt's token ids"

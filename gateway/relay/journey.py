@@ -98,6 +98,16 @@ class Journey:
 
     # A leg's events
 
+    def took_plain_event(self, event: bytes) -> bool:
+        """If not, the event has to be decoded and given to `chunk_came`."""
+        if self.state is not State.RUNNING or self._move:
+            return False
+        if (rewritten := self.answer.take_plain(event)) is None:
+            return False
+        self._ports.tokens_came(1)
+        self._ports.send(rewritten)
+        return True
+
     def chunk_came(self, chunk: Chunk) -> None:
         if self.state is State.CHECKING:
             return self._deferred.append(partial(self._replay, chunk))

@@ -42,6 +42,10 @@ class Progress:
         self._kind, self._last_event_ids = kind, len(ids)
         self.in_doubt = parsed or len(ids) != 1 or text[-1] == "\ufffd"
 
+    def advance_by_plain_token(self, token: int) -> None:
+        self.output_ids.append(token)
+        self._tail, self.in_doubt = "", False
+
     def ids_to_check(self) -> list[int]:
         return self.output_ids[-_IDS_TO_CHECK:].tolist()
 

@@ -31,6 +31,8 @@ class LegReader:
             if len(self._whole) > self._limit:
                 self._fail(Fault.BAD_DATA)
             return
+        if self._events.between_events and not self.closed and self._journey.took_plain_event(data):
+            return
         try:
             for event in self._events.feed(data):
                 if self.closed:

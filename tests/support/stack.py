@@ -51,8 +51,7 @@ class Served:
 
     async def kill(self):
         """As if the process had died: nothing is said to anyone."""
-        for listening in self.server.servers:
-            listening.close()
+        self.server.stop_listening()
         for connection in list(self.server.server_state.connections):
             connection.transport.abort()
         if tasks := self.server.server_state.tasks:

@@ -120,7 +120,7 @@ class World:
                 if response.finished
                 else b""
             )
-        split = self.random.randint(0, len(data))
+        split = self.random.choice([0, self.random.randint(0, len(data))])
         self.wire += [lambda piece=p: reader.body_came(piece) for p in (data[:split], data[split:])]
         if response.finished:
             self.wire.append(reader.ended)
