@@ -23,6 +23,7 @@ class Prefill:
     work: Work
     # A reused cache is hard to predict, and would teach the latency model the wrong speed.
     instructive: bool
+    hands_off: bool = False
 
 
 class Backend:
@@ -99,6 +100,13 @@ class Backend:
         if not self.prefills:
             return 0.0
         return max(self.head_due - now, 0.0) + self.behind_head
+
+    def is_open(self, limit: float, now: float) -> bool:
+        """Ready for its next prefill: what it has will end within one step, and within `limit`."""
+        if not self.prefills:
+            return True
+        backlog = self.backlog(now)
+        return backlog < limit and backlog < self.full_step()
 
     def wait(self, now: float) -> float:
         """How long new work waits here. A prefill that is overdue is likely to go on being so."""

@@ -13,9 +13,9 @@ class Start:
     job: Job
     backend: str
     reason: str
-    hand_off: bool = False
-    placement_reason: str = ""
-    predicted_seconds: float = 0.0
+    hand_off: bool
+    placement_reason: str
+    predicted_seconds: float
 
 
 @dataclass(slots=True)

@@ -8,13 +8,14 @@ from gateway.scheduling.moves import can_move, price_move
 from gateway.scheduling.types import Role
 from gateway.scheduling.view import FleetView
 
-FLOW_WATERMARK = 0.9
+# Above the watermark for admission, so that only the streams' own growth sets off a move.
+FLOW_WATERMARK = 0.96
 # A stream stays this long where it was moved to, so that it cannot bounce.
 SETTLE = 5.0
 _ASKED_PER_TICK = 4
 
 
-def flow(view: FleetView, now: float) -> list[Move]:
+def flow(view: FleetView, now: float, prefills_wait: bool) -> list[Move]:
     moves: list[Move] = []
     leaving = {job.backend for job in view.ledger.moves}
     for source in view.ledger.usable:
@@ -22,6 +23,8 @@ def flow(view: FleetView, now: float) -> list[Move]:
         if not source.decodes or source.name in leaving:
             continue
         move = _relieve_kv(view, source, now) or _rescue_pace(view, source, now)
+        if not move and prefills_wait and source.role is Role.PREFILL:
+            move = _clear_the_way(view, source, now)
         if move and view.may_transfer(move.job.context):
             view.ledger.order_move(move, now)
             moves.append(move)
@@ -71,7 +74,28 @@ def _rescue_pace(view: FleetView, source: Backend, now: float) -> Move | None:
             continue
         target = min(fast, key=lambda b: (b.role is not Role.DECODE, steps[b]))
         move = price_move(view, job, target, "tpot_slack", now)
-        to_come = view.outputs[job.slo.name].remaining(job.generated, 0.5) or job.generated
+        to_come = job.peers.remaining(job.generated, 0.5) or job.generated
         if move.predicted_pause < min((step - steps[target]) * to_come, longest_pause(job)):
             return move
+    return None
+
+
+def _clear_the_way(view: FleetView, source: Backend, now: float) -> Move | None:
+    """A stream that is out of slack on a prefill-heavy backend holds its gate shut."""
+    # With many streams here, moving one would open nothing.
+    if source.prefills or len(source.decodes) > _ASKED_PER_TICK:
+        return None
+    for job in _settled(view, source, now):
+        if job.met_ttft and job.tpot_slack(now) < source.full_step():
+            importers = view.importers(job, source, now)
+            targets = [
+                b for b in importers if b.role is Role.DECODE and b.has_room(job.context, 0.85)
+            ]
+            targets = [b for b in targets if b.decode_step() < job.pace]
+            if targets:
+                target = min(targets, key=lambda b: b.landing_seconds(job.context, now))
+                move = price_move(view, job, target, "tpot_slack", now)
+                gain = (job.pace - target.decode_step()) * job.peers.remaining(job.generated, 0.1)
+                if move.with_kv and move.predicted_pause < min(gain, longest_pause(job)):
+                    return move
     return None

@@ -7,55 +7,129 @@ sit through slow steps, and one that falls behind misses only if it ends before 
 from math import inf
 
 from gateway.scheduling.backend import Backend
+from gateway.scheduling.handoff import longest_pause
+from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.types import Role
 from gateway.scheduling.view import FleetView
 
 # A stream is credited with the tokens that all but this share of its class will still produce.
-CREDIT_QUANTILE = 0.05
-# Beyond this chance of missing, a stream is not worth holding prefills for.
+CREDIT_QUANTILE = 0.025
+# A stream that would not catch up even at this quantile of length has missed already.
 LOST_QUANTILE = 0.9
+# At its last chance a request passes if it is likely to cost fewer misses than this.
+LAST_CALL_MISSES = 0.5
 
 
 class Gate:
     """One backend's guarded streams, reduced to the one with least slack for each TPOT SLO."""
 
-    def __init__(self, view: FleetView, backend: Backend, now: float) -> None:
-        self._view, self._backend = view, backend
-        self._step = step = backend.decode_step()
+    def __init__(self, backend: Backend, now: float) -> None:
+        self._backend, self._built_for = backend, backend.decode_kv
+        self._step = backend.decode_step()
         # pace -> the moment at which the neediest stream of that pace runs out of slack
         self._due: dict[float, float] = {}
-        self._stall_limit = inf
+        self._landing_due = self._stall_limit = inf
+        # Do no harm: no amount of waiting helps a stream that a bare step is too slow for.
         bare_step = backend.latency.decode_step(1, 0)
         for job in backend.decodes:
-            slo, first_token = job.slo, job.first_token
-            if slo.tpot == inf or slo.tpot <= bare_step or job.paused or not job.observed:
-                continue
-            if first_token is None:
-                first_token = now  # Its hand-off dropped the first token; the next is due.
-            if first_token > job.arrived + slo.ttft:
-                continue
-            pace = job.pace
-            due = first_token + pace * max(job.generated - 1, 0)
-            if slo.stall < self._stall_limit:
-                self._stall_limit = slo.stall
-            if due >= self._due.get(pace, inf):
-                continue
-            outputs, gain = view.outputs[slo.name], max(pace - step, 0.0)
-            if due < now - 4 * step:
-                hope = max(outputs.remaining(job.generated, LOST_QUANTILE), job.generated, 20)
-                if due + gain * hope < now - 4 * step:
-                    continue
-            due += gain * outputs.remaining(job.generated, CREDIT_QUANTILE)
-            if due < self._due.get(pace, inf):
-                self._due[pace] = due
+            if bare_step < job.slo.tpot < inf and job.observed and not job.paused:
+                self._guard(job, now)
+
+    @property
+    def current(self) -> bool:
+        """Any token, arrival or departure changes the backend's KV."""
+        return self._built_for == self._backend.decode_kv
+
+    def _guard(self, job: Job, now: float) -> None:
+        first_token = now if job.first_token is None else job.first_token
+        if first_token > job.arrived + job.slo.ttft:
+            return
+        pace, generated = job.pace, job.generated
+        due = first_token + pace * (generated - 1 if generated else 0)
+        if job.slo.stall < self._stall_limit:
+            self._stall_limit = job.slo.stall
+        landing = job.stage is Stage.LANDING
+        if due >= self._due.get(pace, inf) and not landing:
+            return
+        gain = max(pace - self._step, 0.0)
+        if due < now - 4 * self._step:
+            hope = max(job.peers.remaining(generated, LOST_QUANTILE), generated, 20)
+            if due + gain * hope < now - 4 * self._step:
+                return
+        to_come = job.peers.remaining(generated, CREDIT_QUANTILE)
+        if landing:  # It gets no token until the prefill is over.
+            self._landing_due = min(self._landing_due, due + max(gain * to_come, pace))
+        else:  # The prefill's own steps use up the first of those tokens.
+            due += gain * max(to_come - 2, 0)
+            self._due[pace] = min(due, self._due.get(pace, inf))
 
     def admits(self, tokens: int, seconds: float, now: float) -> bool:
-        if not self._due:
-            return True
         backend = self._backend
-        decodes = len(backend.decodes)
-        steps = backend.latency.steps(tokens, decodes)
-        if seconds / steps > self._stall_limit:
-            return False
+        steps = backend.latency.steps(tokens, len(backend.decodes))
         # The step that is running ends first, and it too brings each stream a token.
         end = now + backend.wait(now) + seconds
+        if seconds / steps > self._stall_limit or end > self._landing_due:
+            return False
         return all(end <= due + (steps + 1) * pace for pace, due in self._due.items())
+
+    def expected_misses(self, tokens: int, seconds: float, now: float) -> float:
+        """How many more of its streams are likely to end behind their SLO after this prefill."""
+        backend = self._backend
+        steps = backend.latency.steps(tokens, len(backend.decodes))
+        if seconds / steps > self._stall_limit:
+            return inf
+        misses = 0.0
+        for job in backend.decodes:
+            if not (job.met_ttft and self._step < job.pace < inf):
+                continue
+            gain, slack = job.pace - self._step, job.tpot_slack(now) + job.pace
+            if (after := slack + steps * job.pace - seconds) < 0:
+                misses += job.peers.chance_of_ending(job.generated, steps - after / gain)
+                misses -= job.peers.chance_of_ending(job.generated, max(-slack / gain, 1))
+        return misses
+
+
+class Gates:
+    def __init__(self, view: FleetView) -> None:
+        self._view = view
+        self._gates: dict[Backend, Gate] = {}
+
+    def forget(self) -> None:
+        self._gates.clear()
+
+    def admit(self, job: Job, backend: Backend, cached: int, seconds: float, now: float) -> bool:
+        if backend.role is Role.DECODE and self._delays_hand_offs(job, backend, seconds, now):
+            return False
+        if not backend.decodes:
+            return True
+        gate = self._gates.get(backend)
+        if gate is None or not gate.current:
+            gate = self._gates[backend] = Gate(backend, now)
+        if gate.admits(job.context - cached, seconds, now):
+            return True
+        spare = job.latest_start - now
+        last_call = not job.demoted and spare < 0.03 + 2 * backend.decode_step() + 0.1 * seconds
+        return (
+            last_call
+            and gate.expected_misses(job.context - cached, seconds, now) < LAST_CALL_MISSES
+        )
+
+    def _delays_hand_offs(self, job: Job, backend: Backend, seconds: float, now: float) -> bool:
+        """A hand-off waits for its decoder's whole prefill, so one must be free in time."""
+        usable = self._view.ledger.usable
+        free_at = now + backend.backlog(now) + seconds
+        for other in usable:
+            if other is not backend and other.role is Role.DECODE and other.has_room(job.context):
+                free_at = min(free_at, now + other.backlog(now))
+        if free_at <= now:
+            return False
+        step = backend.decode_step()
+        for source in usable:
+            for coming, prefill in source.prefills.items():
+                if prefill.hands_off and not coming.demoted and coming.slo.tpot < inf:
+                    banked = (coming.pace - step) * coming.peers.remaining(1, 0.1)
+                    spare = banked - 1.5 * step - backend.latency.transfer(coming.context)
+                    afford = min(max(spare, 4 * step), longest_pause(coming) * 2 / 3)
+                    if free_at - max(source.head_due, now) > afford:
+                        return True
+        return False

@@ -10,11 +10,16 @@ from gateway.scheduling.view import FleetView
 REUSE_TO_PIN = 0.6
 # The longest pause that a hand-off or a move may cause when the class sets no stall limit.
 DEFAULT_STALL = 0.75
-SHORT_QUANTILE = 0.25
+# A transfer is worth it if all but this share of answers are long enough to make up its time.
+_SHORT_QUANTILE = 0.25
+# In choosing a decoder, its step counts this many times: the pause is paid only once.
+_HORIZON_TOKENS = 20
+# A decoder keeps the rest of its KV for its streams to grow into.
+_LANDING_WATERMARK = 0.9
 
 
 def longest_pause(job: Job) -> float:
-    return min(job.slo.stall, max(DEFAULT_STALL, 8 * job.slo.tpot))
+    return min(job.slo.stall, max(DEFAULT_STALL, 7.5 * job.slo.tpot))
 
 
 def why_no_transfer(
@@ -48,11 +53,11 @@ def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float)
     targets = _decoders(view, job, source, now)
     if not targets:
         return "no_room"
-    outputs = view.outputs[job.slo.name]
+    outputs = job.peers
     if outputs.known:
         transfer = min([b.latency.transfer(job.context) for b in targets])
         gain = job.pace - min([b.decode_step() for b in targets])
-        if transfer > min(gain * outputs.remaining(1, SHORT_QUANTILE), longest_pause(job)) > 0:
+        if transfer > min(gain * outputs.remaining(1, _SHORT_QUANTILE), longest_pause(job)) > 0:
             return "slow_link"
     return None
 
@@ -65,16 +70,16 @@ def choose_decoder(view: FleetView, job: Job, source: Backend, now: float) -> La
         pause = target.landing_seconds(job.context, now)
         if pause > longest_pause(job) and source.usable:
             continue
-        # The pause is paid once, and the step for every token that follows.
-        cost = pause + HORIZON_TOKENS * target.decode_step()
+        cost = pause + _HORIZON_TOKENS * target.decode_step()
         if cost < best_cost:
             best, best_cost = Landing(target.name, "least_cost", pause), cost
     return best
 
 
-HORIZON_TOKENS = 20
-
-
 def _decoders(view: FleetView, job: Job, source: Backend, now: float) -> list[Backend]:
     importers = view.importers(job, source, now)
-    return [b for b in importers if b.role is Role.DECODE and b.has_room(job.context)]
+    return [
+        b
+        for b in importers
+        if b.role is Role.DECODE and b.has_room(job.context, _LANDING_WATERMARK)
+    ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
 
+from gateway.scheduling.outputs import NONE_YET, OutputLengths
 from gateway.scheduling.types import PrefixMark, Slo
 
 # Streams are paced a little inside their SLO, which leaves room for errors of prediction.
@@ -37,6 +38,8 @@ class Job:
     # False when the answer comes in one piece, so that its tokens cannot be timed.
     observed: bool = True
 
+    # The lengths of earlier answers with the same SLO.
+    peers: OutputLengths = NONE_YET
     stage: Stage = Stage.QUEUED
     backend: str = ""
     generated: int = 0

@@ -72,7 +72,9 @@ class Ledger:
     def add(self, job: Job) -> None:
         self.jobs[job] = None
 
-    def start_prefill(self, job: Job, backend: Backend, cached: int, now: float) -> None:
+    def start_prefill(
+        self, job: Job, backend: Backend, cached: int, now: float, hands_off: bool = False
+    ) -> None:
         self._take_off_backend(job, now)
         tokens, decodes = job.context - cached, len(backend.decodes)
         work = backend.latency.work(tokens, cached, decodes, backend.decode_step())
@@ -83,7 +85,7 @@ class Ledger:
             backend.head_due = now + backend.wait(now) + seconds
             self._stopwatches[backend.name].became_busy(now)
         instructive = job.observed and not job.generated and not cached
-        backend.prefills[job] = Prefill(tokens, cached, seconds, work, instructive)
+        backend.prefills[job] = Prefill(tokens, cached, seconds, work, instructive, hands_off)
         backend.prefill_tokens += tokens
         backend.prefill_kv += job.context
         backend.prefixes.wrote(tokens)

@@ -36,3 +36,6 @@ class OutputLengths:
         if len(lengths) - start < _FEWEST:
             return min(1.0, within / max(generated, 1))
         return (bisect_left(lengths, generated + within) - start) / (len(lengths) - start)
+
+
+NONE_YET = OutputLengths()

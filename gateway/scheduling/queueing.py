@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from heapq import heappop, heappush
+from math import inf
 
 from gateway.scheduling.job import Job
 
@@ -50,21 +51,20 @@ class PrefillQueue:
         job.demoted = True
         self.add(job)
 
-    def oldest_set_aside(self) -> Job | None:
-        return min(self.demoted[:1] + self.batch[:1], key=_age, default=None)
+    def too_late(self, now: float) -> list[Job]:
+        return self.on_time[: bisect_left(self.on_time, (now, -1), key=_urgency)]
 
-    def overflow(self, now: float, backlog: float, servers: float) -> list[Job]:
+    def overflow(self, now: float, backlog: float, servers: int) -> list[Job]:
         """The fewest jobs without which the rest can all start in time (Moore-Hodgson).
 
-        `backlog` is the prefill time already sent out, and `servers` is how many backends' worth
-        of time goes to prefills.
+        `backlog` is the prefill time already sent out, over that many `servers`.
         """
         longest: list[tuple[float, int, Job]] = []
         dropped: list[Job] = []
         for job in self.on_time[:_HORIZON]:
-            seconds = job.deadline - job.latest_start
-            if seconds != seconds:  # NaN: it has no TTFT SLO, and nor has any job behind it
+            if job.deadline == inf:
                 break
+            seconds = job.deadline - job.latest_start
             heappush(longest, (-seconds, job.id, job))
             late = now + backlog / servers > job.latest_start
             backlog += seconds

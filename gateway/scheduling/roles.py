@@ -2,11 +2,12 @@
 
 from math import inf
 
-from gateway.scheduling.backend import KV_WATERMARK, Backend
+from gateway.scheduling.backend import Backend
 from gateway.scheduling.types import Role, Tuning
 from gateway.scheduling.view import FleetView
 
-_SEQUENCE_WATERMARK = 0.85
+# The share of its KV, and of its sequences, that a decode-heavy backend is counted on to hold.
+_FULL = 0.85
 # The set shrinks only once it has been too large for this long.
 _SHRINK_AFTER = 2.0
 
@@ -20,11 +21,15 @@ class Roles:
         usable = self._view.ledger.usable
         if not self._view.ledger.jobs or self._last_needed is None:
             self._last_needed = now  # An idle fleet keeps the roles that it has.
-        backends = sorted(usable, key=_aptitude)
+        pace = _tightest_pace(usable)
+        # One whose bare step takes most of the TPOT SLO could hold few streams, so it comes last.
+        backends = sorted(
+            usable, key=lambda b: (b.latency.decode_step(0, 0) > 0.75 * pace, _aptitude(b))
+        )
         current = sum(b.role is Role.DECODE for b in backends)
         wanted = _fixed_count(self._view.tuning, len(backends))
         if wanted is None:
-            wanted = self._needed(backends)
+            wanted = self._needed(backends, pace)
             if wanted >= current:
                 self._last_needed = now
             elif now - self._last_needed < _SHRINK_AFTER:
@@ -32,29 +37,34 @@ class Roles:
         for rank, backend in enumerate(backends):
             backend.role = Role.DECODE if rank < wanted else Role.PREFILL
 
-    def _needed(self, backends: list[Backend]) -> int:
+    def _needed(self, backends: list[Backend], pace: float) -> int:
         decodes = sum([len(b.decodes) for b in backends])
         kv_read = sum([b.decode_kv for b in backends])
         kv_held = sum([b.decode_kv + min(b.kv_correction, 0.0) for b in backends])
-        pace = inf
-        for backend in backends:
-            bare_step = backend.latency.decode_step(1, 0)
-            for job in backend.decodes:
-                if bare_step < job.slo.tpot < pace:
-                    pace = job.slo.tpot
         held = 0.0
         for count, backend in enumerate(backends, 1):
             latency = backend.latency
             idle = latency.decode_step(0, 0)
             # The share of all decodes that would fit here, under each of the three limits.
             held += min(
-                (pace - idle) / max(latency.decode_step(decodes, kv_read) - idle, 1e-9),
-                KV_WATERMARK * backend.kv_capacity / max(kv_held, 1),
-                _SEQUENCE_WATERMARK * backend.spec.max_sequences / max(decodes, 1),
+                max(pace - idle, 0.0) / max(latency.decode_step(decodes, kv_read) - idle, 1e-9),
+                _FULL * backend.kv_capacity / max(kv_held, 1),
+                _FULL * backend.spec.max_sequences / max(decodes, 1),
             )
             if held >= 1:
                 return count
         return len(backends)
+
+
+def _tightest_pace(backends: list[Backend]) -> float:
+    """Of the TPOT SLOs that can be met at all."""
+    pace = inf
+    for backend in backends:
+        bare_step = backend.latency.decode_step(1, 0)
+        for job in backend.decodes:
+            if bare_step < job.slo.tpot < pace:
+                pace = job.slo.tpot
+    return pace
 
 
 def assign_fixed_roles(view: FleetView) -> None:

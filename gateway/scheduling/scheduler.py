@@ -5,7 +5,7 @@ from math import inf
 
 from gateway.errors import no_backend
 from gateway.scheduling.backend import Backend
-from gateway.scheduling.decisions import Decision, Landing, Refuse, Start
+from gateway.scheduling.decisions import Decision, Landing, Refuse
 from gateway.scheduling.draining import drain_moves
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.policies.base import Policy
@@ -56,6 +56,7 @@ class Scheduler:
     # Jobs
 
     def arrived(self, job: Job, now: float) -> None:
+        job.peers = self.view.outputs(job.slo)
         self.ledger.add(job)
         if self.view.candidates(job):
             self.policy.enqueue(job, now)
@@ -135,7 +136,7 @@ class Scheduler:
         self._unobserved.pop(job, None)
         self.ledger.remove(job, now)
         if completed:
-            self.view.outputs[job.slo.name].add(job.generated)
+            job.peers.add(job.generated)
             if not job.slo.is_batch:
                 self.view.attainment.add(job.met_slo)
 
@@ -180,10 +181,8 @@ class Scheduler:
         for job, since in list(self._stranded.items()):
             if backends := self.view.candidates(job) or self._still_up(job):
                 backend = min(backends, key=lambda b: (not b.has_room(job.context), b.wait(now)))
-                start: Start = self.policy.start(job, backend, "failover", now)
-                start.placement_reason = "failover"
+                decisions.append(self.policy.start(job, backend, "failover", "failover", now))
                 self._expect_silence(job, now)
-                decisions.append(start)
             elif now - since > (RESCUE_WAIT if job.generated else 0.0):
                 self.ledger.remove(job, now)
                 decisions.append(Refuse(job, no_backend()))

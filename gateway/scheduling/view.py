@@ -1,6 +1,5 @@
 """Everything that a policy may look at."""
 
-from collections import defaultdict
 from math import inf
 
 from gateway.scheduling.attainment import Attainment
@@ -9,10 +8,12 @@ from gateway.scheduling.job import Job
 from gateway.scheduling.ledger import Ledger
 from gateway.scheduling.links import Links
 from gateway.scheduling.outputs import OutputLengths
-from gateway.scheduling.types import Tuning
+from gateway.scheduling.types import Slo, Tuning
 
 # Left to itself, the transfer cap is this share of the fleet's KV.
 _TRANSFER_SHARE = 0.1
+# Clients can ask for any SLO, so only the most recently used are remembered.
+_MOST_SLOS = 128
 
 
 class FleetView:
@@ -21,7 +22,7 @@ class FleetView:
         self.ledger = Ledger()
         self.links = Links()
         self.attainment = Attainment()
-        self.outputs: defaultdict[str, OutputLengths] = defaultdict(OutputLengths)
+        self._outputs: dict[Slo, OutputLengths] = {}
         self.transfer_cap = inf
 
     def fleet_changed(self) -> None:
@@ -29,6 +30,12 @@ class FleetView:
             self.transfer_cap = float(self.tuning.transfer_cap_tokens)
         else:
             self.transfer_cap = _TRANSFER_SHARE * sum(b.kv_capacity for b in self.ledger.usable)
+
+    def outputs(self, slo: Slo) -> OutputLengths:
+        self._outputs[slo] = lengths = self._outputs.pop(slo, None) or OutputLengths()
+        if len(self._outputs) > _MOST_SLOS:
+            del self._outputs[next(iter(self._outputs))]
+        return lengths
 
     def may_transfer(self, kv_tokens: int) -> bool:
         in_transfer = self.ledger.kv_in_transfer

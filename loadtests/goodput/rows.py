@@ -24,7 +24,7 @@ FOUR = (A100,) * 4
 VARIANTS = {
     "slow link": (replace(A100, link_gb_per_s=25 / 8),) * 4,
     "scarce KV": (replace(A100, kv_tokens=80_000),) * 4,
-    "unequal GPUs": (A100, A100.slowed(1.5)) * 2,
+    "unequal GPUs": (A100.slowed(1.5),) * 2 + (A100,) * 2,
 }
 
 read = cache(read_trace)

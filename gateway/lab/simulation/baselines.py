@@ -15,7 +15,7 @@ class LeastTokens(Immediate):
 
     def route(self, job: Job, backends: list[Backend], now: float) -> Start:
         backend = min(backends, key=lambda b: (b.prefill_tokens, b.requests))
-        return self.start(job, backend, "least_tokens", now)
+        return self.start(job, backend, "least_tokens", "policy", now)
 
 
 class PredictedLatency(Immediate):
@@ -42,10 +42,10 @@ class PredictedLatency(Immediate):
                 return ttft > job.slo.ttft or tpot > 1, strain
             if ttft > 0.9 * job.slo.ttft:
                 return (2, -ttft) if ttft < _LONGEST_LINE else (3, ttft)
-            gate = Gate(self.view, backend, now)
+            gate = Gate(backend, now)
             return not gate.admits(job.context - cached, seconds, now), strain
 
-        return self.start(job, min(backends, key=rank), "predicted_latency", now)
+        return self.start(job, min(backends, key=rank), "predicted_latency", "policy", now)
 
 
 class CacheAware(Immediate):
@@ -60,4 +60,4 @@ class CacheAware(Immediate):
         balanced = [b for b in backends if b.requests - least <= self._imbalance]
         # A match of a few blocks, such as a common opening, is not worth an uneven load.
         backend = max(balanced, key=lambda b: (b.cached_tokens(job) // 1024, -b.requests))
-        return self.start(job, backend, "cache_aware", now)
+        return self.start(job, backend, "cache_aware", "policy", now)

@@ -25,6 +25,8 @@ class Deployment:
     # The first so many backends are prefill-heavy, with a chunk size of their own.
     prefillers: int = 0
     prefill_chunk_size: int = 2048
+    # Counts the prefill-heavy ones from the fleet's other end, where its GPUs differ.
+    reverse: bool = False
     # The policy's own knob: least tokens if set (aggregated), the weight of TPOT
     # (predicted-latency), or the imbalance allowed, in requests (cache-aware).
     knob: float = 0.0

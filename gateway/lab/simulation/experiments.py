@@ -79,7 +79,7 @@ class Experiment:
         floor = 0.02 * self.bound()
         while True:
             target = max(best_rate * 1.015, floor)
-            for candidate in _neighbours(best, len(self.fleet)):
+            for candidate in _neighbours(best, self.fleet):
                 if candidate in tried:
                     continue
                 tried.add(candidate)
@@ -109,7 +109,10 @@ class Experiment:
         return Deployment(policy, chunk, prefillers)
 
 
-def _neighbours(deployment: Deployment, backends: int) -> Iterator[Deployment]:
+def _neighbours(deployment: Deployment, fleet: Sequence[Profile]) -> Iterator[Deployment]:
+    backends = len(fleet)
+    if deployment.prefillers and fleet[0] != fleet[-1]:
+        yield replace(deployment, reverse=not deployment.reverse)
     if deployment.policy == "stock":
         return
     if deployment.policy != "disaggregated":

@@ -43,7 +43,7 @@ class Simulator:
         self.scheduler = Scheduler(deployment.build_policy(), tuning)
         self.engines: dict[str, Engine[Flight]] = {}
         self._in_engine = deployment.in_engine
-        for index, profile in enumerate(fleet):
+        for index, profile in enumerate(fleet[::-1] if deployment.reverse else fleet):
             name, chunk = f"backend-{index}", deployment.chunk(index)
             random = Random(seed * 1000 + index)
             self.engines[name] = Engine(profile, chunk, BLOCK_SIZE, random, self._in_engine)

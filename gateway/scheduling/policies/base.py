@@ -9,6 +9,8 @@ from gateway.scheduling.view import FleetView
 
 
 class Policy(ABC):
+    hands_off_because = "policy"
+
     def __init__(self, view: FleetView) -> None:
         self.view = view
 
@@ -35,12 +37,21 @@ class Policy(ABC):
     def tick(self, now: float) -> list[Move]:
         return []
 
-    def start(self, job: Job, backend: Backend, reason: str, now: float) -> Start:
-        """Books a prefill, so that the next choice already sees it."""
+    def start(
+        self, job: Job, backend: Backend, reason: str, why_pinned: str | None, now: float
+    ) -> Start:
+        """Books a prefill, so that the next choice sees it. Unless pinned, it hands off."""
         cached = backend.cached_tokens(job)
         predicted = backend.wait(now) + backend.prefill_seconds(job, cached)
-        self.view.ledger.start_prefill(job, backend, cached, now)
-        return Start(job, backend.name, reason, predicted_seconds=predicted)
+        self.view.ledger.start_prefill(job, backend, cached, now, hands_off=not why_pinned)
+        return Start(
+            job,
+            backend.name,
+            reason,
+            not why_pinned,
+            why_pinned or self.hands_off_because,
+            predicted,
+        )
 
 
 class Immediate(Policy):

@@ -35,9 +35,7 @@ class TaiChiPaper(Disaggregated):
         reason = why_no_transfer(self.view, job, backend, now, capped=False)
         if backend.role is Role.DECODE:
             reason = "decode_heavy"
-        start = self.start(job, backend, "length_aware" if feasible else "infeasible", now)
-        start.hand_off, start.placement_reason = not reason, reason or "policy"
-        return start
+        return self.start(job, backend, "length_aware" if feasible else "infeasible", reason, now)
 
     def tick(self, now: float) -> list[Move]:
         """Flowing decode: the longest output leaves full memory, and returns when it slows."""

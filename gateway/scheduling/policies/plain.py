@@ -23,9 +23,7 @@ class Aggregated(Immediate):
         # Ties go round, so that a quiet fleet does not send everything to its first backend.
         self._turn = turn = (self._turn + 1) % len(backends)
         backend = min(backends[turn:] + backends[:turn], key=lambda b: b.requests)
-        start = self.start(job, backend, "least_loaded", now)
-        start.placement_reason = "policy"
-        return start
+        return self.start(job, backend, "least_loaded", "policy", now)
 
 
 class Disaggregated(Immediate):
@@ -35,9 +33,7 @@ class Disaggregated(Immediate):
         if reason:
             # It has to stay where it starts, so any backend's time is as good as another's.
             backend = min(backends, key=lambda b: (b.requests, b.role is not Role.DECODE))
-        start = self.start(job, backend, "least_loaded", now)
-        start.hand_off, start.placement_reason = not reason, reason or "policy"
-        return start
+        return self.start(job, backend, "least_loaded", reason, now)
 
     def choose_decoder(self, job: Job, source: Backend, now: float) -> Landing:
         targets = with_role(self.view.importers(job, source, now), Role.DECODE)
