@@ -39,6 +39,8 @@ class Roles:
 
     def _needed(self, backends: list[Backend], pace: float) -> int:
         decodes = sum([len(b.decodes) for b in backends])
+        if decodes and pace == inf:
+            return len(backends)  # Do no harm: packing streams would only slow them.
         kv_read = sum([b.decode_kv for b in backends])
         kv_held = sum([b.decode_kv + min(b.kv_correction, 0.0) for b in backends])
         held = 0.0

@@ -86,7 +86,7 @@ class Backend(Served):
             return replay.pop() if replay else await receive()
 
         headers = {name.decode(): value.decode() for name, value in scope["headers"]}
-        if "x-request-id" in headers:  # A leg, not a probe.
+        if "x-request-id" in headers or b'"stream"' in data:  # Not a probe.
             self.legs.append(json.loads(data))
             self.headers.append(headers)
             if self.script and await self.script(self.legs[-1], Reply(send, receive)) != "emulate":

@@ -33,6 +33,10 @@ class Profile:
     draft_tokens: int = 0
     draft_acceptance: float = 0.0
 
+    @property
+    def tokens_per_step(self) -> float:
+        return sum([self.draft_acceptance**n for n in range(self.draft_tokens + 1)])
+
     def step_seconds(
         self, tokens: int, sequences: int, prefill_attention: float, decode_context: float
     ) -> float:
@@ -53,13 +57,13 @@ class Profile:
 
     def least_seconds(self, prompt: int, output: int, cached: int = 0) -> float:
         """The GPU time that a request needs at best: in full steps, with nothing wasted."""
-        fresh = prompt - cached
+        fresh, steps = prompt - cached, output / self.tokens_per_step
         per_token = self.token_ms + self.all_reduce_ms + self.overhead_ms / 8192
         return (
-            per_token * (fresh + output)
-            + self.sequence_ms * output
+            per_token * (fresh + steps * (1 + self.draft_tokens))
+            + self.sequence_ms * steps
             + self.prefill_attention_ms * fresh * (cached + fresh / 2)
-            + self.decode_attention_ms * output * (prompt + output / 2)
+            + self.decode_attention_ms * steps * (prompt + output / 2)
         ) / 1000
 
     def slowed(self, factor: float) -> "Profile":

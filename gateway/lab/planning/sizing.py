@@ -100,9 +100,7 @@ def why_impossible(requests: list[Request], profile: Profile) -> str | None:
         step = profile.step_seconds(
             1 + profile.draft_tokens, 1, 0, request.prompt + request.output / 2
         )
-        tpots.append(
-            step / sum(profile.draft_acceptance**n for n in range(profile.draft_tokens + 1))
-        )
+        tpots.append(step / profile.tokens_per_step)
         late.append(ttfts[-1] > request.slo.ttft)
         slow.append(request.output > 1 and tpots[-1] > request.slo.tpot)
     missing = fmean(map(max, late, slow, too_long))

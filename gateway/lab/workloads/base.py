@@ -89,8 +89,12 @@ class Recorded(Workload):
             self.natural_rate = (len(rows) - 1) / (rows[-1].at - rows[0].at)
 
     def sample(self, rate: float, count: int, seed: int) -> list[Request]:
-        """Seed 0 starts at the trace's first row. A short trace gives what it has."""
+        """Seed 0 starts at the trace's first row. A short trace gives what it has, unless it is
+        only a table of lengths: then its rows are drawn again.
+        """
         random = Random(seed)
+        if count > len(self.rows) and not (self.natural_rate or self.rows[0].segments):
+            return poisson(random.choices(self.rows, k=count), rate, random)
         start = random.randint(0, max(len(self.rows) - count, 0)) if seed else 0
         rows = self.rows[start : start + count]
         span = rows[-1].at - rows[0].at

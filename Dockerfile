@@ -1,0 +1,14 @@
+FROM python:3.12.8-slim-bookworm AS build
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY gateway gateway
+RUN python -m venv /opt/gateway && /opt/gateway/bin/pip install --no-cache-dir -c constraints.txt .
+
+FROM python:3.12.8-slim-bookworm
+COPY --from=build /opt/gateway /opt/gateway
+RUN useradd --create-home --uid 10001 gateway
+USER 10001
+ENV PATH=/opt/gateway/bin:$PATH
+EXPOSE 8080
+ENTRYPOINT ["taichi-gateway"]
+CMD ["serve", "--host", "0.0.0.0"]

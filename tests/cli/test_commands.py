@@ -1,0 +1,149 @@
+"""The commands, run as a user runs them."""
+
+import json
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from gateway.cli.main import main
+from gateway.config import load_settings
+from gateway.lab.hardware.store import load_profile
+from gateway.lab.processes import free_port
+from tests.support import answers
+from tests.support.collector import wait_for
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["taichi-gateway", *shlex.split(line)])
+        try:
+            main()
+        except SystemExit as exit:
+            return exit.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "COMMAND"),
+        ("serve", "backends"),
+        ("serve --backend ftp://x", "url"),
+        ("serve --backend x:1 --policy fastest", "policy"),
+        ("serve --backend x:1 --tpot-slo 100", "tpot"),
+        ("serve --backend x:1 --decode x:1/", "twice"),
+        ("serve --backend x:1 --port 99999", "port"),
+        ("serve --config /no/such/file", "cannot read"),
+        ("emulate --profile abacus", "abacus"),
+        ("emulate --chunk-size 0", "--chunk-size"),
+        ("simulate --workload poems", "--workload"),
+        ("simulate --trace /no/such/file", "cannot read"),
+        ("simulate --backends 1 --policy disaggregated", "--policy"),
+        ("simulate --rate nan", "--rate"),
+        ("simulate --plot /no/such/folder/a.png", "cannot write"),
+        ("simulate --gpu rtx4090 --model llama-3.1-70b --tensor-parallel 1", "no room"),
+        ("plan --workload chat", "--rate"),
+        ("bench --ttft-slo soon", "--ttft-slo"),
+    ],
+)
+def test_a_wrong_call_exits_2_with_one_line(run, line, cause):
+    code, out, err = run(line)
+    assert (code, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_a_port_in_use_and_a_server_that_is_not_there(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in run(f"demo --port {taken.getsockname()[1]}")[2]
+    assert "cannot connect" in run(f"bench --url 127.0.0.1:{free_port()}")[2]
+
+
+def test_the_demos_own_curl_line_works_and_it_ends_its_children():
+    command = [sys.executable, "-m", "gateway", "demo", "--port", str(free_port())]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            said = ""
+            while "Ctrl-C" not in said:
+                said += (line := demo.stdout.readline())
+                assert line, said
+            assert "No model is running" in said
+            curl = shlex.split(next(line for line in said.splitlines() if "curl -N" in line))
+            response = httpx.post(curl[2], content=curl[-1], trust_env=False, timeout=30)
+            assert answers.from_response(response).finish_reason == "stop"
+            children = psutil.Process(demo.pid).children()
+        finally:
+            demo.terminate()
+    assert len(children) == 4 and not any(child.is_running() for child in children)
+
+
+def test_simulate_is_seeded_and_reports_and_draws(run, tmp_path):
+    line = "simulate --workload code --requests 300 --policy taichi,stock --json"
+    code, out, _ = run(f"{line} --plot {tmp_path}/a.png")
+    report = json.loads(out)
+    ours, stock = report["results"]
+    assert code == 0 and report["source"] == "simulated"
+    assert 0 < stock["goodput"] < ours["goodput"] and ours["stall_s"]["p99"] > 0
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert run(line)[1] == out != run(f"{line} --seed 5")[1]
+
+
+def test_plan_gives_a_config_that_loads(run, tmp_path):
+    table = tmp_path / "lengths.csv"
+    table.write_text("input_tokens,output_tokens\n" + "6000,12\n300,20\n900,8\n" * 70)
+    flags = f"--trace {table} --ttft-slo 3s --tpot-slo 60ms --rate 7"
+    plan = json.loads(run(f"plan {flags} --json --config-out {tmp_path}/g.yaml")[1])
+    ours, plain = plan["recommended"], plan["plain_routing"]
+    assert 2 <= ours["backends"] < plain["backends"]
+    tokens_an_hour = 3600 * 7 * 7240 / 3
+    cost = 2e6 * ours["backends"] / tokens_an_hour
+    assert ours["cost_per_million_tokens"] == pytest.approx(cost, rel=0.06)
+    assert ("--kv-transfer-config" in plan["vllm_flags"]) == ours["connector"]
+    settings = load_settings(tmp_path / "g.yaml", {})
+    assert (
+        len(settings.backends) == ours["backends"] and settings.slo_classes()["chat"].tpot == 0.06
+    )
+
+
+def test_plan_says_when_nothing_can_meet_the_slos_and_when_nothing_would_pay(run, tmp_path):
+    assert "No fleet" in run("plan --rate 1 --tpot-slo 5ms")[1]
+    table = tmp_path / "lengths.csv"
+    table.write_text("input,output\n" + "100,10\n" * 200)
+    said = run(f"plan --trace {table} --rate 1 --ttft-slo 9s --tpot-slo 1s")[1]
+    assert "connector would not pay" in said and (
+        "not add goodput" in said or "saves no backend" in said
+    )
+
+
+def test_bench_compares_two_urls_and_fits_a_profile(run, processes, tmp_path):
+    urls = [processes.start("emulate", "--speed", speed) for speed in ("20", "4")]
+    processes.wait_until_up(*urls)
+    flags = "--workload code --requests 12 --rate 20 --ttft-slo 30s --tpot-slo 5s"
+    results = json.loads(run(f"bench --url {urls[0]} --url {urls[1]}/v1 {flags} --json")[1])[
+        "results"
+    ]
+    assert [(r["name"], r["requests"], r["attainment"]) for r in results] == [
+        (u, 12, 1) for u in urls
+    ]
+    assert run(f"bench --url {urls[0]} --fit-profile {tmp_path}/p.yaml")[0] == 0
+    assert load_profile(str(tmp_path / "p.yaml")).kv_tokens == 220_000
+
+
+def test_an_interrupted_bench_reports_what_it_has(processes):
+    url = processes.start("emulate", "--speed", "20")
+    processes.wait_until_up(url)
+    flags = ["--url", url, "--workload", "code", "--requests", "9999", "--rate", "20", "--json"]
+    command = [sys.executable, "-m", "gateway", "bench", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as bench:
+        assert b"done" in bench.stderr.readline()
+        bench.send_signal(signal.SIGINT)
+        wait_for(lambda: bench.poll() is not None)
+        assert bench.returncode == 130 and b"Traceback" not in bench.stderr.read()
+        assert 0 < json.load(bench.stdout)["results"][0]["requests"] < 9999

@@ -1,0 +1,71 @@
+"""The Compose files are valid, and their commands and config work as local processes."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from redis import Redis
+
+from gateway.lab.processes import free_port
+from tests.support.collector import collector, wait_for
+from tests.support.stack import chat
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    "files", [["docker-compose.yml"], ["docker-compose.yml", "docker-compose.gpu.yml"]]
+)
+def test_it_is_valid_with_pinned_images_and_ports_on_loopback(program, files):
+    command = [
+        program("docker-compose"),
+        *(part for file in files for part in ("-f", file)),
+        "config",
+    ]
+    services = yaml.safe_load(subprocess.check_output(command, cwd=ROOT))["services"]
+    assert ("vllm-1" in services) == (len(files) == 2)
+    for service in services.values():
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+", service["image"])
+        assert all("127.0.0.1" in str(port) for port in service.get("ports", ()))
+    for flag in services.get("vllm-1", {}).get("command", ()):
+        if flag.startswith("--kv-transfer-config="):
+            assert json.loads(flag.partition("=")[2])["kv_connector"] == "NixlConnector"
+
+
+def test_the_same_commands_and_config_serve_a_request(processes, start_redis, tmp_path):
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    config = (ROOT / "config/compose.yaml").read_text().replace("0.0.0.0", "127.0.0.1")
+    redis_url, _ = start_redis()
+    config = config.replace("redis://redis:6379/0", redis_url)
+    for name in (name for name in services if name.startswith("backend-")):
+        port, command = free_port(), services[name]["command"]
+        processes.start(*(part.replace("0.0.0.0", "127.0.0.1") for part in command), port=port)
+        config = config.replace(f"{name}:{command[-1]}", f"127.0.0.1:{port}")
+    processes.wait_until_up(*list(processes.children)[1:])
+    (tmp_path / "compose.yaml").write_text(config)
+    command = [
+        part.replace("/etc/taichi", str(tmp_path)) for part in services["gateway"]["command"]
+    ]
+
+    with collector() as (collector_url, exports):
+        environment = {
+            key: re.sub(r"\$\{.*\}", "", value).replace("http://jaeger:4318", collector_url)
+            for key, value in services["gateway"]["environment"].items()
+        }
+        url = processes.start(*command, environment=environment)
+        processes.wait_until_up(url, path="/ready")
+        answer = httpx.post(f"{url}/v1/chat/completions", json=chat(), trust_env=False, timeout=30)
+        assert answer.json()["choices"][0]["finish_reason"] == "stop"
+        with Redis.from_url(redis_url) as redis:
+            wait_for(lambda: redis.keys("taichi:v1:default:slack:*"))
+        processes.children[url].terminate()
+        assert processes.children[url].wait(30) == 0
+
+    (resource,) = ExportTraceServiceRequest.FromString(exports[0]).resource_spans
+    assert "taichi-gateway" in str(resource.resource)
+    assert "hand-off" in [span.name for span in resource.scope_spans[0].spans]

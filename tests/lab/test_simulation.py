@@ -1,0 +1,127 @@
+"""The shipped scheduler on the engine model, in virtual time."""
+
+from dataclasses import replace
+
+import pytest
+
+from gateway.lab import goodput
+from gateway.lab.hardware import roofline
+from gateway.lab.hardware.profile import A100
+from gateway.lab.hardware.store import built_in_profiles, dump_profile, load_profile
+from gateway.lab.outcomes import attainment, summarise
+from gateway.lab.simulation.deployments import SIMULATED_POLICIES, Deployment
+from gateway.lab.simulation.experiments import Experiment
+from gateway.lab.simulation.simulator import Simulator
+from gateway.lab.workloads import synthetic
+from gateway.lab.workloads.base import Request
+from gateway.scheduling.types import BUILT_IN_CLASSES, Tuning
+
+EXACT = replace(A100, jitter=0)
+
+
+def test_a_lone_request_takes_what_the_profile_says():
+    (outcome,) = Simulator([EXACT], Deployment("stock")).run([Request(3000, 2)]).outcomes
+    steps = [(2048, 2048 * 1024), (952, 952 * (2048 + 476))]
+    ms = sum(4 + (17.1**2 + (0.137 * t) ** 2) ** 0.5 + 0.02 + 6.3e-6 * pairs for t, pairs in steps)
+    assert outcome.ttft == pytest.approx(0.002 + ms / 1000)
+    assert outcome.tpot == pytest.approx((4 + 17.1 + 0.02 + 1.31e-4 * 3001) / 1000, rel=1e-3)
+
+
+def test_speculative_decoding_yields_several_tokens_a_step():
+    drafting = replace(EXACT, draft_tokens=3, draft_acceptance=1.0)
+    plain, quick = (
+        Simulator([profile], Deployment("taichi")).run([Request(100, 401)]).outcomes[0].tpot
+        for profile in (EXACT, drafting)
+    )
+    assert plain / quick == pytest.approx(4, rel=0.02)
+
+
+@pytest.mark.parametrize("policy", SIMULATED_POLICIES)
+@pytest.mark.parametrize("workload", ["mixed", "tool-agents"])
+def test_every_request_ends_and_no_kv_is_left_even_when_it_is_scarce(policy, workload):
+    fleet = [replace(A100, kv_tokens=25_000), replace(A100.slowed(1.5), kv_tokens=40_000)]
+    experiment = Experiment(synthetic.BUILT_IN[workload](), fleet)
+    simulator = Simulator(fleet, experiment.starting_point(policy))
+    outcomes = simulator.run(experiment.workload.sample(3, 150, seed=3)).outcomes
+    assert len(outcomes) == 150 and not any(outcome.error for outcome in outcomes)
+    assert [engine.cache.used for engine in simulator.engines.values()] == [0, 0]
+
+
+@pytest.mark.parametrize("slowness", [0.2, 1, 40])
+def test_the_latency_model_settles_within_a_tenth_from_a_cold_start(slowness):
+    profile = A100.slowed(slowness)
+    simulator = Simulator([profile], Deployment("taichi"))
+    simulator.run(synthetic.code().sample(1 / slowness, 150, seed=1))
+    latency = simulator.scheduler.ledger.backends["backend-0"].latency
+    step = latency.decode_step(3, 6000)
+    assert step == pytest.approx(profile.step_seconds(3, 3, 0, 6000), rel=0.1)
+    for tokens in (1000, 2000, 6000):
+        lone = Simulator([replace(profile, jitter=0)], Deployment("stock")).run(
+            [Request(tokens, 1)]
+        )
+        predicted = latency.prefill(tokens, 0, 0, latency.decode_step(0, 0))
+        assert predicted == pytest.approx(lone.outcomes[0].ttft, rel=0.1)
+
+
+@pytest.mark.parametrize("chunk", [256, 8192])
+def test_an_unknown_chunk_size_is_learned(chunk):
+    simulator = Simulator([A100], Deployment("stock", chunk))
+    backend = simulator.scheduler.ledger.backends["backend-0"]
+    backend.latency = type(backend.latency)()
+    simulator.run([Request(10, 2000), *(Request(n * 4000, 1, at=6.0 * n) for n in range(1, 5))])
+    assert chunk / 2.1 < backend.latency.chunk_size < chunk * 1.2
+
+
+def test_taichi_keeps_far_more_in_slo_than_plain_routing_and_shedding_holds_in_overload():
+    experiment = Experiment(synthetic.code(), [A100] * 4, count=1000)
+    assert attainment(experiment.run(Deployment("stock"), 11).outcomes) < 0.6
+    assert attainment(experiment.run(Deployment("taichi"), 11).outcomes) > 0.9
+    experiment.workload = synthetic.code(replace(synthetic.slo("code", 3, 80), shed=True))
+    assert attainment(experiment.run(Deployment("taichi"), 18).outcomes) > 0.78
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_an_slo_that_cannot_be_met_does_no_harm(chosen):
+    slo = replace(BUILT_IN_CLASSES["chat"], chosen=chosen)
+    experiment = Experiment(synthetic.chat(slo), [A100.slowed(6)] * 4, count=400)
+    ours, stock = (
+        summarise(experiment.run(Deployment(p), 2).outcomes) for p in ("taichi", "stock")
+    )
+    assert not ours["errors"] and stock["attainment"] < 0.1
+    assert ours["end_to_end_s"]["p99"] < 1.1 * stock["end_to_end_s"]["p99"]
+
+
+def test_flowing_prevents_preemption():
+    def run(flow):
+        fleet = [replace(A100, kv_tokens=40_000)] * 4
+        experiment = Experiment(synthetic.reasoning(), fleet, 200, tuning=Tuning(flow_decodes=flow))
+        return experiment.run(Deployment("taichi"), 0.55)
+
+    pinned, flowing = run(False), run(True)
+    assert flowing.seams["kv_pressure"] and flowing.preemptions < pinned.preemptions / 2
+
+
+@pytest.mark.parametrize(("guess", "true"), [(1, 7.3), (50, 7.3), (5, 0)])
+def test_the_search_finds_goodput(guess, true):
+    search = goodput.search(guess)
+    rate = next(search)
+    with pytest.raises(StopIteration) as found:
+        while True:
+            rate = search.send(1.0 if rate <= true else 0.5)
+    assert found.value.value == pytest.approx(true, rel=0.02)
+
+
+def test_a_data_sheet_gives_about_what_was_measured():
+    derived = roofline.derive(
+        "", roofline.find_gpu("RTX PRO 6000"), roofline.find_shape("llama-3.1-8b")
+    )
+    measured = load_profile("rtxpro6000-llama")
+    assert derived.kv_bytes_per_token == 131_072
+    for step in ((1, 1, 0, 1000), (64, 64, 0, 100_000), (2048, 1, 2e6, 0)):
+        assert derived.step_seconds(*step) == pytest.approx(measured.step_seconds(*step), rel=0.2)
+
+
+def test_a_saved_profile_opens_whole(tmp_path):
+    for profile in built_in_profiles().values():
+        (tmp_path / "p.yaml").write_text(dump_profile(profile))
+        assert load_profile(str(tmp_path / "p.yaml")) == profile

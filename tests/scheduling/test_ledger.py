@@ -1,0 +1,80 @@
+"""Leaked counters are the commonest bug in this field, so the totals are recomputed throughout."""
+
+from random import Random
+
+import pytest
+
+from gateway.scheduling.decisions import Move, Start
+from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import BUILT_IN_CLASSES, BackendSpec
+
+
+def check(scheduler):
+    ledger = scheduler.ledger
+    for name, backend in ledger.backends.items():
+        here = [job for job in ledger.jobs if job.backend == name]
+        prefills = [job for job in here if job.stage is Stage.PREFILLING]
+        decodes = [job for job in here if job not in prefills]
+        assert (set(backend.prefills), set(backend.decodes)) == (set(prefills), set(decodes))
+        assert backend.prefill_kv == sum(job.context for job in prefills)
+        assert backend.decode_kv == sum(job.context for job in decodes)
+        assert backend.prefill_tokens == sum(p.tokens for p in backend.prefills.values())
+        leased = (t.kv_tokens for t in ledger.transfers.values() if t.source is backend)
+        assert backend.leased_kv == sum(leased)
+        assert backend.incoming_kv == sum(kv for m, kv in ledger.moves.values() if m.target == name)
+    assert set(ledger.transfers) == {job for job in ledger.jobs if job.stage is Stage.LANDING}
+    assert ledger.kv_in_transfer == sum(
+        b.leased_kv + b.incoming_kv for b in ledger.backends.values()
+    )
+    assert scheduler.waiting == sum(job.stage is Stage.QUEUED for job in ledger.jobs)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("seed", range(5))
+def test_totals_equal_the_live_jobs_through_any_events(policy, seed):
+    random, scheduler, now = Random(seed), Scheduler(POLICIES[policy]), 0.0
+    specs = [BackendSpec(name, kv_tokens=40_000, exports=True, imports=True) for name in "abc"]
+    for spec in specs:
+        scheduler.backend_changed(spec, up=True)
+    exporting, moves = set(), 0
+    for number in range(3000):
+        now += random.expovariate(50)
+        dice, jobs = random.random(), list(scheduler.ledger.jobs)
+        job = random.choice(jobs) if jobs else None
+        if dice < 0.08 or not job:
+            slo, seen = random.choice(list(BUILT_IN_CLASSES.values())), random.random() < 0.9
+            job = Job(number, now, random.randint(1, 3000), slo, [(number % 7, 1)], observed=seen)
+            job.movable = seen
+            scheduler.arrived(job, now)
+        elif dice < 0.09:
+            scheduler.backend_changed(random.choice(specs), up=random.random() < 0.8)
+        elif dice < 0.11:
+            scheduler.drain_changed(random.choice("abc"), random.random() < 0.3)
+        elif dice < 0.19:
+            scheduler.finished(job, now, completed=bool(job.generated))
+        elif job.stage is Stage.QUEUED:
+            pass
+        elif dice < 0.21:
+            exporting.discard(job)
+            scheduler.leg_failed(job, random.randint(0, job.generated), now)
+        elif dice < 0.25:
+            scheduler.prompt_counted(job, random.randint(1, 3000), random.choice([None, 0]))
+        elif job in exporting:
+            exporting.remove(job)
+            scheduler.exported(job, random.random() < 0.9, now)
+        elif job in scheduler.ledger.moves:
+            exporting |= {job} if scheduler.ledger.moves[job][0].with_kv else set()
+            scheduler.was_cut(job, job.generated - random.randint(0, 1), now)
+        else:
+            scheduler.tokens_came(job, random.randint(1, 30), now)
+        for decision in scheduler.decide(now):
+            moves += isinstance(decision, Move)
+            if isinstance(decision, Start) and decision.hand_off:
+                exporting.add(decision.job)
+        check(scheduler)
+    for job in list(scheduler.ledger.jobs):
+        scheduler.finished(job, now, completed=False)
+    check(scheduler)
+    assert moves and all(scheduler.ledger.is_empty(name) for name in "abc")

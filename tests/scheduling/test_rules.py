@@ -1,0 +1,214 @@
+"""Each rule of the default policy, as a short transcript."""
+
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from gateway.scheduling.decisions import Move, Refuse, Start
+from gateway.scheduling.job import Job
+from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import BUILT_IN_CLASSES, BackendSpec, Role, Slo, Tuning
+
+CHOSEN = Slo("chat", 1.0, 0.05, chosen=True)
+
+
+class Fleet:
+    """Unless it is taught otherwise, a backend decodes in 15 ms and prefills 10 tokens a ms."""
+
+    def __init__(self, *roles, policy="taichi", kv=100_000, **tuning):
+        self.scheduler = Scheduler(POLICIES[policy], Tuning(**tuning))
+        self.backends, self._ids = self.scheduler.ledger.backends, count()
+        for index, role in enumerate(roles or [Role.DECODE]):
+            spec = BackendSpec("abcd"[index], role, kv, 2048, exports=True, imports=True)
+            self.scheduler.backend_changed(spec, up=True)
+
+    def arrive(self, now, tokens, slo=CHOSEN, **fields):
+        job = Job(next(self._ids), now, tokens, slo, **fields)
+        self.scheduler.arrived(job, now)
+        return job
+
+    def decide(self, now, kind=Start):
+        return [d for d in self.scheduler.decide(now) if isinstance(d, kind)]
+
+    def started(self, now):
+        return [start.job for start in self.decide(now)]
+
+    def stream(self, now, tokens=100, slo=CHOSEN, on=None, generated=1):
+        """A stream that has just had its first tokens."""
+        job = Job(next(self._ids), now, tokens, slo)
+        self.scheduler.ledger.add(job)
+        self.scheduler.ledger.start_prefill(job, self.backends[on or "a"], 1, now)
+        self.scheduler.tokens_came(job, generated, now)
+        return job
+
+
+@pytest.mark.parametrize("tokens", [10, 9000, 90_000])
+@pytest.mark.parametrize("slo", [CHOSEN, replace(CHOSEN, shed=True), *BUILT_IN_CLASSES.values()])
+def test_an_idle_fleet_adds_no_wait(tokens, slo):
+    fleet = Fleet(Role.PREFILL, Role.DECODE)
+    job = fleet.arrive(5.0, tokens, slo)
+    assert fleet.started(5.0) == [job]
+
+
+def test_a_long_prompt_starts_before_a_short_one_with_the_same_deadline():
+    fleet = Fleet()
+    short, long = fleet.arrive(0, 500), fleet.arrive(0, 4000)
+    assert fleet.started(0) == [long], "and the backend is then closed"
+    fleet.scheduler.finished(long, 0.45, completed=True)
+    assert fleet.started(0.45) == [short]
+
+
+def test_when_not_all_can_make_it_the_longest_gives_way():
+    fleet = Fleet()
+    long, *short = (fleet.arrive(0, tokens) for tokens in (6000, 2000, 2000, 2000))
+    assert fleet.started(0) == short[:1] and long.demoted
+
+
+def test_shedding_refuses_the_doomed_with_a_429():
+    fleet, shed = Fleet(), replace(CHOSEN, shed=True)
+    long, *_ = (fleet.arrive(0, tokens, shed) for tokens in (6000, 2000, 2000, 2000))
+    (refused,) = fleet.decide(0, Refuse)
+    assert (refused.job, refused.refusal.status) == (long, 429)
+    assert long not in fleet.scheduler.ledger.jobs
+
+
+def test_the_gate_opens_once_the_neighbour_has_banked_enough():
+    fleet = Fleet()
+    stream, prefill = fleet.stream(0), fleet.arrive(0, 4000)
+    assert not fleet.started(0)
+    fleet.scheduler.tokens_came(stream, 4, 0.06)
+    assert not fleet.started(0.06)
+    fleet.scheduler.tokens_came(stream, 10, 0.2)
+    assert fleet.started(0.2) == [prefill]
+
+
+def test_a_stall_limit_keeps_out_a_step_that_is_too_long():
+    fleet = Fleet()
+    fleet.stream(0, slo=replace(CHOSEN, stall=0.1), generated=500)
+    _, small = fleet.arrive(0, 2000), fleet.arrive(0, 500)
+    assert fleet.started(0) == [small]
+
+
+def test_the_gate_ignores_a_stream_that_no_step_could_satisfy():
+    fleet = Fleet()
+    fleet.stream(0, slo=replace(CHOSEN, tpot=0.005))
+    prefill = fleet.arrive(0, 4000)
+    assert fleet.started(0) == [prefill]
+
+
+@pytest.mark.parametrize(("chosen", "waits"), [(False, False), (True, True)])
+def test_a_demoted_request_waits_at_the_gate_only_for_a_chosen_slo(chosen, waits):
+    fleet = Fleet()
+    fleet.stream(0)
+    doomed = fleet.arrive(0, 20_000, replace(CHOSEN, chosen=chosen))
+    assert fleet.started(0) == ([] if waits else [doomed])
+
+
+def test_nobody_waits_much_past_the_longest_wait():
+    fleet = Fleet(max_wait=10)
+    doomed = fleet.arrive(0, 20_000)
+    for now in (0, 11, 15.1):
+        stream = fleet.stream(now)
+        assert fleet.started(now) == ([doomed] if now > 15 else [])
+        fleet.scheduler.finished(stream, now, completed=False)
+
+
+def test_old_batch_work_still_yields():
+    fleet = Fleet()
+    batch = [fleet.arrive(0, 2000, BUILT_IN_CLASSES["batch"]) for _ in range(5)]
+    urgent = fleet.arrive(100, 2000)
+    assert fleet.started(100) == batch[:1]
+    fleet.scheduler.finished(batch[0], 100.2, completed=True)
+    assert fleet.started(100.2) == [urgent]
+
+
+@pytest.mark.parametrize(
+    ("slo", "tuning", "reason"),
+    [
+        (CHOSEN, {}, "step_too_slow"),
+        (replace(CHOSEN, tpot=1), {}, "step_fits_tpot"),
+        (CHOSEN, {"transfer_cap_tokens": 10}, "transfer_cap"),
+        (CHOSEN, {"prefill_share": 0}, "decode_heavy"),
+    ],
+)
+def test_pin_or_hand_off(slo, tuning, reason):
+    fleet = Fleet(Role.PREFILL, Role.DECODE, **tuning)
+    job = fleet.arrive(0, 1000, slo)
+    (start,) = fleet.decide(0)
+    assert (start.placement_reason, start.hand_off) == (reason, reason == "step_too_slow")
+    if start.hand_off:
+        assert (start.backend, fleet.scheduler.exported(job, True, 0.1).backend) == ("a", "b")
+
+
+def test_roles_follow_the_decodes():
+    fleet = Fleet(None, None, None, None, kv=10_000)
+
+    def decoders(now):
+        fleet.decide(now)
+        return sum(backend.role is Role.DECODE for backend in fleet.backends.values())
+
+    streams = [fleet.stream(0, 7000, on=name) for name in "abc"]
+    assert decoders(0) == 3
+    for stream in streams[1:]:
+        fleet.scheduler.finished(stream, 1, completed=True)
+    assert (decoders(1), decoders(4)) == (3, 1)
+
+
+def test_a_later_turn_waits_for_its_prefix_and_is_pinned_there():
+    fleet = Fleet(Role.PREFILL, Role.PREFILL, Role.DECODE)
+    marks = [(mark, 1000 * mark) for mark in range(1, 6)]
+    first = fleet.arrive(0, 4000, prefix=marks[:4], can_hand_off=False)
+    home = fleet.decide(0)[0].backend
+    second = fleet.arrive(0.2, 5000, prefix=marks)
+    assert not fleet.started(0.2), "two backends are idle, but its own is nearly free"
+    fleet.scheduler.finished(first, 0.4, completed=True)
+    (start,) = fleet.decide(0.4)
+    assert (start.job, start.backend, start.placement_reason) == (second, home, "prefix_reused")
+
+
+def test_a_prefix_is_forgotten_as_kv_turns_over_or_when_the_backend_reports_misses():
+    index, marks = Fleet().backends["a"].prefixes, [(1, 500), (2, 1000)]
+    index.remember(marks)
+    index.wrote(600)
+    assert (index.match(marks, 1000), index.match(marks, 500)) == (1000, 0)
+    for _ in range(10):
+        index.correct(predicted=1000, reported=0)
+    assert index.match(marks, 1000) == 0
+    index.remember([(mark, mark) for mark in range(100_000)])
+    assert len(index) <= 16_384
+
+
+@pytest.mark.parametrize("policy", ["taichi", "taichi-paper"])
+def test_near_full_kv_the_stream_with_most_slack_flows_away_and_does_not_bounce(policy):
+    fleet = Fleet(Role.DECODE, Role.PREFILL, policy=policy, kv=10_000)
+    streams = [fleet.stream(0, 2300, generated=n) for n in (50, 300, 100, 50)]
+    (move,) = fleet.decide(0, Move)
+    assert (move.job, move.target, move.with_kv, move.reason) == (
+        streams[1],
+        "b",
+        True,
+        "kv_pressure",
+    )
+    assert fleet.scheduler.was_cut(move.job, 300, 0) == "a"
+    assert fleet.scheduler.exported(move.job, True, 0.03).backend == "b"
+    fleet.scheduler.tokens_came(move.job, 1, 0.06)
+    assert not fleet.decide(0.2, Move)
+
+
+def test_a_stream_short_of_slack_flows_to_a_faster_backend():
+    fleet = Fleet(Role.PREFILL, Role.DECODE, kv=2_000_000)
+    fleet.stream(0, 400_000, BUILT_IN_CLASSES["batch"])
+    slow = fleet.stream(0, generated=40)
+    fleet.scheduler.tokens_came(slow, 1, 1.9)
+    (move,) = fleet.decide(1.9, Move)
+    assert (move.job, move.target, move.reason) == (slow, "b", "tpot_slack")
+
+
+def test_a_drain_stays_under_the_transfer_cap():
+    fleet = Fleet(Role.DECODE, Role.DECODE, transfer_cap_tokens=3500)
+    for _ in range(10):
+        fleet.stream(0, 1000)
+    fleet.scheduler.drain_changed("a", True)
+    assert len(fleet.decide(0, Move)) == 3 and not fleet.decide(0.2, Move)
