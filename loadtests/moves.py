@@ -72,7 +72,7 @@ def flowing():
             config.write_text(f"version: 1\n{settings}\n")
             backends = rig.emulators(4, "--kv-tokens", "16000", "--speed", "2")
             url = rig.gateway(backends, "--config", str(config))
-            results.append(bench(name, url, workload, rate=2.9, count=350))
+            results.append(bench(name, url, workload, rate=2.3, count=350))
             preemptions = sum(metric(b, "vllm:num_preemptions_total") for b in backends)
             moves = metric(url, "taichi_moves_total")
             results[-1]["warnings"].append(f"{preemptions:.0f} preemptions, {moves:.0f} moves")

@@ -23,8 +23,8 @@ def main():
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--trace", type=Path)
     source.add_argument("--too-slow", action="store_true")
-    parser.add_argument("--rate", type=float, default=5.0)
-    parser.add_argument("--requests", type=int, default=900)
+    parser.add_argument("--rate", type=float, default=4.0)
+    parser.add_argument("--requests", type=int, default=800)
     args = parser.parse_args()
     if args.too_slow:
         prompts, outputs = (

@@ -1,6 +1,6 @@
 """Flowing decode: streams move away from KV that is running out, and toward a faster step."""
 
-from gateway.scheduling.backend import Backend
+from gateway.scheduling.backend import KV_WATERMARK, Backend
 from gateway.scheduling.decisions import Move
 from gateway.scheduling.handoff import longest_pause
 from gateway.scheduling.job import Job
@@ -8,10 +8,11 @@ from gateway.scheduling.moves import can_move, price_move
 from gateway.scheduling.types import Role
 from gateway.scheduling.view import FleetView
 
-# Above the watermark for admission, so that only the streams' own growth sets off a move.
-FLOW_WATERMARK = 0.96
+_SWING = 0.7
+# Above this share of KV, the choice is between a move's pause and a preemption.
+_URGENT = 0.97
 # A stream stays this long where it was moved to, so that it cannot bounce.
-SETTLE = 5.0
+SETTLE = 3.0
 _ASKED_PER_TICK = 4
 
 
@@ -35,23 +36,39 @@ def _settled(view: FleetView, source: Backend, now: float) -> list[Job]:
     return [j for j in source.decodes if now - j.last_moved > SETTLE and can_move(view, j)]
 
 
+def watermark(backend: Backend) -> float:
+    """The share of KV above which a backend takes nothing new, and soon starts to shed streams.
+
+    Streams grow and end at random, so their KV swings with their length and with the root of
+    their number. A few long ones need far more room than many short ones.
+    """
+    if not backend.decodes:
+        return KV_WATERMARK
+    length = next(iter(backend.decodes)).peers.remaining(0, 0.5)
+    swing = _SWING * length * len(backend.decodes) ** 0.5 / backend.kv_capacity
+    return float(max(min(KV_WATERMARK, 1 - swing), 0.7))
+
+
 def _relieve_kv(view: FleetView, source: Backend, now: float) -> Move | None:
     """Moves a stream before vLLM has to preempt one, which would stall it for far longer."""
     usage = source.kv_used / source.kv_capacity
-    if usage < FLOW_WATERMARK:
+    # A little above admission's, so that only the streams' own growth sets off a move.
+    if usage < 0.7 or usage < watermark(source) + 0.01:
         return None
-    roomiest = min(view.ledger.usable, key=lambda b: b.kv_used / b.kv_capacity)
-    # Half the gap, so that the target does not end up fuller than the source.
-    gap = (usage - roomiest.kv_used / roomiest.kv_capacity) / 2
-    largest = gap * min(source.kv_capacity, roomiest.kv_capacity)
+    target = min(view.ledger.usable, key=lambda b: b.kv_used / b.kv_capacity)
+    # The target must end up emptier than the source is now, and by a margin if there is time.
+    urgent = usage > _URGENT
+    gap = (usage - target.kv_used / target.kv_capacity) * target.kv_capacity
+    largest = gap * (0.85 if urgent else 0.6)
     jobs = [j for j in _settled(view, source, now) if j.context <= largest]
     jobs.sort(key=lambda j: (j.tpot_slack(now), j.context), reverse=True)
     for job in jobs[:_ASKED_PER_TICK]:
-        if roomiest in view.candidates(job) and roomiest.has_room(job.context):
-            move = price_move(view, job, roomiest, "kv_pressure", now)
-            # Close to full, the choice is between this pause and a preemption.
-            affordable = min(job.tpot_slack(now), longest_pause(job))
-            if move.predicted_pause <= (affordable if usage < 0.98 else longest_pause(job)):
+        if target in view.candidates(job) and target.has_room(job.context):
+            move = price_move(view, job, target, "kv_pressure", now)
+            affordable = (
+                longest_pause(job) if urgent else min(job.tpot_slack(now), longest_pause(job))
+            )
+            if move.predicted_pause <= affordable:
                 return move
     return None
 

@@ -10,6 +10,7 @@ from gateway.scheduling.view import FleetView
 _FULL = 0.85
 # The set shrinks only once it has been too large for this long.
 _SHRINK_AFTER = 2.0
+_SLOW = 1.3
 
 
 class Roles:
@@ -22,10 +23,8 @@ class Roles:
         if not self._view.ledger.jobs or self._last_needed is None:
             self._last_needed = now  # An idle fleet keeps the roles that it has.
         pace = _tightest_pace(usable)
-        # One whose bare step takes most of the TPOT SLO could hold few streams, so it comes last.
-        backends = sorted(
-            usable, key=lambda b: (b.latency.decode_step(0, 0) > 0.75 * pace, _aptitude(b))
-        )
+        slow = _slow_ones(usable)
+        backends = sorted(usable, key=lambda b: (b in slow, _aptitude(b)))
         current = sum(b.role is Role.DECODE for b in backends)
         wanted = _fixed_count(self._view.tuning, len(backends))
         if wanted is None:
@@ -39,7 +38,7 @@ class Roles:
 
     def _needed(self, backends: list[Backend], pace: float) -> int:
         decodes = sum([len(b.decodes) for b in backends])
-        if decodes and pace == inf:
+        if decodes and (pace == inf or self._view.attainment.hopeless):
             return len(backends)  # Do no harm: packing streams would only slow them.
         kv_read = sum([b.decode_kv for b in backends])
         kv_held = sum([b.decode_kv + min(b.kv_correction, 0.0) for b in backends])
@@ -56,6 +55,13 @@ class Roles:
             if held >= 1:
                 return count
         return len(backends)
+
+
+def _slow_ones(backends: list[Backend]) -> list[Backend]:
+    """They come last: a slow GPU's bare step leaves little of the TPOT SLO for holding streams."""
+    seconds = {b: b.latency.prefill(2048, 0, 0, 0.0) for b in backends if b.latency.learned}
+    quickest = min(seconds.values(), default=0.0)
+    return [backend for backend, each in seconds.items() if each > _SLOW * quickest]
 
 
 def _tightest_pace(backends: list[Backend]) -> float:

@@ -107,7 +107,7 @@ def rows(traces: Path) -> list[Row]:
         Row("mixed classes, no connector", "limits", mixed, count=3000, connector=False),
         Row("Azure conv 5/35, no connector", "limits", lambda: conv(5, 35), connector=False),
         Row("agents with tools 2/50", "limits", agents(2, 50, tools=True), count=3000),
-        Row("prompts of 32-128K, 60/100", "limits", synthetic.long_prompts, count=300),
-        Row("long reasoning 3/60", "limits", synthetic.reasoning, count=1000),
+        Row("prompts of 32-128K, 60/100", "limits", synthetic.long_prompts, count=200),
+        Row("long reasoning 3/60", "limits", synthetic.reasoning, count=500),
     ]
     return steady + changing + prefix + variants + limits

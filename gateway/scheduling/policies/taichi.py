@@ -4,9 +4,9 @@ from math import inf
 
 from gateway.errors import Refusal
 from gateway.scheduling import affinity, handoff
-from gateway.scheduling.backend import KV_WATERMARK, Backend
+from gateway.scheduling.backend import Backend
 from gateway.scheduling.decisions import Landing, Move, Refuse, Start
-from gateway.scheduling.flowing import flow
+from gateway.scheduling.flowing import flow, watermark
 from gateway.scheduling.gate import Gates
 from gateway.scheduling.job import Job
 from gateway.scheduling.policies.base import Policy
@@ -47,6 +47,7 @@ class TaiChi(Policy):
         backends = self.view.candidates(job)
         quickest = min([b.prefill_seconds(job, b.cached_tokens(job)) for b in backends])
         job.latest_start = job.deadline - quickest
+        self.view.attainment.arrived(born_late=quickest > job.slo.ttft)
         self._tightest_ttft = min(self._tightest_ttft, job.slo.ttft)
         self._queue.add(job)
         self._grew = True
@@ -124,9 +125,9 @@ class TaiChi(Policy):
     def _try(
         self, job: Job, open_backends: list[Backend], gated: bool, reason: str, now: float
     ) -> Start | None:
-        watermark = BATCH_WATERMARK if job.slo.is_batch else KV_WATERMARK
+        most = BATCH_WATERMARK if job.slo.is_batch else 1.0
         for backend, cached in affinity.worth_trying(self.view, job, open_backends, now):
-            if not backend.has_room(job.context, watermark):
+            if not backend.has_room(job.context, min(watermark(backend), most)):
                 continue
             seconds = backend.prefill_seconds(job, cached)
             if not job.demoted and now + backend.wait(now) + seconds > job.deadline:
