@@ -92,10 +92,11 @@ async def test_an_slo_that_cannot_be_met_is_named_once_with_what_could_be(stack,
     assert caplog.text.count("cannot meet its TPOT") == 1
 
 
-async def test_the_request_log_has_no_text_and_replays(stack, tmp_path):
+@pytest.mark.parametrize("extra", [{}, {"tools": [{"function": {"name": "f"}}]}])
+async def test_the_request_log_has_no_text_and_replays(stack, tmp_path, extra):
     path = tmp_path / "requests.jsonl"
     await stack.fleet(request_log=str(path))
-    seen = await stack.ask(chat("a secret"), headers={"x-slo-class": "codegen"})
+    seen = await stack.ask(chat("a secret", **extra), headers={"x-slo-class": "codegen"})
     await eventually(path.read_text)
     assert "secret" not in path.read_text() and len(json.loads(path.read_text())["legs"]) == 2
     (request,) = read_trace(path)
