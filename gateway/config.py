@@ -68,6 +68,13 @@ def _policy(value: str) -> str:
     return name
 
 
+def _name(value: str) -> str:
+    """Names go into URLs, Redis keys and metric labels."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}", value):
+        raise ValueError("must be 1 to 128 ASCII letters, digits, or any of _ . : -")
+    return value
+
+
 def _key(value: Any) -> str:
     if not isinstance(value, str | int) or not re.fullmatch(r"[!-~]+", str(value).strip()):
         raise ValueError("must be printable ASCII with no spaces")
@@ -96,7 +103,7 @@ def _auto(value: Any) -> Any:
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 DurationOrOff = Annotated[float, BeforeValidator(_duration_or_off)]
 Key = Annotated[SecretStr, BeforeValidator(_key)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9\[][A-Za-z0-9_.:\[\]-]{0,127}$")]
+Name = Annotated[str, AfterValidator(_name)]
 Share = Annotated[Annotated[float, Field(ge=0, le=1)] | None, BeforeValidator(_auto)]
 Count = Annotated[int, Field(gt=0)]
 

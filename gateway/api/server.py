@@ -10,15 +10,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
+import msgspec
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gateway.errors import UsageError
+from gateway.errors import Refusal, UsageError
 
 # A scope key: a function that writes body bytes at once, or returns False if they must wait.
 DIRECT_WRITE = "taichi.direct_write"
+MAX_HEAD_BYTES = 64 * 1024
 _BACKLOG = 4096
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,30 @@ log = logging.getLogger(__name__)
 class _Protocol(HttpToolsProtocol):
     """Waking a task for every event would cost about half as much again as relaying it."""
 
+    # The bytes of a request's head so far, or `None` once the head is whole.
+    _head_bytes: int | None = 0
+
+    def data_received(self, data: bytes) -> None:
+        """httptools would buffer a header of any size."""
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            refusal = Refusal(
+                431, f"The headers are over {MAX_HEAD_BYTES} bytes.", "headers_too_large"
+            )
+            body = msgspec.json.encode(refusal.body())
+            head = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+            head += b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
+            self.transport.write(head + body)
+            self.transport.close()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
     def on_headers_complete(self) -> None:
+        self._head_bytes = None
         super().on_headers_complete()
         cycle, transport, flow = self.cycle, self.transport, self.flow
 

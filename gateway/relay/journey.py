@@ -55,7 +55,6 @@ class Journey:
         self._backend = ""
         self._leg_open = False
         self._first_chunk = False
-        self._leg_start = 0
         self._export = Export()
         self._lease: Lease | None = None
         self._move: tuple[str, bool] | None = None
@@ -144,8 +143,8 @@ class Journey:
         self.answer.take_whole(body)
         self._lease = None
         self._close_leg(ended=True)
-        self._ports.prompt_counted(self.answer.prompt_tokens or 0, None)
-        self._ports.tokens_came(self.answer.tokens)
+        self._ports.prompt_counted(self.answer.usage.prompt_tokens or 0, None)
+        self._ports.tokens_came(self.answer.usage.completion_tokens)
         self._end(_encode(body), None)
 
     def leg_failed(self, cause: Fault | Refusal) -> None:
@@ -195,7 +194,6 @@ class Journey:
 
     def _open_leg(self, export: bool = False, redraw: bool = False) -> None:
         self.answer.begin_leg()
-        self._leg_start = self.answer.tokens
         self.state = State.EXPORTING if export else State.RUNNING
         self._export, self._first_chunk, self._leg_open = Export(), True, True
         progress = self.answer.progress
@@ -216,8 +214,8 @@ class Journey:
                 return False
         else:
             answer.note(chunk)
-            if answer.prompt_tokens is not None:
-                self._ports.prompt_counted(answer.prompt_tokens, answer.cached_tokens)
+            if answer.usage.prompt_tokens is not None:
+                self._ports.prompt_counted(answer.usage.prompt_tokens, answer.usage.cached_tokens)
         return True
 
     def _replay(self, chunk: Chunk) -> None:
@@ -227,13 +225,12 @@ class Journey:
             self.leg_failed(Fault.BAD_DATA)
 
     def _deliver(self, chunk: Chunk) -> None:
-        answer = self.answer
-        before = answer.tokens
-        chunks = answer.take(chunk)
-        if answer.tokens > before:
+        before = self.answer.usage.in_leg
+        chunks = self.answer.take(chunk)
+        if count := self.answer.usage.in_leg - before:
             if self._lease and self.state is State.RUNNING:
                 self._lease = None  # A token came, so the KV has been read.
-            self._ports.tokens_came(answer.tokens - before)
+            self._ports.tokens_came(count)
         self._send(chunks)
 
     def _send(self, chunks: list[Chunk]) -> None:
@@ -270,8 +267,10 @@ class Journey:
 
     def _try_to_move(self) -> None:
         progress = self.answer.progress
-        landed = self.answer.tokens > self._leg_start
-        between_cuts = not landed or (progress.pending and not self.answer.why_uncut)
+        # A leg that has given no token yet may still be reading its lease.
+        between_cuts = not self.answer.usage.in_leg or (
+            progress.pending and not self.answer.why_uncut
+        )
         if self._move is None or self.answer.finished or between_cuts:
             return
         if self._why_not_resumable() or not progress.output_ids:

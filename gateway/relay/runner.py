@@ -231,7 +231,9 @@ class Runner:
             for name in set(self._failed_on) & servers.keys() - {last}:
                 servers[name].failed_a_good_request()
         self._driver.release(self._job, completed=status == 200)
-        self._job.prompt_tokens = self._journey.answer.prompt_tokens or self._job.prompt_tokens
+        self._job.prompt_tokens = (
+            self._journey.answer.usage.prompt_tokens or self._job.prompt_tokens
+        )
         self._client.end(body, refusal)
         route, model = self._request.body.route, self._request.model
         self._on_end(self._story.ended(self.request_id, route, model, status))

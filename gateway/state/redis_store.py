@@ -40,10 +40,9 @@ class RedisStore:
 
     async def snapshots(self) -> list[Snapshot]:
         found: list[Snapshot] = []
-        pattern = self._prefix.replace("[", r"\[") + "*"
         with suppress(*_FAILURES):
             async with asyncio.timeout(_TIMEOUT):
-                async for key in self._redis.scan_iter(match=pattern, count=1000):
+                async for key in self._redis.scan_iter(match=f"{self._prefix}*", count=1000):
                     with suppress(msgspec.DecodeError):
                         value = await self._redis.get(key)
                         found.append(msgspec.json.decode(value or b"", type=Snapshot))

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+from itertools import product
 
 import pytest
 
-from tests.support.stack import ADMIN, chat
+from tests.support.stack import ADMIN, chat, path_of
 
 CHAT = "/v1/chat/completions"
 
@@ -95,6 +96,43 @@ async def test_a_body_that_never_comes(stack):
     writer.write(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{{".encode())
     assert b"408" in await reader.readline()
     writer.close()
+
+
+async def test_headers_that_never_end(stack):
+    await stack.fleet(1)
+    reader, writer = await asyncio.open_connection("127.0.0.1", stack.port)
+    writer.write(b"GET /health HTTP/1.1\r\nlong: " + b"x" * 66_000)
+    assert b"431" in await reader.readline()
+    writer.close()
+
+
+async def test_no_value_in_any_field_is_a_500(stack):
+    await stack.fleet()
+    odd = [
+        "null",
+        "true",
+        "-1",
+        "1e999",
+        "9" * 400,
+        '"\\ud83d"',
+        '"\\u0000"',
+        "[]",
+        "[[]]",
+        "[null]",
+    ]
+    odd += [
+        "{}",
+        '{"a": {}}',
+        '[{"role": [], "content": [{"type": []}, 7]}]',
+        "[" * 400 + "]" * 400,
+    ]
+    names = "model messages prompt stream stream_options n max_tokens min_tokens stop tools"
+    names += " logit_bias frequency_penalty logprobs cache_salt vllm_xargs tool_choice"
+    for base in (chat(max_tokens=2), {"prompt": "hi", "max_tokens": 2}):
+        for name, value in product(names.split(), odd):
+            data = json.dumps(base | {name: "ODD"}).replace('"ODD"', value)
+            response = await stack.http.post(stack.url + path_of(base), content=data)
+            assert response.status_code < 500, (name, value[:40], response.text[:200])
 
 
 async def test_only_listed_routes_exist(stack):

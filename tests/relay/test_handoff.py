@@ -42,7 +42,8 @@ async def test_an_answer_that_ends_at_its_first_token_frees_its_lease(stack):
     seen = await stack.ask(streamed(chat(allowed_token_ids=[EOS])))
     assert (seen.finish_reason, seen.usage[1], decoder.legs) == ("stop", 1, [])
     await eventually(lambda: stack.metric("leases_freed_total", outcome="freed") == 1)
-    assert len(prefiller.core.leases) == 0
+    await eventually(lambda: len(prefiller.core.leases) == 0)
+    assert not prefiller.core.leases.expired
 
 
 async def test_a_first_token_inside_a_character_takes_the_classic_hand_off(stack):

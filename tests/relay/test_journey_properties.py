@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from gateway.relay.journey import State
+from gateway.relay.shortcut import Shortcut
 from tests.support.world import FAULTS, World, direct
 
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
@@ -105,6 +106,22 @@ def test_a_fault_gives_the_whole_answer_or_an_honest_error(block):
             assert seen == expected, f"seed {seed}: {body}"
             rescued += world.cuts > 0
     assert rescued > 100
+
+
+def test_plain_tokens_take_the_shortcut_and_it_writes_the_same_bytes(monkeypatch):
+    def stream(body):
+        world = World(body | {"stream": True, "max_tokens": 60, "ignore_eos": True}, Random(1))
+        world.start(hand_off=True)
+        world.finish()
+        return world.stream
+
+    rewrite, taken = Shortcut.rewrite, []
+    for body in ({"prompt": "hi"}, {"messages": [{"role": "user", "content": "hi"}]}):
+        taken.clear()
+        monkeypatch.setattr(Shortcut, "rewrite", lambda *a: taken.append(rewrite(*a)) or taken[-1])
+        quick = stream(body)
+        monkeypatch.setattr(Shortcut, "rewrite", lambda *_: None)
+        assert quick == stream(body) and sum(map(bool, taken)) > 10
 
 
 def test_a_hang_up_in_any_state_leaves_no_leg_and_no_lease():

@@ -26,6 +26,7 @@ _OUTPUT = (
     *("numdecodetokens", "outputtoks", "outputlen", "osl", "output"),
 )
 _TIME = ("timestamp", "arrivaltime", "arrivedat", "time")
+_WHOLE = re.compile(r"[0-9]{1,40}(\.0)?")
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,.' \u00a0\u202f])\d{3}(\1\d{3})*")
 
 
@@ -111,10 +112,11 @@ def _seconds(value: Any) -> float:
 
 
 def _segments(hash_ids: Any, prompt: int) -> tuple[Segment, ...]:
-    if not isinstance(hash_ids, list) or not all(isinstance(i, int) for i in hash_ids):
-        raise ValueError("hash_ids must be a list of integers")
+    if not isinstance(hash_ids, list) or not all(_WHOLE.fullmatch(str(i)) for i in hash_ids):
+        raise ValueError("hash_ids must be a list of whole numbers")
+    names = [int(str(i).removesuffix(".0")) for i in hash_ids]
     starts = range(0, prompt, MOONCAKE_BLOCK)
-    pairs = zip(hash_ids, starts, strict=False)
+    pairs = zip(names, starts, strict=False)
     return tuple((name, min(MOONCAKE_BLOCK, prompt - start)) for name, start in pairs)
 
 

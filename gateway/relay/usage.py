@@ -1,0 +1,74 @@
+"""The whole answer's token counts, from legs that each count only their own."""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+
+class Usage:
+    def __init__(self) -> None:
+        self.prompt_tokens: int | None = None
+        self.completion_tokens = 0
+        # The output that the current leg was given as part of its prompt.
+        self.before_leg = 0
+        self._legs = 0
+        self._prompt_details: Json = {}
+        self._reported: Json = {}
+        self._by_choice: dict[int, int] = {}
+
+    @property
+    def in_leg(self) -> int:
+        return self.completion_tokens - self.before_leg
+
+    @property
+    def cached_tokens(self) -> int | None:
+        cached = self._prompt_details.get("cached_tokens")
+        return cached if isinstance(cached, int) else None
+
+    def begin_leg(self, kept: int) -> None:
+        self._legs += 1
+        self.before_leg = self.completion_tokens = kept
+        self._reported, self._by_choice = {}, {}
+
+    def reported(self, usage: Json) -> None:
+        self._reported = usage
+        if not self.before_leg:
+            self.prompt_tokens = int(usage["prompt_tokens"])
+            # A later leg counts the KV that it was sent as cached.
+            if self._legs == 1 and usage.get("prompt_tokens_details"):
+                self._prompt_details = dict(usage["prompt_tokens_details"])
+
+    def count(self, choice: int, seen: int, running: Json | None = None) -> bool:
+        """Adds the tokens `seen` in an event. Returns False if the backend has counted others."""
+        before = self._by_choice.get(choice, 0)
+        total = max(running["completion_tokens"], before) if running else before + seen
+        self._by_choice[choice] = total
+        self.completion_tokens += total - before
+        return total == before + seen
+
+    def so_far(self, reasoning_tokens: int, with_details: bool) -> Json:
+        prompt, output = self.prompt_tokens or 0, self.completion_tokens
+        usage = self._reported | {"prompt_tokens": prompt, "total_tokens": prompt + output}
+        usage["completion_tokens"] = output
+        usage.pop("prompt_tokens_details", None)
+        if with_details and self._prompt_details:
+            details = self._prompt_details.items()
+            usage["prompt_tokens_details"] = {k: v for k, v in details if v is not None}
+        # vLLM counts no reasoning that began before its leg.
+        if reasoning_tokens and self.before_leg:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        elif with_details and usage.get("completion_tokens_details") is None:
+            usage.pop("completion_tokens_details", None)
+        return usage
+
+    def final(self, reasoning_tokens: int, reported_last: bool) -> Json:
+        if self._legs == 1 and reported_last and self._reported:
+            return self._reported
+        return self.so_far(reasoning_tokens, with_details=True)
+
+    def correct_whole(self, usage: Json) -> None:
+        """For an answer that came in one piece."""
+        self.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+        self.completion_tokens = int(usage.get("completion_tokens") or 0)
+        if usage.get("prompt_tokens_details") and self._legs > 1:
+            usage["prompt_tokens_details"] |= self._prompt_details or {"cached_tokens": 0}
