@@ -67,11 +67,6 @@ class Engine(Generic[Owner]):
             sequence.remote_tokens = 0
             self.waiting.appendleft(sequence)
 
-    def import_failed(self, sequence: Sequence[Owner]) -> None:
-        """Falls back on computing the prompt here."""
-        sequence.remote_tokens = sequence.computed
-        self.imported(sequence)
-
     def remove(self, sequence: Sequence[Owner], keep_kv: bool = False) -> None:
         """Ends a sequence at any stage. With `keep_kv` its blocks stay until `release`."""
         if sequence in self.decoding:

@@ -93,25 +93,39 @@ class Gates:
     def __init__(self, view: FleetView) -> None:
         self._view = view
         self._gates: dict[Backend, Gate] = {}
+        self._smallest_refused: dict[Backend, int] = {}
 
     def forget(self) -> None:
         self._gates.clear()
 
-    def admit(self, job: Job, backend: Backend, cached: int, seconds: float, now: float) -> bool:
-        if backend.role is Role.DECODE and self._delays_hand_offs(job, backend, seconds, now):
-            return False
-        if not backend.decodes:
-            return True
+    def begin_pass(self) -> None:
+        self._smallest_refused.clear()
+
+    def shut_to(self, job: Job, backend: Backend, tokens: int, now: float) -> bool:
+        """A quick no: a smaller prefill was refused here in this same pass over the queue."""
+        return tokens >= self._smallest_refused.get(backend, inf) and not _last_call(
+            job, backend, now
+        )
+
+    def admit(self, job: Job, backend: Backend, tokens: int, seconds: float, now: float) -> bool:
+        admitted = not backend.decodes or self._streams_can_pay(job, backend, tokens, seconds, now)
+        if admitted and backend.role is Role.DECODE:
+            admitted = not self._delays_hand_offs(job, backend, seconds, now)
+        if not admitted:
+            self._smallest_refused[backend] = min(
+                tokens, self._smallest_refused.get(backend, tokens)
+            )
+        return admitted
+
+    def _streams_can_pay(
+        self, job: Job, backend: Backend, tokens: int, seconds: float, now: float
+    ) -> bool:
         gate = self._gates.get(backend)
         if gate is None or not gate.current:
             gate = self._gates[backend] = Gate(backend, now)
-        if gate.admits(job.context - cached, seconds, now):
-            return True
-        spare = job.latest_start - now
-        last_call = not job.demoted and spare < 0.03 + 2 * backend.decode_step() + 0.1 * seconds
-        return (
-            last_call
-            and gate.expected_misses(job.context - cached, seconds, now) < LAST_CALL_MISSES
+        return gate.admits(tokens, seconds, now) or (
+            _last_call(job, backend, now)
+            and gate.expected_misses(tokens, seconds, now) < LAST_CALL_MISSES
         )
 
     def _delays_hand_offs(self, job: Job, backend: Backend, seconds: float, now: float) -> bool:
@@ -133,3 +147,10 @@ class Gates:
                     if free_at - max(source.head_due, now) > afford:
                         return True
         return False
+
+
+def _last_call(job: Job, backend: Backend, now: float) -> bool:
+    if job.demoted or job.latest_start == inf:
+        return False
+    prefill = job.deadline - job.latest_start
+    return job.latest_start - now < 0.03 + 2 * backend.decode_step() + 0.1 * prefill

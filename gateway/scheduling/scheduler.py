@@ -13,7 +13,6 @@ from gateway.scheduling.types import BackendSpec, Tuning
 from gateway.scheduling.view import FleetView
 
 TICK = 0.1
-QUEUE_TICK = 0.01
 # How long a stream that lost its backend waits for another to come up.
 RESCUE_WAIT = 10.0
 
@@ -169,8 +168,8 @@ class Scheduler:
 
     def next_decision(self, now: float) -> float:
         if self.policy.waiting or self._unobserved:
-            return now + QUEUE_TICK
-        return max(self._next_tick, now + QUEUE_TICK) if self.ledger.jobs else inf
+            return now + self.policy.queue_tick
+        return max(self._next_tick, now + TICK / 10) if self.ledger.jobs else inf
 
     @property
     def waiting(self) -> int:

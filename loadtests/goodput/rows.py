@@ -77,8 +77,8 @@ def rows(traces: Path) -> list[Row]:
         return lambda: synthetic.Agents(slo("agent", ttft, tpot), tools)
 
     steady = [
-        Row("chat 3/110", "steady", lambda: synthetic.chat(slo("chat", 3, 110)), count=10_000),
-        Row("chat 4/70", "steady", lambda: synthetic.chat(slo("chat", 4, 70)), count=10_000),
+        Row("chat 3/110", "steady", lambda: synthetic.chat(slo("chat", 3, 110)), count=8000),
+        Row("chat 4/70", "steady", lambda: synthetic.chat(slo("chat", 4, 70)), count=8000),
         Row("summaries 4/70", "steady", lambda: summaries(slo("summaries", 4, 70)), count=1500),
         Row("summaries 6/50", "steady", lambda: summaries(slo("summaries", 6, 50)), count=1500),
         Row("Azure conv 1/100", "steady", conv),

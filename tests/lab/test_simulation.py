@@ -47,6 +47,12 @@ def test_every_request_ends_and_no_kv_is_left_even_when_it_is_scarce(policy, wor
     assert [engine.cache.used for engine in simulator.engines.values()] == [0, 0]
 
 
+def test_full_engines_do_not_wait_for_each_others_leases_for_ever():
+    experiment = Experiment(synthetic.long_prompts(), [A100] * 4, count=200, seed=1)
+    run = experiment.run(experiment.starting_point("taichi-in-engine"), 0.105)
+    assert len(run.outcomes) == 200
+
+
 @pytest.mark.parametrize("slowness", [0.2, 1, 40])
 def test_the_latency_model_settles_within_a_tenth_from_a_cold_start(slowness):
     profile = A100.slowed(slowness)

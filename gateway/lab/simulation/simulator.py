@@ -21,6 +21,7 @@ from gateway.scheduling.types import BackendSpec, Tuning
 
 HOP = 0.002
 _METRICS_INTERVAL = 1.0
+_LEASE_SECONDS = 30.0
 
 
 @dataclass
@@ -152,6 +153,7 @@ class Simulator:
         else:
             self._run.seams["transfer"] += 1
             flight.lease = source, sequence
+            self._at(self._now + _LEASE_SECONDS, self._expire, sequence)
             self._open_leg(flight, target, export=False, remote_tokens=sequence.computed)
 
     def _finish(self, flight: Flight, engine: Engine[Flight], sequence: Sequence[Flight]) -> None:
@@ -194,11 +196,22 @@ class Simulator:
     def _imported(self, leg: tuple[str, Sequence[Flight]]) -> None:
         name, sequence = leg
         self.engines[name].imported(sequence)
-        if lease := sequence.owner.lease:
-            sequence.owner.lease = None
+        self._end_lease(sequence.owner)
+        self._step(name)
+
+    def _expire(self, leased: Sequence[Flight]) -> None:
+        """Two full engines could otherwise wait for each other's leases for ever."""
+        flight = leased.owner
+        if flight.lease and flight.lease[1] is leased and flight.sequence:
+            if flight.sequence not in self.engines[flight.job.backend].importing:
+                flight.sequence.remote_tokens = 0  # It recomputes.
+            self._end_lease(flight)
+
+    def _end_lease(self, flight: Flight) -> None:
+        if lease := flight.lease:
+            flight.lease = None
             self.engines[lease[0]].release(lease[1])
             self._step(lease[0])
-        self._step(name)
 
     def _end_step(self, name: str) -> None:
         engine, now, tokens_came = self.engines[name], self._now, self.scheduler.tokens_came

@@ -18,6 +18,11 @@ class Policy(ABC):
     @abstractmethod
     def waiting(self) -> int: ...
 
+    @property
+    def queue_tick(self) -> float:
+        """How often to look at the queue while any request waits."""
+        return 0.01
+
     @abstractmethod
     def queued(self) -> list[Job]: ...
 

@@ -40,6 +40,10 @@ class TaiChi(Policy):
     def waiting(self) -> int:
         return len(self._queue)
 
+    @property
+    def queue_tick(self) -> float:
+        return min(max(0.01, self._tightest_ttft / 200), 0.05)
+
     def queued(self) -> list[Job]:
         return list(self._queue)
 
@@ -95,6 +99,7 @@ class TaiChi(Policy):
         backends = [b for b in self.view.ledger.usable if b.is_open(limit, now)]
         if not backends:
             return None
+        self._gates.begin_pass()
         backends.sort(key=lambda b: (b.role is Role.DECODE, b.backlog(now), b.decode_step()))
 
         if queue.demoted and (overdue := now - (job := queue.demoted[0]).arrived - max_wait) > 0:
@@ -127,12 +132,15 @@ class TaiChi(Policy):
     ) -> Start | None:
         most = BATCH_WATERMARK if job.slo.is_batch else 1.0
         for backend, cached in affinity.worth_trying(self.view, job, open_backends, now):
+            tokens = job.context - cached
+            if gated and self._gates.shut_to(job, backend, tokens, now):
+                continue
             if not backend.has_room(job.context, min(watermark(backend), most)):
                 continue
             seconds = backend.prefill_seconds(job, cached)
             if not job.demoted and now + backend.wait(now) + seconds > job.deadline:
                 continue
-            if gated and not self._gates.admit(job, backend, cached, seconds, now):
+            if gated and not self._gates.admit(job, backend, tokens, seconds, now):
                 continue
             pin_reason = handoff.why_pin(self.view, job, backend, cached, now)
             self._queue.remove(job)
