@@ -93,7 +93,7 @@ class Gates:
     def __init__(self, view: FleetView) -> None:
         self._view = view
         self._gates: dict[Backend, Gate] = {}
-        self._smallest_refused: dict[Backend, int] = {}
+        self._smallest_refused: dict[Backend, float] = {}
 
     def forget(self) -> None:
         self._gates.clear()
@@ -112,9 +112,7 @@ class Gates:
         if admitted and backend.role is Role.DECODE:
             admitted = not self._delays_hand_offs(job, backend, seconds, now)
         if not admitted:
-            self._smallest_refused[backend] = min(
-                tokens, self._smallest_refused.get(backend, tokens)
-            )
+            self._smallest_refused[backend] = min(tokens, self._smallest_refused.get(backend, inf))
         return admitted
 
     def _streams_can_pay(

@@ -11,7 +11,7 @@ from gateway.scheduling.types import Tuning
 
 ROWS = (
     *("summaries 6/50", "Azure code 3/80, real times", "mixed classes", "shifting"),
-    *("agents 2/50", "long reasoning 3/60"),
+    *("agents 2/50", "long reasoning 3/60, two backends"),
 )
 
 

@@ -108,6 +108,6 @@ def rows(traces: Path) -> list[Row]:
         Row("Azure conv 5/35, no connector", "limits", lambda: conv(5, 35), connector=False),
         Row("agents with tools 2/50", "limits", agents(2, 50, tools=True), count=3000),
         Row("prompts of 32-128K, 60/100", "limits", synthetic.long_prompts, count=200),
-        Row("long reasoning 3/60", "limits", synthetic.reasoning, count=500),
+        Row("long reasoning 3/60, two backends", "limits", synthetic.reasoning, FOUR[:2], 1000),
     ]
     return steady + changing + prefix + variants + limits

@@ -97,6 +97,11 @@ def test_an_slo_that_cannot_be_met_does_no_harm(chosen):
     assert ours["end_to_end_s"]["p99"] < 1.1 * stock["end_to_end_s"]["p99"]
 
 
+def test_a_run_too_short_to_fill_the_fleet_does_not_claim_more_than_the_bound():
+    experiment = Experiment(synthetic.chat(synthetic.slo("loose", 30, 1000)), [A100], count=30)
+    assert experiment.goodput(Deployment("stock")) == experiment.bound()
+
+
 def test_flowing_prevents_preemption():
     def run(flow):
         fleet = [replace(A100, kv_tokens=40_000)] * 4

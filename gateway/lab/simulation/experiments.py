@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 
 from gateway.lab import goodput
 from gateway.lab.hardware.profile import Profile
@@ -64,21 +65,27 @@ class Experiment:
     def goodput(
         self, deployment: Deployment, guess: float | None = None, precision: float = 0.01
     ) -> float:
-        search = goodput.search(guess or 0.75 * self.bound(), precision, 1.04 if guess else 1.15)
+        """Never over the bound, which a short run can pass by borrowing time from its own end."""
+        bound = self.bound()
+        most = inf if self.workload.sample(1.0, 1, self.seed)[0].slo.shed else bound
+        search = goodput.search(guess or 0.75 * bound, precision, 1.04 if guess else 1.15)
         try:
             rate = next(search)
             while True:
-                rate = search.send(self.score(deployment, rate))
+                result = self.score(deployment, rate)
+                if result >= GOODPUT_SHARE and rate >= most:
+                    return most
+                rate = search.send(result)
         except StopIteration as found:
-            return float(found.value)
+            return min(float(found.value), most)
 
     def tune(self, start: Deployment, guess: float | None = None) -> tuple[Deployment, float]:
         """Climbs from `start` until no neighbouring setting passes at a rate 1.5% higher."""
         best, best_rate = start, self.goodput(start, guess)
         tried = {start}
-        floor = 0.02 * self.bound()
-        while True:
-            target = max(best_rate * 1.015, floor)
+        bound = self.bound()
+        while best_rate < bound:
+            target = min(max(best_rate * 1.015, 0.02 * bound), bound)
             for candidate in _neighbours(best, self.fleet):
                 if candidate in tried:
                     continue
@@ -87,7 +94,8 @@ class Experiment:
                     best, best_rate = candidate, max(self.goodput(candidate, target * 1.03), target)
                     break
             else:
-                return best, best_rate
+                break
+        return best, best_rate
 
     def starting_point(self, policy: str) -> Deployment:
         """A chunk size whose full step just fits the tightest TPOT SLO."""
