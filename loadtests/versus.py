@@ -12,7 +12,7 @@ from gateway.lab.reports import comparison
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
-from gateway.lab.workloads.base import mix
+from gateway.lab.workloads.base import Recorded, Request, mix
 from loadtests.rig import Rig, bench, metric, parser_with_router
 
 ROUTER_POLICIES = ("round_robin", "power_of_two", "cache_aware")
@@ -41,10 +41,17 @@ def emulated(router):
         print(f"{name}, emulated:", comparison(results), "", sep="\n", flush=True)
 
 
-def prediction_counts(url):
+def predicted(url, *load):
+    """Runs a load, and says how the real times to the first token compared with the predicted."""
     name = "taichi_prefill_prediction_ratio"
-    within = metric(url, f"{name}_bucket", le="1.15") - metric(url, f"{name}_bucket", le="0.85")
-    return metric(url, f"{name}_count"), metric(url, f"{name}_sum"), within
+
+    def counts():
+        within = metric(url, f"{name}_bucket", le="1.15") - metric(url, f"{name}_bucket", le="0.85")
+        return metric(url, f"{name}_count"), metric(url, f"{name}_sum"), within
+
+    before, result = counts(), bench("taichi", url, *load)
+    count, total, within = (b - a for a, b in zip(before, counts(), strict=True))
+    return result, f"{total / count:.2f} on average; {within:.0f} of {count:.0f} within 15%"
 
 
 def real(router, backends, rate):
@@ -54,21 +61,21 @@ def real(router, backends, rate):
     workload = mix("long and short", [(0.7, short), (0.3, long)])
     with Rig() as rig:
         url = rig.gateway(backends, tokenizer="auto")
-        bench("settling", url, workload, rate, 24, seed=1)
-        before = prediction_counts(url)
-        results = [bench("taichi", url, workload, rate, 80)]
-        count, total, within = (b - a for a, b in zip(before, prediction_counts(url), strict=True))
+        bench("settling", url, workload, rate, 20, seed=1)
+        ours, under_load = predicted(url, workload, rate, 60)
+        lone = [Request(tokens, 8, at=4.0 * n) for n, tokens in enumerate((100, 250, 400) * 2)]
+        _, alone = predicted(url, Recorded("lone", lone, real_times=True), 0.25, len(lone))
         rig.kill(url)
-        url = rig.router(router, backends, "cache_aware")
-        results.append(bench("vllm-router", url, workload, rate, 80))
-    print("Measured on real vLLM:", comparison(results), sep="\n")
-    print(f"Time to the first token, real over predicted: {total / count:.2f} on average;")
-    print(f"{within / count:.0%} of {count:.0f} requests were within 15%.")
+        theirs = bench(
+            "vllm-router", rig.router(router, backends, "cache_aware"), workload, rate, 60
+        )
+    print("Measured on real vLLM:", comparison([ours, theirs]), sep="\n")
+    print(f"Real over predicted prefill, under load: {under_load}\nOne at a time: {alone}")
 
 
 if __name__ == "__main__":
     parser = parser_with_router(__doc__)
     parser.add_argument("--backend", action="append")
-    parser.add_argument("--rate", type=float, default=0.9, help="with --backend")
+    parser.add_argument("--rate", type=float, default=0.65, help="with --backend")
     args = parser.parse_args()
     real(args.router, args.backend, args.rate) if args.backend else emulated(args.router)

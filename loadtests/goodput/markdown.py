@@ -116,9 +116,11 @@ def tables(results):
         for r in results
         if "harm" in r
     ]
-    sizes = [[str(r["backends"]), f"{r['each']:.2f}"] for r in results if "each" in r]
+    sizes = [[str(r["backends"]), f"{r['each']:.3f}"] for r in results if "each" in r]
     harm_header = ["Chat with", "Refused", "Throughput ÷ stock", "p99 end to end ÷ stock"]
     parts = [twelve(main), fairness(main), variants(rows), others(rows), ablations(rows)]
     parts.append(table("SLOs that cannot be met", harm_header, harm))
-    parts.append(table("Larger fleets, on `code`", ["Backends", "Goodput each, requests/s"], sizes))
+    parts.append(
+        table("Larger fleets, on `summaries`", ["Backends", "Goodput each, requests/s"], sizes)
+    )
     return "\n".join(filter(None, parts))

@@ -71,8 +71,8 @@ def measure_row(traces, name, out):
 
 
 def measure_size(backends):
-    experiment = Experiment(synthetic.code(), [A100] * backends, 300 * backends, SEED)
-    return {"backends": backends, "each": experiment.goodput(OURS, 3.15 * backends) / backends}
+    experiment = Experiment(synthetic.summaries(), [A100] * backends, 150 * backends, SEED)
+    return {"backends": backends, "each": experiment.goodput(OURS, 0.61 * backends) / backends}
 
 
 def measure_harm(label, slo, load):
