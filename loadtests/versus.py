@@ -61,13 +61,13 @@ def real(router, backends, rate):
     workload = mix("long and short", [(0.7, short), (0.3, long)])
     with Rig() as rig:
         url = rig.gateway(backends, tokenizer="auto")
-        bench("settling", url, workload, rate, 20, seed=1)
-        ours, under_load = predicted(url, workload, rate, 60)
+        bench("settling", url, workload, rate, 24, seed=1)
         lone = [Request(tokens, 8, at=4.0 * n) for n, tokens in enumerate((100, 250, 400) * 2)]
         _, alone = predicted(url, Recorded("lone", lone, real_times=True), 0.25, len(lone))
+        ours, under_load = predicted(url, workload, rate, 80)
         rig.kill(url)
         theirs = bench(
-            "vllm-router", rig.router(router, backends, "cache_aware"), workload, rate, 60
+            "vllm-router", rig.router(router, backends, "cache_aware"), workload, rate, 80
         )
     print("Measured on real vLLM:", comparison([ours, theirs]), sep="\n")
     print(f"Real over predicted prefill, under load: {under_load}\nOne at a time: {alone}")
@@ -76,6 +76,6 @@ def real(router, backends, rate):
 if __name__ == "__main__":
     parser = parser_with_router(__doc__)
     parser.add_argument("--backend", action="append")
-    parser.add_argument("--rate", type=float, default=0.65, help="with --backend")
+    parser.add_argument("--rate", type=float, default=0.9, help="with --backend")
     args = parser.parse_args()
     real(args.router, args.backend, args.rate) if args.backend else emulated(args.router)

@@ -18,8 +18,9 @@ _HORIZON_TOKENS = 20
 _LANDING_WATERMARK = 0.9
 
 
-def longest_pause(job: Job) -> float:
-    return min(job.slo.stall, max(DEFAULT_STALL, 7.5 * job.slo.tpot))
+def longest_pause(job: Job, transfer: float = 0.0) -> float:
+    """Unless the class sets a limit, a slow link is allowed the time that it needs."""
+    return min(job.slo.stall, max(DEFAULT_STALL, 7.5 * job.slo.tpot, 3 * transfer))
 
 
 def why_no_transfer(
@@ -57,7 +58,7 @@ def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float)
     if outputs.known:
         transfer = min([b.latency.transfer(job.context) for b in targets])
         gain = job.pace - min([b.decode_step() for b in targets])
-        if transfer > min(gain * outputs.remaining(1, _SHORT_QUANTILE), longest_pause(job)) > 0:
+        if transfer > min(gain * outputs.remaining(1, _SHORT_QUANTILE), job.slo.stall) > 0:
             return "slow_link"
     return None
 
@@ -68,7 +69,7 @@ def choose_decoder(view: FleetView, job: Job, source: Backend, now: float) -> La
     best, best_cost = Landing(source.name, "no_room"), float("inf")
     for target in _decoders(view, job, source, now):
         pause = target.landing_seconds(job.context, now)
-        if pause > longest_pause(job) and source.usable:
+        if pause > longest_pause(job, target.latency.transfer(job.context)) and source.usable:
             continue
         cost = pause + _HORIZON_TOKENS * target.decode_step()
         if cost < best_cost:

@@ -62,7 +62,7 @@ class Response:
             chunk: Json = self._head | {"choices": [report]}
             if self._running_usage:
                 chunk["usage"] = self._usage([choice]) | self._reasoning([choice], self.is_chat)
-            if self.finished and not self._final_usage and self.is_chat:
+            if self.finished and not self._final_usage:
                 chunk |= self._fingerprint
             chunk["kv_transfer_params"] = self.transfer if choice.finish_reason else None
             events.append(event(chunk))
