@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gateway.lab.outcomes import attainment, summarise
+from gateway.lab.outcomes import GOODPUT_SHARE, attainment, score, summarise
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 
@@ -39,6 +39,10 @@ class Comparison:
             result["goodput"] = experiment.goodput(deployment, guess)
             rate = result["goodput"] or 0.1 * experiment.bound()
         run = experiment.run(deployment, rate)
+        if result.get("goodput") and score(run.outcomes) < GOODPUT_SHARE:
+            # Goodput lies between a rate that passed and one that failed, up to 2% apart.
+            rate /= 1.02
+            run = experiment.run(deployment, rate)
         result |= {"rate": rate, **summarise(run.outcomes)}
         self.results.append(result | {"preemptions": run.preemptions, "seams": dict(run.seams)})
         self.deployments[policy] = deployment
