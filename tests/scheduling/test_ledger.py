@@ -43,7 +43,7 @@ def test_totals_equal_the_live_jobs_through_any_events(policy, seed):
         now += random.expovariate(50)
         dice, jobs = random.random(), list(scheduler.ledger.jobs)
         job = random.choice(jobs) if jobs else None
-        if dice < 0.08 or not job:
+        if dice < 0.08 or (not job and dice >= 0.11):
             slo, seen = random.choice(list(BUILT_IN_CLASSES.values())), random.random() < 0.9
             job = Job(number, now, random.randint(1, 3000), slo, [(number % 7, 1)], observed=seen)
             job.movable = seen

@@ -14,7 +14,7 @@ from gateway.lab.workloads.base import Request, Workload
 # A larger fleet is taken to carry this one's load per backend.
 LARGEST_SIMULATED = 8
 # Runs are sized by their output tokens, which is what takes the simulator's time.
-_TOKENS_PER_RUN = 500_000
+_TOKENS_PER_RUN = 350_000
 _PRECISION = 0.015
 
 
@@ -37,7 +37,7 @@ class Sizer:
     ) -> None:
         self.sample = workload.sample(rate, 2000, seed)
         self._profile, self._rate = profile, rate
-        count = min(max(round(_TOKENS_PER_RUN / fmean(r.output for r in self.sample)), 200), 3000)
+        count = min(max(round(_TOKENS_PER_RUN / fmean(r.output for r in self.sample)), 200), 2000)
         self._fewest = ceil(rate / workload.bound([profile], seed=seed))
         backends = min(ceil(1.1 * self._fewest), LARGEST_SIMULATED)
         self._experiment = Experiment(workload, [profile] * backends, count, seed, on_run=on_run)
