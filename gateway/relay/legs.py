@@ -20,7 +20,6 @@ class Leg:
     backend: str
     body: bytes
     streamed: bool
-    exports: bool
     # A leg that claims a lease must never be sent twice.
     imports: bool
 
@@ -59,7 +58,7 @@ def build_leg(
         fields["seed"] = request.spare_seed + len(progress.output_ids)
     if params:
         fields["kv_transfer_params"] = params
-    return Leg(backend, msgspec.json.encode(fields), streamed, export, lease is not None)
+    return Leg(backend, msgspec.json.encode(fields), streamed, lease is not None)
 
 
 def tokens_left(request: Request, progress: Progress) -> int | None:
