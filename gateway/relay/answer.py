@@ -11,7 +11,7 @@ from gateway.relay.usage import Usage
 
 Chunk = dict[str, Any]
 
-_CHAT_TEXT = ("reasoning_content", "reasoning", "content")
+CHAT_TEXT = ("reasoning_content", "reasoning", "content")
 
 
 class Answer:
@@ -140,7 +140,7 @@ class Answer:
     def _text_of(self, delta: Chunk) -> str:
         """The delta's last text. One delta can end the reasoning and begin the content."""
         if self._is_chat:
-            kinds = [kind for kind in _CHAT_TEXT if delta.get(kind)]
+            kinds = [kind for kind in CHAT_TEXT if delta.get(kind)]
             if not kinds:
                 return ""
             if self._stops and kinds[-1] != self._kind and (held := self._stops.flush()):
@@ -208,4 +208,4 @@ def prompt_ids_of(chunk: Chunk) -> list[int] | None:
 
 
 def _has_more_than_text(delta: Chunk) -> bool:
-    return any(value for key, value in delta.items() if key != "role" and key not in _CHAT_TEXT)
+    return any(value for key, value in delta.items() if key != "role" and key not in CHAT_TEXT)

@@ -1,7 +1,7 @@
 """An export leg's one token, and whether the client may have it."""
 
 from gateway.backends.nixl import Lease
-from gateway.relay.answer import Chunk
+from gateway.relay.answer import CHAT_TEXT, Chunk
 from gateway.relay.legs import penalty_bias, tokens_left
 from gateway.relay.progress import Progress
 from gateway.relay.request import Request
@@ -37,7 +37,7 @@ class Export:
         choices = [chunk["choices"][0] for chunk in self._chunks]
         ids = [i for choice in choices for i in choice.get("token_ids") or ()]
         deltas = [choice.get("delta") or choice for choice in choices]
-        kinds = ("text", "content", "reasoning", "reasoning_content")
+        kinds = ("text", *reversed(CHAT_TEXT))
         text = "".join(delta.get(kind) or "" for delta in deltas for kind in kinds)
         # At a leg's end a parser lets out what might have become a tag.
         tag = request.body.is_chat and "<" in text

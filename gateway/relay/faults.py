@@ -11,6 +11,8 @@ from gateway.errors import Refusal
 # Statuses that say "not here" or "not now" rather than "this request is wrong".
 _NOT_THE_CLIENTS = (401, 403, 405, 407, 408, 409, 429)
 _LONGEST_MESSAGE = 2000
+# Finish reasons with which vLLM reports a failure under a 200.
+FAILED_FINISHES = ("abort", "error")
 # What a chunk of the wrong shape raises, in the parser or in whatever reads it.
 MALFORMED = (
     *(msgspec.DecodeError, EventTooLarge, RecursionError, OverflowError),

@@ -24,7 +24,7 @@ from gateway.errors import Refusal
 from gateway.relay.answer import Answer, Chunk, prompt_ids_of
 from gateway.relay.assembly import Assembly
 from gateway.relay.export import Export
-from gateway.relay.faults import MALFORMED, Fault
+from gateway.relay.faults import FAILED_FINISHES, MALFORMED, Fault
 from gateway.relay.legs import build_leg, penalty_bias, tokens_left
 from gateway.relay.ports import Ports
 from gateway.relay.request import Request
@@ -113,7 +113,7 @@ class Journey:
         if self._first_chunk and not self._take_first_chunk(chunk):
             return
         choices = chunk.get("choices")
-        if choices and choices[0].get("finish_reason") in ("abort", "error"):
+        if choices and choices[0].get("finish_reason") in FAILED_FINISHES:
             return self.leg_failed(Fault.ABORTED)
         if not choices:
             self.answer.note(chunk)
@@ -138,7 +138,7 @@ class Journey:
             self.leg_failed(Fault.LOST)
 
     def whole_answer_came(self, body: Chunk) -> None:
-        if any(choice.get("finish_reason") in ("abort", "error") for choice in body["choices"]):
+        if any(choice.get("finish_reason") in FAILED_FINISHES for choice in body["choices"]):
             return self.leg_failed(Fault.ABORTED)
         self.answer.take_whole(body)
         self._lease = None
@@ -237,8 +237,6 @@ class Journey:
         if self._assembly:
             for chunk in chunks:
                 self._assembly.add(chunk)
-        elif len(chunks) == 1:
-            self._ports.send(b"data: %b\n\n" % _encode(chunks[0]))
         elif chunks:
             self._ports.send(b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks]))
 
@@ -303,11 +301,10 @@ class Journey:
     def _retry(self, fault: Fault) -> None:
         if self.client_left:
             return self._end(None, None)
-        if why := self._why_not_resumable():
-            if self.answer.started and not self._assembly:
-                return self._end(None, fault.refusal(f", and this answer cannot go on: {why}"))
-            self._start_over()
-        elif not self.answer.started:
+        why = self._why_not_resumable()
+        if why and self.answer.started and not self._assembly:
+            return self._end(None, fault.refusal(f", and this answer cannot go on: {why}"))
+        if why or not self.answer.started:
             self._start_over()
         kept = len(self.answer.progress.output_ids)
         self._failures = 1 if kept > self._furthest else self._failures + 1

@@ -9,6 +9,7 @@ from gateway.scheduling.types import Role
 from gateway.scheduling.view import FleetView
 
 _SWING = 0.7
+_LOWEST_WATERMARK = 0.7
 # Above this share of KV, the choice is between a move's pause and a preemption.
 _URGENT = 0.97
 # A stream stays this long where it was moved to, so that it cannot bounce.
@@ -46,14 +47,14 @@ def watermark(backend: Backend) -> float:
         return KV_WATERMARK
     length = next(iter(backend.decodes)).peers.remaining(0, 0.5)
     swing = _SWING * length * len(backend.decodes) ** 0.5 / backend.kv_capacity
-    return float(max(min(KV_WATERMARK, 1 - swing), 0.7))
+    return float(max(min(KV_WATERMARK, 1 - swing), _LOWEST_WATERMARK))
 
 
 def _relieve_kv(view: FleetView, source: Backend, now: float) -> Move | None:
     """Moves a stream before vLLM has to preempt one, which would stall it for far longer."""
     usage = source.kv_used / source.kv_capacity
     # A little above admission's, so that only the streams' own growth sets off a move.
-    if usage < 0.7 or usage < watermark(source) + 0.01:
+    if usage < _LOWEST_WATERMARK or usage < watermark(source) + 0.01:
         return None
     target = min(view.ledger.usable, key=lambda b: b.kv_used / b.kv_capacity)
     # The target must end up emptier than the source is now, and by a margin if there is time.

@@ -8,7 +8,7 @@ import msgspec
 
 from gateway.backends.sse import DONE, SseParser
 from gateway.backends.transport import Break
-from gateway.relay.faults import MALFORMED
+from gateway.relay.faults import FAILED_FINISHES, MALFORMED
 
 _EVENT_LIMIT = 16 * 2**20
 
@@ -73,7 +73,7 @@ class TimedStream:
             other = (
                 delta.get("reasoning") or delta.get("reasoning_content") or delta.get("tool_calls")
             )
-            if finish in ("abort", "error"):
+            if finish in FAILED_FINISHES:
                 return self.fail("aborted")
             if text or other or (finish and not self.events):
                 self.stall = max(self.stall, now - self.last) if self.events else 0.0
