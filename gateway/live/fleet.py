@@ -65,7 +65,12 @@ class Fleet:
             raise Refusal(409, f"{backend.label} is already in the fleet.", "backend_exists")
         if len(self.servers) >= MAX_BACKENDS:
             raise Refusal(409, f"A fleet has at most {MAX_BACKENDS} backends.", "fleet_full")
-        server = Server(backend, self._settings, self._changed, self._scheduler.kv_reported)
+        server = Server(
+            backend,
+            self._settings,
+            self._changed,
+            lambda n, u: self._scheduler.load_reported(n, u, None),
+        )
         self.servers[server.name] = server
         self._changed(server)
         server.start()

@@ -12,12 +12,17 @@ _PATIENCE = 3.0
 
 
 def worth_trying(
-    view: FleetView, job: Job, open_backends: list[Backend], now: float
+    view: FleetView, job: Job, open_backends: list[Backend], limit: float, now: float
 ) -> list[tuple[Backend, int]]:
     """The open backends that the job should take now, best first, with its cached tokens there."""
     candidates = view.candidates(job)
     if len(candidates) < len(view.ledger.usable):
-        open_backends = [b for b in open_backends if b in candidates]
+        allowed = set(candidates)
+        open_backends = [b for b in open_backends if b in allowed]
+    if view.is_large:
+        more = [b for b in view.favourites(job) if b not in open_backends]
+        candidates = open_backends + more
+        open_backends = open_backends + [b for b in more if b.is_open(limit, now)]
     cached = {b: b.cached_tokens(job) for b in candidates} if job.prefix and open_backends else {}
     best = max(cached.values(), default=0)
     if not best:

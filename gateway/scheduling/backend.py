@@ -1,5 +1,6 @@
 """One backend's booked load, and what it predicts. Only the ledger changes the load."""
 
+from collections import Counter
 from dataclasses import dataclass
 from math import inf
 
@@ -38,6 +39,8 @@ class Backend:
 
         self.prefills: dict[Job, Prefill] = {}
         self.decodes: dict[Job, None] = {}
+        # How many of the decodes have each TPOT SLO.
+        self.tpots: Counter[float] = Counter()
         self.prefill_tokens = 0
         self.prefill_kv = 0
         self.decode_kv = 0
@@ -48,6 +51,8 @@ class Backend:
         self.behind_head = 0.0
         # The backend's own figure less ours: others' traffic, lost leases, shared prefixes.
         self.kv_correction = 0.0
+        # Requests that it reports and that came through no gateway that we hear from.
+        self.foreign = 0
 
     @property
     def usable(self) -> bool:
@@ -72,12 +77,30 @@ class Backend:
     def has_room(self, tokens: int, watermark: float = KV_WATERMARK) -> bool:
         requests = self.requests
         # An empty backend takes anything: only vLLM can say that a prompt will never fit.
-        return not requests or (
-            requests < self.spec.max_sequences
+        if not requests or self.spec.opaque:
+            return True
+        return (
+            requests + self.foreign < self.spec.max_sequences
             and self.kv_used + tokens <= watermark * self.kv_capacity
         )
 
+    def has_room_to_spare(self, tokens: int, share: float) -> bool:
+        """For work that yields: it leaves the rest of the KV and of the sequences to others."""
+        crowded = self.requests >= max(int(share * self.spec.max_sequences), 1)
+        return self.spec.opaque or (not crowded and self.has_room(tokens, share))
+
+    def tightest_tpot(self, above: float = 0.0) -> float:
+        return min([tpot for tpot in self.tpots if tpot > above], default=inf)
+
+    def step_load(self) -> tuple[int, float]:
+        """The sequences in a decode step, and the KV tokens that they read."""
+        if not self.foreign:
+            return len(self.decodes), self.decode_kv
+        return len(self.decodes) + self.foreign, self.decode_kv + max(self.kv_correction, 0.0)
+
     def decode_step(self) -> float:
+        if self.foreign:
+            return self.latency.decode_step(*self.step_load())
         return self.latency.decode_step(len(self.decodes), self.decode_kv)
 
     def full_step(self) -> float:
@@ -97,19 +120,21 @@ class Backend:
 
     def backlog(self, now: float) -> float:
         """The predicted time left of the prefills sent here."""
-        if not self.prefills:
+        if not self.prefills or self.spec.opaque:
             return 0.0
         return max(self.head_due - now, 0.0) + self.behind_head
 
     def is_open(self, limit: float, now: float) -> bool:
         """Ready for its next prefill: what it has will end within one step, and within `limit`."""
-        if not self.prefills:
+        if not self.prefills or self.spec.opaque:
             return True
         backlog = self.backlog(now)
         return backlog < limit and backlog < self.full_step()
 
     def wait(self, now: float) -> float:
         """How long new work waits here. A prefill that is overdue is likely to go on being so."""
+        if self.spec.opaque:
+            return 0.0
         if not self.prefills:
             return self.decode_step() / 2 if self.decodes else 0.0
         return max(self.head_due - now, (now - self.head_due) / 2) + self.behind_head

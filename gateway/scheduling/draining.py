@@ -18,7 +18,7 @@ def drain_moves(view: FleetView, now: float) -> list[Move]:
         for job in source.decodes:
             if not can_move(view, job) or now - job.last_moved < _ASK_AGAIN:
                 continue
-            targets = [b for b in view.candidates(job) if b.has_room(job.context)]
+            targets = [b for b in view.sample(view.candidates(job)) if b.has_room(job.context)]
             if not targets:
                 continue
             target = min(targets, key=lambda b: (b.backlog(now) > _LONGEST_BACKLOG, b.kv_used))

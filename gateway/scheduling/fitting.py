@@ -33,6 +33,12 @@ class OnlineFit:
             self.scale = scale
             self.weights = [w * scale for w in self._prior]
 
+    def start_from(self, samples: int, scale: float, weights: list[float]) -> None:
+        sound = len(weights) == len(self.weights) and min(scale, *weights) > 0
+        if sound and self.samples < min(samples, _SETTLED_AFTER):
+            self.samples, self.scale = min(samples, _SETTLED_AFTER), scale
+            self.weights, self._prior = list(weights), [w / scale for w in weights]
+
     def observe(self, x: Sequence[float], y: float) -> None:
         size = range(len(x))
         weights, keep = self.weights, self._keep

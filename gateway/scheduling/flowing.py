@@ -56,7 +56,7 @@ def _relieve_kv(view: FleetView, source: Backend, now: float) -> Move | None:
     # A little above admission's, so that only the streams' own growth sets off a move.
     if usage < _LOWEST_WATERMARK or usage < watermark(source) + 0.01:
         return None
-    target = min(view.ledger.usable, key=lambda b: b.kv_used / b.kv_capacity)
+    target = min(view.sample(view.ledger.usable), key=lambda b: b.kv_used / b.kv_capacity)
     # The target must end up emptier than the source is now, and by a margin if there is time.
     urgent = usage > _URGENT
     gap = (usage - target.kv_used / target.kv_capacity) * target.kv_capacity
@@ -77,13 +77,14 @@ def _relieve_kv(view: FleetView, source: Backend, now: float) -> Move | None:
 def _rescue_pace(view: FleetView, source: Backend, now: float) -> Move | None:
     """The gate can stop prefills, but only a move helps when the decodes alone are too slow."""
     step = source.decode_step()
-    if step < min([j.slo.tpot for j in source.decodes]) * 0.98:
+    if step < source.tightest_tpot() * 0.98:
         return None
     jobs = [j for j in _settled(view, source, now) if j.met_ttft and j.pace < step]
     jobs = [j for j in jobs if j.tpot_slack(now) < 10 * j.pace]
     jobs.sort(key=lambda j: j.tpot_slack(now), reverse=True)
     for job in jobs[:_ASKED_PER_TICK]:
-        targets = [b for b in view.candidates(job) if b is not source and b.has_room(job.context)]
+        sample = view.sample(view.candidates(job))
+        targets = [b for b in sample if b is not source and b.has_room(job.context)]
         steps = {
             b: b.latency.decode_step(len(b.decodes) + 1, b.decode_kv + job.context) for b in targets
         }
@@ -105,15 +106,13 @@ def _clear_the_way(view: FleetView, source: Backend, now: float) -> Move | None:
         return None
     for job in _settled(view, source, now):
         if job.met_ttft and job.tpot_slack(now) < source.full_step():
-            importers = view.importers(job, source, now)
-            targets = [
-                b for b in importers if b.role is Role.DECODE and b.has_room(job.context, 0.85)
-            ]
+            importers = [b for b in view.decoders(job) if view.links.works(source, b, now)]
+            targets = [b for b in importers if b.has_room(job.context, 0.85)]
             targets = [b for b in targets if b.decode_step() < job.pace]
             if targets:
                 target = min(targets, key=lambda b: b.landing_seconds(job.context, now))
                 move = price_move(view, job, target, "tpot_slack", now)
-                gain = (job.pace - target.decode_step()) * job.peers.remaining(job.generated, 0.1)
+                gain = job.still_to_bank(target.decode_step(), 0.1)
                 if move.with_kv and move.predicted_pause < min(gain, longest_pause(job)):
                     return move
     return None

@@ -23,8 +23,9 @@ LAST_CALL_MISSES = 0.5
 class Gate:
     """One backend's guarded streams, reduced to the one with least slack for each TPOT SLO."""
 
-    def __init__(self, backend: Backend, now: float) -> None:
+    def __init__(self, backend: Backend, unguarded: frozenset[str], now: float) -> None:
         self._backend, self._built_for = backend, backend.decode_kv
+        self.unguarded = unguarded
         self._step = backend.decode_step()
         # pace -> the moment at which the neediest stream of that pace runs out of slack
         self._due: dict[float, float] = {}
@@ -32,7 +33,8 @@ class Gate:
         # Do no harm: no amount of waiting helps a stream that a bare step is too slow for.
         bare_step = backend.latency.decode_step(1, 0)
         for job in backend.decodes:
-            if bare_step < job.slo.tpot < inf and job.observed and not job.paused:
+            timed = job.observed and not job.paused
+            if bare_step < job.slo.tpot < inf and timed and job.tenant not in unguarded:
                 self._guard(job, now)
 
     @property
@@ -80,7 +82,7 @@ class Gate:
             return inf
         misses = 0.0
         for job in backend.decodes:
-            if not (job.met_ttft and self._step < job.pace < inf):
+            if not (job.met_ttft and self._step < job.pace < inf) or job.tenant in self.unguarded:
                 continue
             gain, slack = job.pace - self._step, job.tpot_slack(now) + job.pace
             if (after := slack + steps * job.pace - seconds) < 0:
@@ -94,11 +96,14 @@ class Gates:
         self._view = view
         self._gates: dict[Backend, Gate] = {}
         self._smallest_refused: dict[Backend, float] = {}
+        self._unguarded: frozenset[str] = frozenset()
 
     def forget(self) -> None:
         self._gates.clear()
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, for_hog: bool) -> None:
+        """A hog's streams, however tight their SLO, hold back nobody's prefills but its own."""
+        self._unguarded = frozenset() if for_hog else self._view.shares.hogs
         self._smallest_refused.clear()
 
     def shut_to(self, job: Job, backend: Backend, tokens: int, now: float) -> bool:
@@ -119,8 +124,8 @@ class Gates:
         self, job: Job, backend: Backend, tokens: int, seconds: float, now: float
     ) -> bool:
         gate = self._gates.get(backend)
-        if gate is None or not gate.current:
-            gate = self._gates[backend] = Gate(backend, now)
+        if gate is None or not gate.current or gate.unguarded != self._unguarded:
+            gate = self._gates[backend] = Gate(backend, self._unguarded, now)
         return gate.admits(tokens, seconds, now) or (
             _last_call(job, backend, now)
             and gate.expected_misses(tokens, seconds, now) < LAST_CALL_MISSES
@@ -128,18 +133,19 @@ class Gates:
 
     def _delays_hand_offs(self, job: Job, backend: Backend, seconds: float, now: float) -> bool:
         """A hand-off waits for its decoder's whole prefill, so one must be free in time."""
-        usable = self._view.ledger.usable
+        view = self._view
         free_at = now + backend.backlog(now) + seconds
-        for other in usable:
-            if other is not backend and other.role is Role.DECODE and other.has_room(job.context):
+        for other in view.decoders(job):
+            if other is not backend and other.has_room(job.context):
                 free_at = min(free_at, now + other.backlog(now))
         if free_at <= now:
             return False
         step = backend.decode_step()
-        for source in usable:
+        for source in view.sample(view.ledger.usable):
             for coming, prefill in source.prefills.items():
-                if prefill.hands_off and not coming.demoted and coming.slo.tpot < inf:
-                    banked = (coming.pace - step) * coming.peers.remaining(1, 0.1)
+                guarded = not coming.demoted and coming.tenant not in self._unguarded
+                if prefill.hands_off and guarded and coming.slo.tpot < inf:
+                    banked = coming.still_to_bank(step, 0.1)
                     spare = banked - 1.5 * step - backend.latency.transfer(coming.context)
                     afford = min(max(spare, 4 * step), longest_pause(coming) * 2 / 3)
                     if free_at - max(source.head_due, now) > afford:

@@ -32,7 +32,7 @@ def why_no_transfer(
         return "single_backend"
     if not source.spec.exports:
         return "no_connector"
-    if not view.importers(job, source, now):
+    if not any(view.links.works(source, b, now) for b in view.candidates(job)):
         return "no_link"
     if (capped or view.tuning.transfer_cap_tokens is not None) and not view.may_transfer(
         job.context
@@ -54,11 +54,10 @@ def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float)
     targets = _decoders(view, job, source, now)
     if not targets:
         return "no_room"
-    outputs = job.peers
-    if outputs.known:
+    if job.peers.known:
         transfer = min([b.latency.transfer(job.context) for b in targets])
-        gain = job.pace - min([b.decode_step() for b in targets])
-        if transfer > min(gain * outputs.remaining(1, _SHORT_QUANTILE), job.slo.stall) > 0:
+        banked = job.still_to_bank(min([b.decode_step() for b in targets]), _SHORT_QUANTILE)
+        if transfer > min(banked, job.slo.stall) > 0:
             return "slow_link"
     return None
 
@@ -78,9 +77,8 @@ def choose_decoder(view: FleetView, job: Job, source: Backend, now: float) -> La
 
 
 def _decoders(view: FleetView, job: Job, source: Backend, now: float) -> list[Backend]:
-    importers = view.importers(job, source, now)
     return [
         b
-        for b in importers
-        if b.role is Role.DECODE and b.has_room(job.context, _LANDING_WATERMARK)
+        for b in view.decoders(job)
+        if view.links.works(source, b, now) and b.has_room(job.context, _LANDING_WATERMARK)
     ]

@@ -37,6 +37,12 @@ class Job:
     movable: bool = True
     # False when the answer comes in one piece, so that its tokens cannot be timed.
     observed: bool = True
+    model: str = ""
+    tenant: str = ""
+    # It continues something that only its one eligible backend has, so a drain cannot bar it.
+    bound: bool = False
+    # The replica that relays it, if that is not this one.
+    owner: str = ""
 
     # The lengths of earlier answers with the same SLO.
     peers: OutputLengths = NONE_YET
@@ -53,6 +59,10 @@ class Job:
     last_moved: float = -inf
     # The last moment at which its prefill can start and still meet the TTFT SLO.
     latest_start: float = inf
+    passed_over_until: float = -inf
+    # The output tokens that its tenant was charged when it started.
+    prepaid: float | None = None
+    completed: bool = False
 
     @property
     def context(self) -> int:
@@ -104,6 +114,10 @@ class Job:
         if self.first_token is None or self.slo.tpot == inf:
             return inf
         return self.pace * (self.generated - 1) - (now - self.first_token)
+
+    def still_to_bank(self, step: float, quantile: float) -> float:
+        """The slack that it will yet gain at this step, if it is as long as all but `quantile`."""
+        return (self.pace - step) * self.peers.remaining(max(self.generated, 1), quantile)
 
     def may_use(self, backend: str) -> bool:
         return self.eligible is None or backend in self.eligible

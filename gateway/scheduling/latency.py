@@ -47,7 +47,20 @@ class LatencyModel:
         w = self._transfer.weights
         return w[0] + w[1] * kv_tokens
 
-    def saw_decode_step(self, decodes: int, kv_tokens: int, seconds: float) -> None:
+    def fits(self) -> list[tuple[int, float, list[float]]]:
+        return [(f.samples, f.scale, f.weights) for f in self._all_fits()]
+
+    def learn_from(self, chunk_size: int, fits: list[tuple[int, float, list[float]]]) -> None:
+        """Takes another replica's model, where ours has seen too little."""
+        if not (self.learned or self._chunk_size_known):
+            self.chunk_size = max(chunk_size, 1)
+        for ours, theirs in zip(self._all_fits(), fits, strict=False):
+            ours.start_from(*theirs)
+
+    def _all_fits(self) -> tuple[OnlineFit, ...]:
+        return self._decode, self._prefill, self._transfer
+
+    def saw_decode_step(self, decodes: int, kv_tokens: float, seconds: float) -> None:
         self._decode.observe((1, decodes, kv_tokens), seconds)
         self._prefill.rescale(self._decode.scale)
 

@@ -1,12 +1,19 @@
 """Books every job on its backend. Nothing else changes a backend's load."""
 
+from collections import deque
 from dataclasses import dataclass
 
 from gateway.scheduling.backend import Backend, Prefill
 from gateway.scheduling.decisions import Move
+from gateway.scheduling.holders import Holders
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.timing import Stopwatch
 from gateway.scheduling.types import BackendSpec
+
+# A fleet of up to this many backends is looked at whole in each decision.
+FEW = 16
+# A backend's own count is stale, so only an excess that lasts this many reports is believed.
+_REPORTS = 3
 
 
 @dataclass(slots=True)
@@ -27,7 +34,13 @@ class Ledger:
         # Moves that were ordered and have not reached their target, with the KV reserved there.
         self.moves: dict[Job, tuple[Move, int]] = {}
         self.kv_in_transfer = 0
+        self.holders = Holders()
+        # Backends whose prefills have changed, and our own jobs whose stage has (while other
+        # replicas listen). Whoever reads them clears them.
+        self.stirred: dict[Backend, None] = {}
+        self.changed: dict[Job, None] | None = None
         self._stopwatches: dict[str, Stopwatch] = {}
+        self._excess: dict[str, deque[int]] = {}
 
     # Backends
 
@@ -36,9 +49,10 @@ class Ledger:
         if backend is None:
             backend = self.backends[spec.name] = Backend(spec)
             self._stopwatches[spec.name] = Stopwatch(backend)
+            self._excess[spec.name] = deque([0], _REPORTS)
         if not up:
             backend.prefixes.clear()
-            backend.kv_correction = 0.0
+            backend.kv_correction, backend.foreign = 0.0, 0
         backend.spec, backend.up = spec, up
         self._list_usable()
 
@@ -53,7 +67,10 @@ class Ledger:
     def remove_backend(self, name: str) -> None:
         if not self.is_empty(name):
             raise ValueError(f"{name} still has load")
-        del self.backends[name], self._stopwatches[name]
+        backend = self.backends.pop(name)
+        backend.up = False
+        self.stirred.pop(backend, None)
+        del self._stopwatches[name], self._excess[name]
         self._list_usable()
 
     def correct_kv(self, name: str, usage: float) -> None:
@@ -64,6 +81,11 @@ class Ledger:
             error = max(error, 0.0) + min(error + backend.prefill_kv, 0.0)
             backend.kv_correction += (error - backend.kv_correction) / 2
 
+    def correct_requests(self, name: str, reported: int) -> None:
+        backend, excess = self.backends[name], self._excess[name]
+        excess.append(reported - backend.requests)
+        backend.foreign = max(excess[-1], 0) if min(excess) > 0 else 0
+
     def _list_usable(self) -> None:
         self.usable = [b for b in self.backends.values() if b.usable]
 
@@ -71,6 +93,7 @@ class Ledger:
 
     def add(self, job: Job) -> None:
         self.jobs[job] = None
+        self._note_change(job)
 
     def start_prefill(
         self, job: Job, backend: Backend, cached: int, now: float, hands_off: bool = False
@@ -89,8 +112,9 @@ class Ledger:
         backend.prefill_tokens += tokens
         backend.prefill_kv += job.context
         backend.prefixes.wrote(tokens)
-        backend.prefixes.remember(job.prefix)
+        self._remember_prefix(job, backend)
         job.stage, job.backend = Stage.PREFILLING, backend.name
+        self.stirred[backend] = None
 
     def correct_prompt(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
         """Takes the backend's own count of a prompt that it is prefilling."""
@@ -117,6 +141,14 @@ class Ledger:
         elif transfer := self._end_transfer(job):
             self._stopwatches[backend.name].landed(transfer.kv_tokens, transfer.sent, now)
         job.stage = Stage.DECODING
+        self._note_change(job)
+
+    def adopt(self, job: Job, backend: Backend, now: float) -> None:
+        """Books another replica's stream, whose start we did not see."""
+        self._take_off_backend(job, now)
+        self._join_decodes(job, backend)
+        self._remember_prefix(job, backend)
+        job.stage, job.backend = Stage.DECODING, backend.name
 
     def add_tokens(self, job: Job, count: int, now: float) -> None:
         if job.stage is not Stage.DECODING:
@@ -158,7 +190,7 @@ class Ledger:
         source.leased_kv += job.context
         self.kv_in_transfer += job.context
         target.prefixes.wrote(job.context)
-        target.prefixes.remember(job.prefix)
+        self._remember_prefix(job, target)
         job.stage, job.backend = Stage.LANDING, target.name
 
     def order_move(self, move: Move, now: float) -> None:
@@ -186,7 +218,17 @@ class Ledger:
         del self.jobs[job]
         job.stage = Stage.DONE
 
+    def _note_change(self, job: Job) -> None:
+        if self.changed is not None and not job.owner:
+            self.changed[job] = None
+
+    def _remember_prefix(self, job: Job, backend: Backend) -> None:
+        backend.prefixes.remember(job.prefix)
+        if len(self.usable) > FEW:
+            self.holders.remember(job.prefix, backend)
+
     def _take_off_backend(self, job: Job, now: float) -> None:
+        self._note_change(job)
         if job.stage is Stage.QUEUED:
             return
         backend = self.backends[job.backend]
@@ -195,6 +237,9 @@ class Ledger:
             self._end_prefill(job, backend, now, completed=False)
             return
         del backend.decodes[job]
+        backend.tpots[job.slo.tpot] -= 1
+        if not backend.tpots[job.slo.tpot]:
+            del backend.tpots[job.slo.tpot]
         backend.decode_kv -= job.context
         self._dismiss_witness(job)
         if backend.up:
@@ -208,17 +253,21 @@ class Ledger:
 
     def _join_decodes(self, job: Job, backend: Backend) -> None:
         backend.decodes[job] = None
+        backend.tpots[job.slo.tpot] += 1
         backend.decode_kv += job.context
 
     def _end_prefill(self, job: Job, backend: Backend, now: float, completed: bool) -> None:
         was_head = next(iter(backend.prefills)) is job
         prefill = backend.prefills.pop(job)
+        self.stirred[backend] = None
         backend.prefill_tokens -= prefill.tokens
         backend.prefill_kv -= job.context
-        left = [p.seconds for p in backend.prefills.values()]
-        backend.behind_head = sum(left[1:])
-        if left and was_head:
-            backend.head_due = now + left[0]
+        head = next(iter(backend.prefills.values()), None)
+        gone = head.seconds if head and was_head else prefill.seconds
+        several = len(backend.prefills) > 1
+        backend.behind_head = max(backend.behind_head - gone, 0.0) if several else 0.0
+        if head and was_head:
+            backend.head_due = now + head.seconds
         self._stopwatches[backend.name].prefill_ended(prefill, now, completed)
 
     def _end_transfer(self, job: Job) -> Transfer | None:

@@ -17,7 +17,7 @@ class Links:
     def works(self, source: Backend, target: Backend, now: float) -> bool:
         if source is target or not (source.spec.exports and target.spec.imports):
             return False
-        return (
+        return source.spec.kv_group == target.spec.kv_group and (
             not self._failures or self._failures.get((source.name, target.name), (0, 0))[1] <= now
         )
 

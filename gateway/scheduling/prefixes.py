@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import islice
 
 from gateway.scheduling.types import PrefixMark
 
@@ -56,6 +57,13 @@ class PrefixIndex:
         if predicted > 256:
             factor = 0.9 if reported < predicted / 2 else 1.02
             self._trust = min(1.0, max(0.02, self._trust * factor))
+
+    def newest(self, count: int) -> list[int]:
+        return list(islice(reversed(self._marks), count))
+
+    def learn_from(self, newest: list[int]) -> None:
+        if not self._marks:
+            self.remember([(mark, 0) for mark in newest])
 
     def clear(self) -> None:
         self._marks.clear()

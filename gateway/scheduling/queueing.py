@@ -1,22 +1,22 @@
 """The prefills that wait at the gateway: least TTFT slack first, the doomed behind the rest."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
 from heapq import heappop, heappush
 from math import inf
 
+from gateway.scheduling.backend import Backend
 from gateway.scheduling.job import Job
 
 # Feasibility is checked this far into the queue, so that its cost has a bound.
 _HORIZON = 64
 
 
-def _urgency(job: Job) -> tuple[float, int]:
-    return job.latest_start, job.id
+def _urgency(job: Job) -> tuple[float, int, str]:
+    return job.latest_start, job.id, job.owner
 
 
-def _age(job: Job) -> tuple[float, int]:
-    return job.arrived, job.id
+def _age(job: Job) -> tuple[float, int, str]:
+    return job.arrived, job.id, job.owner
 
 
 class PrefillQueue:
@@ -24,12 +24,10 @@ class PrefillQueue:
         self.on_time: list[Job] = []
         self.demoted: list[Job] = []
         self.batch: list[Job] = []
+        self._grew = False
 
     def __len__(self) -> int:
         return len(self.on_time) + len(self.demoted) + len(self.batch)
-
-    def __iter__(self) -> Iterator[Job]:
-        return iter(self.on_time + self.demoted + self.batch)
 
     def add(self, job: Job) -> None:
         if job.slo.is_batch:
@@ -38,6 +36,7 @@ class PrefillQueue:
             insort(self.demoted, job, key=_age)
         else:
             insort(self.on_time, job, key=_urgency)
+            self._grew = True
 
     def remove(self, job: Job) -> None:
         if job.slo.is_batch or job.demoted:
@@ -52,20 +51,22 @@ class PrefillQueue:
         self.add(job)
 
     def too_late(self, now: float) -> list[Job]:
-        return self.on_time[: bisect_left(self.on_time, (now, -1), key=_urgency)]
+        return self.on_time[: bisect_left(self.on_time, (now, -1, ""), key=_urgency)]
 
-    def overflow(self, now: float, backlog: float, servers: int) -> list[Job]:
-        """The fewest jobs without which the rest can all start in time (Moore-Hodgson).
-
-        `backlog` is the prefill time already sent out, over that many `servers`.
-        """
+    def overflow(self, now: float, backends: list[Backend]) -> list[Job]:
+        """The fewest jobs without which the rest can all start in time (Moore-Hodgson)."""
+        servers = len(backends)
+        if not (self._grew and len(self.on_time) > 1 and 0 < servers < _HORIZON):
+            return []
+        self._grew = False
+        backlog = sum([b.backlog(now) for b in backends])
         longest: list[tuple[float, int, Job]] = []
         dropped: list[Job] = []
-        for job in self.on_time[:_HORIZON]:
+        for place, job in enumerate(self.on_time[:_HORIZON]):
             if job.deadline == inf:
                 break
             seconds = job.deadline - job.latest_start
-            heappush(longest, (-seconds, job.id, job))
+            heappush(longest, (-seconds, place, job))
             late = now + backlog / servers > job.latest_start
             backlog += seconds
             if late and len(longest) > servers:
@@ -73,3 +74,37 @@ class PrefillQueue:
                 backlog += negative_seconds
                 dropped.append(victim)
         return dropped
+
+
+class TenantQueues:
+    """A queue for each tenant that has anything waiting, other replicas' jobs included."""
+
+    def __init__(self) -> None:
+        self.by_tenant: dict[str, PrefillQueue] = {}
+        self.ours = 0
+        self._jobs: dict[Job, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def any_on_time(self) -> bool:
+        return any(queue.on_time for queue in self.by_tenant.values())
+
+    def jobs(self) -> list[Job]:
+        return list(self._jobs)
+
+    def add(self, job: Job) -> None:
+        self._jobs[job] = None
+        self.ours += not job.owner
+        if job.tenant not in self.by_tenant:
+            self.by_tenant[job.tenant] = PrefillQueue()
+        self.by_tenant[job.tenant].add(job)
+
+    def remove(self, job: Job) -> None:
+        if job in self._jobs:
+            del self._jobs[job]
+            self.ours -= not job.owner
+            self.by_tenant[job.tenant].remove(job)
+            if not self.by_tenant[job.tenant]:
+                del self.by_tenant[job.tenant]

@@ -57,27 +57,25 @@ class Roles:
         return len(backends)
 
 
-def _slow_ones(backends: list[Backend]) -> list[Backend]:
+def _slow_ones(backends: list[Backend]) -> set[Backend]:
     """They come last: a slow GPU's bare step leaves little of the TPOT SLO for holding streams."""
     seconds = {b: b.latency.prefill(2048, 0, 0, 0.0) for b in backends if b.latency.learned}
     quickest = min(seconds.values(), default=0.0)
-    return [backend for backend, each in seconds.items() if each > _SLOW * quickest]
+    return {backend for backend, each in seconds.items() if each > _SLOW * quickest}
 
 
 def _tightest_pace(backends: list[Backend]) -> float:
     """Of the TPOT SLOs that can be met at all."""
-    pace = inf
-    for backend in backends:
-        bare_step = backend.latency.decode_step(1, 0)
-        for job in backend.decodes:
-            if bare_step < job.slo.tpot < pace:
-                pace = job.slo.tpot
-    return pace
+    return min([b.tightest_tpot(b.latency.decode_step(1, 0)) for b in backends], default=inf)
 
 
 def assign_fixed_roles(view: FleetView) -> None:
     """For policies whose roles do not flow: declared roles stand, and the rest fill the share."""
+    if not view.sets_roles:
+        return
     backends = view.ledger.usable
+    for backend in backends:
+        backend.role = backend.spec.role or backend.role
     wanted = _fixed_count(view.tuning, len(backends))
     if wanted is None:
         wanted = len(backends) // 2

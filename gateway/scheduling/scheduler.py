@@ -30,10 +30,22 @@ class Scheduler:
         self._next_tick = -inf
         self._fleet_changed = False
 
+    def retuned(self, policy: Callable[[FleetView], Policy], tuning: Tuning, now: float) -> None:
+        """Running jobs stay as they are, and waiting ones go to the new policy."""
+        self.view.tuning = tuning
+        self._note_fleet_change()
+        if policy is not type(self.policy):
+            queued, self.policy = self.policy.queued(), policy(self.view)
+            for job in queued:
+                self._enqueue(job, now)
+
     # Backends
 
     def backend_changed(self, spec: BackendSpec, up: bool) -> None:
+        was_up = spec.name in self.ledger.backends and self.ledger.backends[spec.name].up
         self.ledger.set_backend(spec, up)
+        if up and not was_up:
+            self.view.warm_up.came_up(self.ledger.backends[spec.name])
         self._note_fleet_change()
 
     def drain_changed(self, name: str, draining: bool) -> None:
@@ -45,8 +57,11 @@ class Scheduler:
         self.view.links.forget(name)
         self._note_fleet_change()
 
-    def kv_reported(self, name: str, usage: float) -> None:
-        self.ledger.correct_kv(name, usage)
+    def load_reported(self, name: str, kv_usage: float | None, requests: int | None) -> None:
+        if kv_usage is not None:
+            self.ledger.correct_kv(name, kv_usage)
+        if requests is not None:
+            self.ledger.correct_requests(name, requests)
 
     def _note_fleet_change(self) -> None:
         self.view.fleet_changed()
@@ -55,11 +70,21 @@ class Scheduler:
     # Jobs
 
     def arrived(self, job: Job, now: float) -> None:
+        self.noticed(job, now, waits=True)
+
+    def noticed(self, job: Job, now: float, waits: bool) -> None:
+        """Any replica's job. One that does not wait has started already."""
         job.peers = self.view.outputs(job.slo)
         self.ledger.add(job)
+        self.view.shares.arrived(job, now)
+        self.view.capacity.arrived(job)
+        if waits:
+            self._enqueue(job, now)
+
+    def _enqueue(self, job: Job, now: float) -> None:
         if self.view.candidates(job):
             self.policy.enqueue(job, now)
-        else:
+        elif not job.owner:
             self._stranded[job] = -inf
 
     def prompt_counted(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
@@ -134,9 +159,11 @@ class Scheduler:
             self.policy.withdraw(job)
         self._unobserved.pop(job, None)
         self.ledger.remove(job, now)
+        self.view.shares.finished(job)
+        job.completed = completed
         if completed:
             job.peers.add(job.generated)
-            if not job.slo.is_batch:
+            if not job.slo.is_batch and job.tenant not in self.view.shares.hogs:
                 self.view.attainment.add(job.met_slo)
 
     # Decisions
@@ -148,13 +175,17 @@ class Scheduler:
             for job in self.policy.queued():
                 if not self.view.candidates(job):
                     self.policy.withdraw(job)
-                    self._stranded[job] = now
+                    if not job.owner:
+                        self._stranded[job] = now
         if self._unobserved:
             self._assume_prefills_ended(now)
         if self._stranded:
             decisions += self._rescue(now)
         if now >= self._next_tick:
             self._next_tick = now + TICK
+            self.view.warm_up.update(now, self.view.tuning.warm_up)
+            self.view.shares.update(now, self.policy.waiting_by_tenant())
+            self.view.capacity.update(now)
             decisions += drain_moves(self.view, now)
             decisions += self.policy.tick(now)
         if self.policy.waiting:
@@ -179,6 +210,7 @@ class Scheduler:
         decisions: list[Decision] = []
         for job, since in list(self._stranded.items()):
             if backends := self.view.candidates(job) or self._still_up(job):
+                backends = self.view.sample(backends)
                 backend = min(backends, key=lambda b: (not b.has_room(job.context), b.wait(now)))
                 decisions.append(self.policy.start(job, backend, "failover", "failover", now))
                 self._expect_silence(job, now)
@@ -192,7 +224,7 @@ class Scheduler:
 
     def _still_up(self, job: Job) -> list[Backend]:
         """Going back to a backend that is being drained beats losing an answer that has begun."""
-        backends = self.ledger.backends.values() if job.generated else ()
+        backends = self.ledger.backends.values() if job.generated or job.bound else ()
         return [b for b in backends if b.up and job.may_use(b.name)]
 
     def _expect_silence(self, job: Job, now: float) -> None:

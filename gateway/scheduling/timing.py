@@ -17,7 +17,7 @@ class Stopwatch:
         self._steps = 0
         self._quiet_steps = 0
         self._quiet_since = 0.0
-        self._busy_since = 0.0
+        self._busy_since = self._prefill_ended = 0.0
         self._steps_when_busy = 0
         self._timed: list[Prefill] = []
         self._spoiled = False
@@ -33,8 +33,8 @@ class Stopwatch:
         self._steps += 1
         if backend.prefills:
             return
-        if self._quiet_steps < 0:
-            self._quiet_steps += 1
+        if self._quiet_steps < 0 or now < self._prefill_ended:
+            self._quiet_steps = min(self._quiet_steps + 1, 0)
             self._quiet_since = now
             return
         self._quiet_steps += tokens
@@ -44,7 +44,7 @@ class Stopwatch:
     def _sample_decode(self, now: float) -> None:
         backend = self._backend
         seconds = (now - self._quiet_since) / self._quiet_steps
-        backend.latency.saw_decode_step(len(backend.decodes), backend.decode_kv, seconds)
+        backend.latency.saw_decode_step(*backend.step_load(), seconds)
         self._quiet_steps, self._quiet_since = 0, now
 
     def became_busy(self, now: float) -> None:
@@ -57,12 +57,13 @@ class Stopwatch:
         self._busy_since, self._steps_when_busy = now, self._steps
         self._timed.clear()
         self._spoiled = False
-        self._same_witness = self.witness is not None
+        # Another replica's stream reports several steps at once.
+        self._same_witness = self.witness is not None and not self.witness.owner
 
     def prefill_ended(self, prefill: Prefill, now: float, completed: bool) -> None:
         backend, timed = self._backend, self._timed
         # The witness's next token may come from the step that ended this prefill.
-        self._quiet_steps = -2
+        self._quiet_steps, self._prefill_ended = -2, now
         self._spoiled |= not (completed and prefill.instructive)
         timed.append(prefill)
         tokens = sum([p.tokens for p in timed])

@@ -1,6 +1,7 @@
 """The plain types that every layer shares."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
 
@@ -49,17 +50,23 @@ class BackendSpec:
     caches_prefixes: bool = True
     # It has been failing real requests, so it is used only when no other backend can be.
     on_trial: bool = False
+    # KV moves only between backends of one group.
+    kv_group: str = ""
+    # Its URL hides several engines, so nothing can be predicted of it and nothing is held back.
+    opaque: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    """The three sliders (`None` lets one set itself) and the longest wait in the queue."""
+    """The three sliders (`None` lets one set itself) and the few other settings."""
 
     prefill_share: float | None = None
     decode_share: float | None = None
     transfer_cap_tokens: int | None = None
     max_wait: float = 30.0
     flow_decodes: bool = True
+    warm_up: float = 30.0
+    weights: Mapping[str, float] = field(default_factory=dict)
 
 
 # A hash of a prompt up to some point, and the number of tokens up to there.

@@ -32,7 +32,7 @@ def _first_come_first_served():
         yield
 
 
-def _blind_to_prefixes(view, job, backends, now):
+def _blind_to_prefixes(view, job, backends, limit, now):
     return [(backend, backend.cached_tokens(job)) for backend in backends]
 
 

@@ -42,7 +42,7 @@ class PredictedLatency(Immediate):
                 return ttft > job.slo.ttft or tpot > 1, strain
             if ttft > 0.9 * job.slo.ttft:
                 return (2, -ttft) if ttft < _LONGEST_LINE else (3, ttft)
-            gate = Gate(backend, now)
+            gate = Gate(backend, frozenset(), now)
             return not gate.admits(job.context - cached, seconds, now), strain
 
         return self.start(job, min(backends, key=rank), "predicted_latency", "policy", now)

@@ -8,6 +8,7 @@ from gateway.lab import goodput
 from gateway.lab.hardware.profile import Profile
 from gateway.lab.outcomes import GOODPUT_SHARE, score
 from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.simulation.replicas import Replicas
 from gateway.lab.simulation.simulator import Run, Simulator
 from gateway.lab.workloads.base import Workload
 from gateway.scheduling.types import Tuning
@@ -50,14 +51,18 @@ class Experiment:
     tuning: Tuning = field(default_factory=Tuning)
     # Told of every run before it starts, to show progress.
     on_run: Callable[[Deployment, float], None] = lambda deployment, rate: None
+    replicas: Callable[[], Replicas | None] = lambda: None
+    _bound: float = field(default=0.0, init=False)
 
     def bound(self) -> float:
-        return self.workload.bound(self.fleet, self.count, self.seed)
+        self._bound = self._bound or self.workload.bound(self.fleet, self.count, self.seed)
+        return self._bound
 
     def run(self, deployment: Deployment, rate: float, give_up_at: float = 1.0) -> Run:
         self.on_run(deployment, rate)
         requests = self.workload.sample(rate, self.count, self.seed)
-        return Simulator(self.fleet, deployment, self.seed, self.tuning).run(requests, give_up_at)
+        simulator = Simulator(self.fleet, deployment, self.seed, self.tuning, self.replicas())
+        return simulator.run(requests, give_up_at)
 
     def score(self, deployment: Deployment, rate: float) -> float:
         return score(self.run(deployment, rate, _HOPELESS).outcomes)

@@ -14,6 +14,7 @@ class Flight:
         self.index, self.request = index, request
         self.job = Job(index, now, request.prompt, request.slo, _marks(request))
         self.job.keeps_first_token = not request.tool_call_tokens
+        self.job.tenant = request.tenant
         self.output = request.output
         self.sequence: Sequence[Flight] | None = None
         self.exporting = False

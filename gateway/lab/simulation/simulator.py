@@ -14,6 +14,7 @@ from gateway.lab.hardware.profile import Profile
 from gateway.lab.outcomes import Outcome
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
+from gateway.lab.simulation.replicas import Replicas
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.decisions import Move, Start
 from gateway.scheduling.scheduler import Scheduler
@@ -40,8 +41,9 @@ class Simulator:
         deployment: Deployment,
         seed: int = 0,
         tuning: Tuning | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
-        self.scheduler = Scheduler(deployment.build_policy(), tuning)
+        self.scheduler = replicas or Scheduler(deployment.build_policy(), tuning)
         self.engines: dict[str, Engine[Flight]] = {}
         self._in_engine = deployment.in_engine
         for index, profile in enumerate(fleet[::-1] if deployment.reverse else fleet):
@@ -71,7 +73,9 @@ class Simulator:
         self._misses = 0
         self._run = Run()
 
-    def run(self, requests: ReadOnlyList[Request], give_up_at: float = 1.0) -> Run:
+    def run(
+        self, requests: ReadOnlyList[Request], give_up_at: float = 1.0, until: float = inf
+    ) -> Run:
         """Stops early once that share of all requests has missed; the rest then count as met."""
         self._requests = requests
         for index, request in enumerate(requests):
@@ -80,7 +84,7 @@ class Simulator:
             else:
                 self._next_turn[request.follows] = index
         events, most_misses = self._events, give_up_at * len(requests)
-        while self._misses <= most_misses:
+        while self._misses <= most_misses and self._now <= until:
             if events and events[0][0] <= self._decide_at:
                 self._now, _, action, argument = heappop(events)
                 action(argument)
@@ -113,7 +117,9 @@ class Simulator:
         if now >= self._metrics_due:
             self._metrics_due = now + _METRICS_INTERVAL
             for name, engine in self.engines.items():
-                scheduler.kv_reported(name, engine.cache.used / engine.cache.capacity)
+                usage = engine.cache.used / engine.cache.capacity
+                requests = len(engine.decoding) + len(engine.prefilling) + len(engine.waiting)
+                scheduler.load_reported(name, usage, requests)
         for decision in scheduler.decide(now):
             flight = self._flights[decision.job.id]
             if isinstance(decision, Start):

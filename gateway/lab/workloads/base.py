@@ -28,6 +28,7 @@ class Request:
     tool_call_tokens: int = 0
     # Each phase has to meet its SLOs by itself.
     phase: int = 0
+    tenant: str = ""
 
 
 class Workload(ABC):

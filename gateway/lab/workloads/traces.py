@@ -69,9 +69,8 @@ def _request(values: dict[str, Any]) -> Request:
         ttft, tpot = (
             _seconds(values.get(k) or 0) / 1000 or inf for k in ("ttftsloms", "tpotsloms")
         )
-        return Request(
-            prompt, output, at, slo=Slo(str(values["sloclass"]), ttft, tpot, chosen=True)
-        )
+        slo = Slo(str(values["sloclass"]), ttft, tpot, chosen=True)
+        return Request(prompt, output, at, slo=slo, tenant=str(values.get("tenant") or ""))
     return Request(prompt, output, at)
 
 

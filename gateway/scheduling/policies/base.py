@@ -24,7 +24,11 @@ class Policy(ABC):
         return 0.01
 
     @abstractmethod
-    def queued(self) -> list[Job]: ...
+    def queued(self) -> list[Job]:
+        """Other replicas' jobs too, which `waiting` does not count."""
+
+    def waiting_by_tenant(self) -> dict[str, int]:
+        return {}
 
     @abstractmethod
     def enqueue(self, job: Job, now: float) -> None: ...
@@ -49,6 +53,7 @@ class Policy(ABC):
         cached = backend.cached_tokens(job)
         predicted = backend.wait(now) + backend.prefill_seconds(job, cached)
         self.view.ledger.start_prefill(job, backend, cached, now, hands_off=not why_pinned)
+        self.view.started(job)
         return Start(
             job,
             backend.name,
@@ -77,10 +82,12 @@ class Immediate(Policy):
         return list(self._arrived)
 
     def enqueue(self, job: Job, now: float) -> None:
-        self._arrived.append(job)
+        if not job.owner:
+            self._arrived.append(job)
 
     def withdraw(self, job: Job) -> None:
-        self._arrived.remove(job)
+        if not job.owner:
+            self._arrived.remove(job)
 
     def dispatch(self, now: float) -> list[Start | Refuse]:
         arrived, self._arrived = self._arrived, []

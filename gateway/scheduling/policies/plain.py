@@ -22,7 +22,7 @@ class Aggregated(Immediate):
     def route(self, job: Job, backends: list[Backend], now: float) -> Start:
         # Ties go round, so that a quiet fleet does not send everything to its first backend.
         self._turn = turn = (self._turn + 1) % len(backends)
-        backend = min(backends[turn:] + backends[:turn], key=lambda b: b.requests)
+        backend = min(backends[turn:] + backends[:turn], key=lambda b: b.requests + b.foreign)
         return self.start(job, backend, "least_loaded", "policy", now)
 
 

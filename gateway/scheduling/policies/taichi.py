@@ -8,20 +8,23 @@ from gateway.scheduling.backend import Backend
 from gateway.scheduling.decisions import Landing, Move, Refuse, Start
 from gateway.scheduling.flowing import flow, watermark
 from gateway.scheduling.gate import Gates
-from gateway.scheduling.job import Job
+from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.policies.base import Policy
-from gateway.scheduling.queueing import PrefillQueue
+from gateway.scheduling.queueing import PrefillQueue, TenantQueues
 from gateway.scheduling.roles import Roles
+from gateway.scheduling.shortlist import Shortlist
 from gateway.scheduling.types import Role
 from gateway.scheduling.view import FleetView
 
-LOOKAHEAD = 8
+LOOKAHEAD, TENANTS_AHEAD = 8, 4
 # A backend is open while its backlog is under one step, and under this share of the TTFT SLO.
 OPEN_SHARE = 0.03
 # How long after its longest wait a request passes the gate too.
 GRACE = 5.0
-# Batch work leaves KV for the rest, and when starved it goes first only this often.
-BATCH_WATERMARK, BATCH_TRICKLE = 0.8, 1.0
+# Batch work and hogs leave KV for the rest. Starved batch work goes first only this often.
+YIELDING_WATERMARK, BATCH_TRICKLE = 0.8, 1.0
+# How long a backend is left for another replica's job, and how long until that job counts again.
+LEAVE_FOR, PASS_OVER = 0.02, 0.1
 
 
 class TaiChi(Policy):
@@ -29,64 +32,72 @@ class TaiChi(Policy):
 
     def __init__(self, view: FleetView) -> None:
         super().__init__(view)
-        self._queue = PrefillQueue()
+        self._queues = TenantQueues()
         self._roles = Roles(view)
         self._gates = Gates(view)
-        self._grew = False
+        self._shortlist = Shortlist(view)
+        self._left_for: dict[Backend, tuple[Job, float]] = {}
         self._tightest_ttft = inf
         self._last_batch_start = -inf
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return self._queues.ours
 
     @property
     def queue_tick(self) -> float:
         return min(max(0.01, self._tightest_ttft / 200), 0.05)
 
     def queued(self) -> list[Job]:
-        return list(self._queue)
+        return self._queues.jobs()
+
+    def waiting_by_tenant(self) -> dict[str, int]:
+        return {tenant: len(queue) for tenant, queue in self._queues.by_tenant.items()}
 
     def enqueue(self, job: Job, now: float) -> None:
-        backends = self.view.candidates(job)
+        view = self.view
+        backends = view.sample(view.candidates(job), 2) + view.favourites(job)
         quickest = min([b.prefill_seconds(job, b.cached_tokens(job)) for b in backends])
         job.latest_start = job.deadline - quickest
-        self.view.attainment.arrived(born_late=quickest > job.slo.ttft)
-        self._tightest_ttft = min(self._tightest_ttft, job.slo.ttft)
-        self._queue.add(job)
-        self._grew = True
+        if job.tenant not in view.shares.hogs:
+            view.attainment.arrived(born_late=quickest > job.slo.ttft)
+            self._tightest_ttft = min(self._tightest_ttft, job.slo.ttft)
+        self._queues.add(job)
 
     def withdraw(self, job: Job) -> None:
-        self._queue.remove(job)
+        self._queues.remove(job)
 
     def choose_decoder(self, job: Job, source: Backend, now: float) -> Landing:
         return handoff.choose_decoder(self.view, job, source, now)
 
     def tick(self, now: float) -> list[Move]:
-        self._roles.update(now)
+        if self.view.sets_roles:
+            self._roles.update(now)
+        self.view.roles_changed()
+        self._shortlist.refresh()
         self._gates.forget()
+        self._left_for = {b: left for b, left in self._left_for.items() if left[1] > now}
         self._tightest_ttft *= 1.01  # A class that has gone away is forgotten.
         if not self.view.tuning.flow_decodes:
             return []
-        return flow(self.view, now, prefills_wait=bool(self._queue.on_time))
+        return flow(self.view, now, prefills_wait=self._queues.any_on_time)
 
     def dispatch(self, now: float) -> list[Start | Refuse]:
-        decisions: list[Start | Refuse] = [*self._demote_the_doomed(now)]
-        while self._queue and (start := self._next_start(now)):
+        decisions: list[Start | Refuse] = []
+        for queue in list(self._queues.by_tenant.values()):
+            decisions += self._demote_the_doomed(queue, now)
+        while self._queues.ours and (start := self._next_start(now)):
             decisions.append(start)
         return decisions
 
-    def _demote_the_doomed(self, now: float) -> list[Refuse]:
-        queue, usable = self._queue, self.view.ledger.usable
-        doomed = queue.too_late(now)
-        if not doomed and self._grew and len(queue.on_time) > 1:
-            self._grew = False
-            doomed = queue.overflow(now, sum([b.backlog(now) for b in usable]), len(usable))
+    def _demote_the_doomed(self, queue: PrefillQueue, now: float) -> list[Refuse]:
+        usable = self.view.ledger.usable
+        doomed = queue.too_late(now) or queue.overflow(now, usable)
         refused: list[Refuse] = []
         for job in doomed:
             # A request that an idle backend can take at once costs nobody anything.
-            if job.slo.shed and (len(queue) > 1 or all(b.requests for b in usable)):
-                queue.remove(job)
+            if job.slo.shed and (len(self._queues) > 1 or all(b.requests for b in usable)):
+                self._queues.remove(job)
                 message = "The fleet is overloaded, and this request would miss its SLO."
                 refused.append(Refuse(job, Refusal(429, message, "overloaded", retry_after=1)))
             else:
@@ -94,19 +105,37 @@ class TaiChi(Policy):
         return refused
 
     def _next_start(self, now: float) -> Start | None:
-        queue, max_wait = self._queue, self.view.tuning.max_wait
-        limit = OPEN_SHARE * self._tightest_ttft
-        backends = [b for b in self.view.ledger.usable if b.is_open(limit, now)]
+        backends = self._shortlist.open_backends(OPEN_SHARE * self._tightest_ttft, now)
+        if self._left_for:
+            backends = [b for b in backends if not self._is_left(b, now)]
         if not backends:
             return None
-        self._gates.begin_pass()
         backends.sort(key=lambda b: (b.role is Role.DECODE, b.backlog(now), b.decode_step()))
+        shares, queues = self.view.shares, self._queues.by_tenant
+        others_wait = False
+        for tenant in shares.in_turn(queues)[:TENANTS_AHEAD]:
+            hog = tenant in shares.hogs
+            # A hog must not spend the slack that others wait for, nor take the last free backend.
+            if hog and (others_wait or self._only_one_is_free(backends)):
+                break
+            self._gates.begin_pass(for_hog=hog)
+            if start := self._start_from(queues[tenant], backends, hog, now):
+                return start
+            others_wait = others_wait or (not hog and bool(queues[tenant].on_time))
+        return None
 
+    def _only_one_is_free(self, open_backends: list[Backend]) -> bool:
+        return len(self.view.ledger.usable) > 2 and sum(not b.prefills for b in open_backends) < 2
+
+    def _start_from(
+        self, queue: PrefillQueue, backends: list[Backend], hog: bool, now: float
+    ) -> Start | None:
+        max_wait = self.view.tuning.max_wait
         if queue.demoted and (overdue := now - (job := queue.demoted[0]).arrived - max_wait) > 0:
-            gated = overdue < GRACE and not self._skips_gate(job)
+            gated = hog or (overdue < GRACE and not self._skips_gate(job))
             if start := self._try(job, backends, gated, "waited_longest", now):
                 return start
-            if overdue > GRACE:
+            if overdue > GRACE and not job.owner:
                 # It needs room, which later requests must not keep taking.
                 backends = [b for b in backends if not job.may_use(b.name)]
         if queue.batch and now - queue.batch[0].arrived > max_wait:
@@ -116,10 +145,14 @@ class TaiChi(Policy):
         for job in queue.on_time[:LOOKAHEAD]:
             if start := self._try(job, backends, True, "least_slack", now):
                 return start
-        for job in queue.demoted[:LOOKAHEAD]:
-            if start := self._try(job, backends, not self._skips_gate(job), "demoted", now):
+        late = queue.demoted[:LOOKAHEAD]
+        if len(self.view.ledger.usable) == 1:
+            # With nowhere else to go, a short prompt would otherwise sit out every long one.
+            late.sort(key=lambda job: job.prompt_tokens)
+        for job in late:
+            if start := self._try(job, backends, hog or not self._skips_gate(job), "demoted", now):
                 return start
-        if queue.batch and not queue.on_time:
+        if queue.batch and not self._queues.any_on_time:
             return self._try(queue.batch[0], backends, True, "batch", now)
         return None
 
@@ -127,23 +160,37 @@ class TaiChi(Policy):
         """Do no harm: a late request waits for others only while that serves a user's own SLO."""
         return not job.slo.chosen or self.view.attainment.collapsed
 
+    def _is_left(self, backend: Backend, now: float) -> bool:
+        job, until = self._left_for.get(backend, (None, 0.0))
+        return job is not None and job.stage is Stage.QUEUED and now < until
+
     def _try(
         self, job: Job, open_backends: list[Backend], gated: bool, reason: str, now: float
     ) -> Start | None:
-        most = BATCH_WATERMARK if job.slo.is_batch else 1.0
-        for backend, cached in affinity.worth_trying(self.view, job, open_backends, now):
-            tokens = job.context - cached
-            if gated and self._gates.shut_to(job, backend, tokens, now):
+        if now < job.passed_over_until or not open_backends:
+            return None
+        view, limit = self.view, OPEN_SHARE * self._tightest_ttft
+        yields = job.slo.is_batch or job.tenant in view.shares.hogs
+        for backend, cached in affinity.worth_trying(view, job, open_backends, limit, now):
+            tokens, weighed = job.context - cached, gated and not backend.spec.opaque
+            if weighed and self._gates.shut_to(job, backend, tokens, now):
                 continue
-            if not backend.has_room(job.context, min(watermark(backend), most)):
+            if not backend.has_room(job.context, watermark(backend)):
+                continue
+            if yields and not backend.has_room_to_spare(job.context, YIELDING_WATERMARK):
                 continue
             seconds = backend.prefill_seconds(job, cached)
             if not job.demoted and now + backend.wait(now) + seconds > job.deadline:
                 continue
-            if gated and not self._gates.admit(job, backend, tokens, seconds, now):
+            if weighed and not self._gates.admit(job, backend, tokens, seconds, now):
                 continue
-            pin_reason = handoff.why_pin(self.view, job, backend, cached, now)
-            self._queue.remove(job)
+            if job.owner:
+                self._left_for[backend] = job, now + LEAVE_FOR
+                job.passed_over_until = now + PASS_OVER
+                open_backends[:] = [b for b in open_backends if b is not backend]
+                return None
+            pin_reason = handoff.why_pin(view, job, backend, cached, now)
+            self._queues.remove(job)
             if job.slo.is_batch:
                 self._last_batch_start = now
             return self.start(job, backend, reason, pin_reason, now)

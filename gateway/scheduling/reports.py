@@ -1,0 +1,50 @@
+"""What replicas tell each other, version 1.
+
+Times are ages in seconds, so that clocks may differ. A later release may add fields at the end,
+each with a default; a reader ignores those that it does not know.
+"""
+
+import msgspec
+
+from gateway.scheduling.job import Stage
+from gateway.scheduling.types import PrefixMark
+
+
+class JobNews(msgspec.Struct, array_like=True):
+    id: int
+    model: str
+    tenant: str
+    age: float
+    prompt_tokens: int
+    # name, TTFT, TPOT, stall, chosen
+    slo: tuple[str, float, float, float, bool]
+    observed: bool
+    stage: Stage
+    backend: str
+    hands_off: bool
+    generated: int
+    first_token_age: float | None
+    last_token_age: float
+    completed: bool
+    # Sent only the first time.
+    prefix: list[PrefixMark]
+
+
+class Lesson(msgspec.Struct, array_like=True):
+    """What has been learned of one backend."""
+
+    backend: str
+    chunk_size: int
+    # For each of the latency model's fits: its samples, its scale and its weights.
+    fits: list[tuple[int, float, list[float]]]
+    prefix_marks: list[int]
+
+
+class Report(msgspec.Struct, omit_defaults=True):
+    jobs: list[JobNews] = []
+    # For each running stream: its id, its tokens so far, and the age of the last.
+    tokens: list[tuple[int, int, float]] = []
+    decode_heavy: list[str] | None = None
+    # `jobs` lists every job of the sender's, so any other has ended.
+    whole: bool = False
+    lessons: list[Lesson] = []
