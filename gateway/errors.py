@@ -1,10 +1,11 @@
 """Refusals, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 _TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
 }
@@ -23,6 +24,7 @@ class Refusal(Exception):
     code: str | None = None
     param: str | None = None
     retry_after: float | None = None
+    headers: dict[str, str] = field(default_factory=dict)
 
     def body(self) -> dict[str, Any]:
         fallback = "invalid_request_error" if self.status < 500 else "server_error"

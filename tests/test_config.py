@@ -6,6 +6,7 @@ import pytest
 from gateway.cli.main import build_parser
 from gateway.cli.serve import settings_from
 from gateway.config import load_settings
+from gateway.config.values import hash_key
 from gateway.errors import UsageError
 
 TEXT = "version: 1\nport: 1\nbackends: [a:1]\nclasses:\n  chat: {ttft: 2s, tpot: 50ms}\n"
@@ -55,7 +56,7 @@ def test_ordinary_variations_read_the_same(tmp_path, data):
         ("version: 1\napi_keys: ['hunter2 x']", "api_keys.0"),
         ("version: 1\nbackends: [", "line 2"),
         ("- 1", "keys and values"),
-        ("a: " + "[" * 5000, "YAML"),
+        ("a: " + "[" * 5000, "nested too deeply"),
     ],
 )
 def test_a_bad_file_is_one_line_that_names_the_key_and_no_secret(tmp_path, text, cause):
@@ -66,7 +67,9 @@ def test_a_bad_file_is_one_line_that_names_the_key_and_no_secret(tmp_path, text,
 
 
 def test_a_key_of_digits_is_kept_as_written(tmp_path):
-    assert load(tmp_path, "version: 1\nadmin_key: 0123").admin_key.get_secret_value() == "0123"
+    assert load(tmp_path, "version: 1\nadmin_key: 0123").admin_key.get_secret_value() == hash_key(
+        b"0123"
+    )
 
 
 def test_flags_beat_the_environment_which_beats_the_file(tmp_path):

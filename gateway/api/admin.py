@@ -2,43 +2,68 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from time import time
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
+from starlette.requests import ClientDisconnect
 
-from gateway.api.headers import require_key
+from gateway.api.calls import Door
 from gateway.api.replies import json_response
-from gateway.config import BackendSettings, Settings, parse_duration, validate
-from gateway.errors import Refusal, UsageError, bad_request
-from gateway.live.fleet import Fleet
+from gateway.config import parse_duration
+from gateway.dashboard.history import History
+from gateway.dashboard.verdict import verdict
+from gateway.errors import Refusal, bad_request
+from gateway.live.membership import Membership
 from gateway.live.status import Status
-from gateway.state.base import SlackStore
+from gateway.telemetry.record import AdminRecord
 
 LONGEST_WAIT = 3600.0
 _POLL = 0.02
+# Another replica may start a request there before it hears of the drain.
+_NEWS_TRAVELS = 0.25
 
 log = logging.getLogger(__name__)
 
 
-def admin_routes(settings: Settings, fleet: Fleet, status: Status, store: SlackStore) -> APIRouter:
+def admin_routes(
+    door: Door,
+    status: Status,
+    membership: Membership,
+    history: History,
+    on_action: Callable[[AdminRecord], None],
+) -> APIRouter:
+    services, fleet = door.services, door.services.fleet
+
     async def authorise(request: Request) -> None:
-        if settings.admin_key is None:
-            raise Refusal(404, "The admin routes are off; --admin-key turns them on.", "not_found")
-        require_key(request.headers, [settings.admin_key])
+        door.keys.require_admin(request.headers)
 
     def known(name: str) -> str:
-        if name not in fleet.servers:
+        if not fleet.named(name):
             names = ", ".join(list(fleet.servers)[:20])
             raise Refusal(404, f"No backend is named {name:.200}. There are: {names}.", "not_found")
         return name
 
+    def record(action: str, name: str, request: Request) -> None:
+        client = request.client.host if request.client else ""
+        log.info("Admin at %s: %s %s", client, action, name)
+        on_action(
+            AdminRecord(timestamp=round(time(), 4), action=action, backend=name, client=client)
+        )
+
+    def shown(name: str) -> Response:
+        return json_response(status.backend(fleet.named(known(name))[0].name))
+
     async def drain_report(name: str, wait: float) -> Response:
+        if status.has_company:
+            await asyncio.sleep(_NEWS_TRAVELS)
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 while (report := status.drain(name))["draining"] and not report["empty"]:
                     await asyncio.sleep(_POLL)
-        fleet.remove_the_empty()
+        fleet.tidy()
         report = status.drain(name)
         return json_response(report, 200 if report["empty"] else 202)
 
@@ -46,29 +71,47 @@ def admin_routes(settings: Settings, fleet: Fleet, status: Status, store: SlackS
 
     @router.get("/status")
     async def show_status() -> Response:
-        state = {"policy": settings.policy, "state_degraded": store.degraded}
-        return json_response(state | status.describe())
+        state = {"policy": services.settings.policy} | status.describe()
+        return json_response(state | {"requests": status.snapshot().requests})
 
     @router.get("/slack")
     async def show_slack() -> Response:
-        return json_response(await store.snapshots())
+        return json_response(await status.snapshots())
+
+    @router.get("/dashboard")
+    async def show_dashboard(after: str = "0") -> Response:
+        state = {"policy": services.settings.policy} | status.describe()
+        state["verdict"] = verdict(state, history.records())
+        state["attainment"], state["samples"] = history.attainment(), list(history.samples)
+        state["recent"] = history.requests(int(after) if _is_whole(after) else 0)
+        state["moves"] = [seam for kind in services.recent_moves for seam in kind]
+        return json_response(state | {"trace_ui": services.settings.trace_ui})
 
     @router.post("/backends")
     async def add(request: Request) -> Response:
         try:
-            backend = validate(BackendSettings, msgspec.json.decode(await request.body()))
-        except (UsageError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            raise bad_request(str(error)) from None
-        server = fleet.add(backend)
-        log.info("Added %s", server.name)
-        await asyncio.wait([server.check()], timeout=settings.timeouts.probe)
-        return json_response(status.backend(known(server.name)), 201)
+            async with asyncio.timeout(services.settings.timeouts.request_body):
+                name = membership.add(msgspec.json.decode(await request.body()))
+        except (
+            msgspec.DecodeError,
+            RecursionError,
+            UnicodeError,
+            TimeoutError,
+            ClientDisconnect,
+        ) as error:
+            raise bad_request(f"The body cannot be read as JSON: {error}") from None
+        record("add", name, request)
+        if checks := [server.check() for server in fleet.named(name)]:
+            await asyncio.wait(checks, timeout=services.settings.timeouts.probe)
+        response = shown(name)
+        response.status_code = 201
+        return response
 
     @router.post("/backends/{name}/drain")
-    async def drain(name: str, wait: str = "0") -> Response:
+    async def drain(request: Request, name: str, wait: str = "0") -> Response:
         seconds = _seconds(wait)
-        fleet.set_draining(known(name), True)
-        log.info("Draining %s", name)
+        membership.drain(known(name))
+        record("drain", name, request)
         return await drain_report(name, seconds)
 
     @router.get("/backends/{name}/drain")
@@ -76,24 +119,27 @@ def admin_routes(settings: Settings, fleet: Fleet, status: Status, store: SlackS
         return await drain_report(known(name), _seconds(wait))
 
     @router.post("/backends/{name}/undrain")
-    async def undrain(name: str) -> Response:
-        fleet.set_draining(known(name), False)
-        log.info("No longer draining %s", name)
-        return json_response(status.backend(name))
+    async def undrain(request: Request, name: str) -> Response:
+        membership.undrain(known(name))
+        record("undrain", name, request)
+        return shown(name)
 
     @router.delete("/backends/{name}")
-    async def remove(name: str, wait: str = "0") -> Response:
+    async def remove(request: Request, name: str, wait: str = "0") -> Response:
         seconds = _seconds(wait)
-        fleet.remove_when_empty(known(name))
-        log.info("Removing %s once it is empty", name)
+        membership.remove(known(name))
+        record("remove", name, request)
         return await drain_report(name, seconds)
 
     return router
 
 
+def _is_whole(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 16
+
+
 def _seconds(wait: str) -> float:
     try:
-        digits = wait.isascii() and wait.isdigit()
-        return min(float(wait) if digits else parse_duration(wait), LONGEST_WAIT)
+        return min(float(wait) if _is_whole(wait) else parse_duration(wait), LONGEST_WAIT)
     except ValueError as error:
         raise bad_request(f"wait {error}.", "wait") from None

@@ -1,14 +1,11 @@
-"""What a client's headers say: its key, its SLO and its request id."""
+"""What a client's headers say: its SLO and its request id."""
 
-import hmac
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from uuid import uuid4
+from secrets import token_hex
 
-from pydantic import SecretStr
-
-from gateway.errors import Refusal, bad_request
+from gateway.errors import bad_request
 from gateway.scheduling.types import Slo
 
 LONGEST_SLO_MS = 86_400_000
@@ -16,25 +13,15 @@ _REQUEST_ID = re.compile(r"[!-~][ -~]{0,199}")
 _MILLISECONDS = re.compile(r"(\d{1,12}\.?\d{0,20})\s*(?:ms)?", re.IGNORECASE | re.ASCII)
 
 
-def require_key(headers: Mapping[str, str], keys: Sequence[SecretStr]) -> None:
-    if not keys:
-        return
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    offered = given.strip().encode("latin-1")
-    matches = [hmac.compare_digest(offered, key.get_secret_value().encode()) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
-
-
 def request_id(headers: Mapping[str, str]) -> str:
     """The client's own, where it is fit to put in a header and a log."""
     given = headers.get("x-request-id", "")
-    return given if _REQUEST_ID.fullmatch(given) else uuid4().hex
+    return given if _REQUEST_ID.fullmatch(given) else token_hex(16)
 
 
-def requested_slo(headers: Mapping[str, str], classes: Mapping[str, Slo]) -> Slo:
+def requested_slo(headers: Mapping[str, str], classes: Mapping[str, Slo], default: str) -> Slo:
     name = headers.get("x-slo-class", "").strip().lower()
-    slo = classes.get(name or "chat")
+    slo = classes.get(name or default)
     if slo is None:
         raise bad_request(f"X-SLO-Class must be one of {', '.join(classes)}.", "X-SLO-Class")
     ttft = _seconds(headers, "X-SLO-TTFT-Ms", "x-llm-d-slo-ttft-ms")

@@ -11,6 +11,7 @@ from gateway.api.replies import refusal_headers
 from gateway.api.server import DIRECT_WRITE
 from gateway.config import Settings
 from gateway.errors import Refusal
+from gateway.relay.shapes import shape_of
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -26,6 +27,8 @@ class Outlet:
 
     def __init__(self, scope: Scope, send: Send, settings: Settings, request_id: str) -> None:
         self.streamed = False
+        self.shape = shape_of(scope["path"])
+        self.extra_headers: dict[str, str] = {}
         self.server_timing: Callable[[], str] | None = None
         self.on_lag: Callable[[bool], None] | None = None
         self._send, self._request_id = send, request_id
@@ -63,10 +66,10 @@ class Outlet:
     def end(self, body: bytes | None, refusal: Refusal | None) -> None:
         headers = {"content-type": "application/json"}
         if refusal:
-            body = msgspec.json.encode(refusal.body())
+            body = msgspec.json.encode(self.shape.error_body(refusal))
             headers |= refusal_headers(refusal)
         if self._status:
-            self._backlog += b"data: %b\n\n" % body if body else b""
+            self._backlog += self.shape.error_event(refusal) if refusal else b""
         else:
             self._backlog += body or b""
             headers["content-length"] = str(len(self._backlog))
@@ -94,7 +97,8 @@ class Outlet:
             await self._wake.wait()
 
     def _begin(self, status: int, headers: dict[str, str]) -> None:
-        self._status, self._headers = status, headers | {"x-request-id": self._request_id}
+        self._status = status
+        self._headers = self.extra_headers | headers | {"x-request-id": self._request_id}
         if self.server_timing:
             self._headers["server-timing"] = self.server_timing()
 

@@ -7,12 +7,13 @@ import msgspec
 from fastapi import Response
 
 from gateway.errors import Refusal
+from gateway.relay.shapes import shape_of
 
 
 def refusal_headers(refusal: Refusal) -> dict[str, str]:
-    headers = {"www-authenticate": "Bearer"} if refusal.status == 401 else {}
+    headers = refusal.headers | ({"www-authenticate": "Bearer"} if refusal.status == 401 else {})
     if refusal.retry_after is not None:
-        headers["retry-after"] = str(ceil(refusal.retry_after))
+        headers["retry-after"] = str(max(ceil(refusal.retry_after), 1))
     return headers
 
 
@@ -20,5 +21,7 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def refusal_response(refusal: Refusal) -> Response:
-    return json_response(refusal.body(), refusal.status, refusal_headers(refusal))
+def refusal_response(refusal: Refusal, path: str = "") -> Response:
+    return json_response(
+        shape_of(path).error_body(refusal), refusal.status, refusal_headers(refusal)
+    )

@@ -1,40 +1,92 @@
 """The whole HTTP surface. A path that is not listed here never reaches a backend."""
 
-from fastapi import FastAPI, Request, Response
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.api.admin import admin_routes
-from gateway.api.completions import Completions
-from gateway.api.headers import require_key
+from gateway.api import passthrough
+from gateway.api.calls import Call, Door
 from gateway.api.replies import json_response, refusal_response
-from gateway.config import Settings
+from gateway.api.scheduled import Scheduled
+from gateway.dashboard.routes import page_routes
 from gateway.errors import Refusal, no_backend
-from gateway.live.fleet import Fleet
+from gateway.live.gauges import read_gauges
+from gateway.live.membership import Membership
 from gateway.live.status import Status
 from gateway.prompts.body import Route
-from gateway.state.base import SlackStore
-from gateway.telemetry.metrics import Metrics
 
 _ADMIN_BODY_BYTES = 64 * 1024
+_SCHEDULED = {route.value: route for route in Route}
+_PASSED = frozenset((*passthrough.FREE, *passthrough.CHARGED))
+_STORED_METHODS = {None: ("GET", "DELETE"), "/cancel": ("POST",), "/input_items": ("GET",)}
+_SHOWN_TO_PAGES = [
+    *("x-request-id", "server-timing", "retry-after"),
+    *(
+        f"x-ratelimit-{a}-{b}"
+        for a in ("limit", "remaining", "reset")
+        for b in ("requests", "tokens")
+    ),
+]
 
 
-def build_api(
-    settings: Settings,
-    completions: Completions,
-    fleet: Fleet,
-    status: Status,
-    store: SlackStore,
-    metrics: Metrics,
-) -> ASGIApp:
+class Api:
+    def __init__(
+        self, door: Door, status: Status, membership: Membership, admin: APIRouter
+    ) -> None:
+        self._door = door
+        self._scheduled, self._passthrough = Scheduled(door), passthrough.Passthrough(door)
+        self._others = _other_routes(door, status, membership)
+        self._others.include_router(admin)
+        self._others.include_router(page_routes())
+        self._for_pages: ASGIApp | None = None
+
+    def allow_origins(self, origins: list[str]) -> None:
+        cors = CORSMiddleware(
+            self._route, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=_SHOWN_TO_PAGES
+        )
+        self._for_pages = cors if origins else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A base URL with a trailing slash gives "/v1//models".
+        scope["path"] = path = scope["path"].replace("//", "/").rstrip("/")
+        if self._for_pages and not path.startswith("/admin"):
+            return await self._for_pages(scope, receive, send)
+        await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, method = scope["path"], scope["method"]
+        route = _SCHEDULED.get(path)
+        if route or path in _PASSED:
+            if method != "POST":
+                refusal = Refusal(405, f"{path} takes POST.", "bad_route")
+                return await refusal_response(refusal, path)(scope, receive, send)
+            call = Call(self._door, path, scope, receive, send)
+            await (
+                self._scheduled.serve(route, call)
+                if route
+                else self._passthrough.to_any_backend(call)
+            )
+        elif (stored := passthrough.STORED.fullmatch(path)) and method in _STORED_METHODS[
+            stored[2]
+        ]:
+            call = Call(self._door, passthrough.STORED_ROUTE, scope, receive, send)
+            await self._passthrough.to_its_backend(call, method, stored, scope["query_string"])
+        else:
+            await self._others(scope, receive, send)
+
+
+def _other_routes(door: Door, status: Status, membership: Membership) -> FastAPI:
+    fleet = door.services.fleet
     api = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
         max_body_size=_ADMIN_BODY_BYTES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    api.include_router(admin_routes(settings, fleet, status, store))
 
     @api.exception_handler(Refusal)
     async def refused(request: Request, refusal: Refusal) -> Response:
@@ -43,7 +95,9 @@ def build_api(
     @api.exception_handler(HTTPException)
     async def not_routed(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return refusal_response(Refusal(error.status_code, message, "bad_route"))
+        return refusal_response(
+            Refusal(error.status_code, message, "bad_route"), request.scope["path"]
+        )
 
     @api.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -51,40 +105,37 @@ def build_api(
 
     @api.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
-        if not (completions.accepting and fleet.ready):
+        door.require_open()
+        if not (fleet.ready and membership.has_read_edits):
             raise no_backend()
         return json_response({"status": "ready"})
 
     @api.get("/metrics")
     async def show_metrics() -> Response:
-        status.set_gauges(metrics)
-        metrics.state_degraded.set(store.degraded)
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        door.metrics.set_load(*status.load())
+        return Response(door.metrics.render(read_gauges(status)), media_type=CONTENT_TYPE_LATEST)
+
+    def card(name: str) -> dict[str, Any]:
+        model = fleet.catalog.by_name[name][0]
+        required = {"object": "model", "created": 0, "owned_by": model.dialect.name}
+        return required | model.card | {"id": name}
 
     @api.get("/v1/models")
     async def models(request: Request) -> Response:
-        require_key(request.headers, settings.api_keys)
-        if not fleet.models:
+        names = door.model_names(door.keys.tenant(request.headers))
+        if not fleet.catalog.by_name:
             raise no_backend()
-        return json_response({"object": "list", "data": [m.card for m in fleet.models.values()]})
+        implied = {
+            n for m, *_ in fleet.catalog.by_name.values() for n in m.dialect.other_names(m.name)
+        }
+        return json_response(
+            {"object": "list", "data": [card(n) for n in names if n not in implied]}
+        )
 
     @api.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        require_key(request.headers, settings.api_keys)
-        return json_response(fleet.model(name).card)
+        names = door.model_names(door.keys.tenant(request.headers))
+        found = fleet.catalog.find(name, names)
+        return json_response(card(name if name in names else found.name))
 
-    scheduled = {route.value: route for route in Route}
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # A base URL with a trailing slash gives "/v1//models".
-        scope["path"] = path = scope["path"].replace("//", "/").rstrip("/")
-        route = scheduled.get(path)
-        if route is None:
-            await api(scope, receive, send)
-        elif scope["method"] == "POST":
-            await completions.serve(route, scope, receive, send)
-        else:
-            refusal = Refusal(405, f"{path} takes POST.", "bad_route")
-            await refusal_response(refusal)(scope, receive, send)
-
-    return app
+    return api

@@ -5,9 +5,10 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import Any, cast
 
 import msgspec
@@ -21,6 +22,7 @@ from gateway.errors import Refusal, UsageError
 # A scope key: a function that writes body bytes at once, or returns False if they must wait.
 DIRECT_WRITE = "taichi.direct_write"
 MAX_HEAD_BYTES = 64 * 1024
+_HEAD_TOO_LARGE = Refusal(431, f"The headers are over {MAX_HEAD_BYTES} bytes.", "headers_too_large")
 _BACKLOG = 4096
 
 log = logging.getLogger(__name__)
@@ -31,28 +33,68 @@ class _Protocol(HttpToolsProtocol):
 
     # The bytes of a request's head so far, or `None` once the head is whole.
     _head_bytes: int | None = 0
+    _head_timer: asyncio.TimerHandle | None = None
+    head_seconds = 30.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_timer = self.loop.call_later(self.head_seconds, self._time_out)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_head_timer()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         """httptools would buffer a header of any size."""
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
-            refusal = Refusal(
-                431, f"The headers are over {MAX_HEAD_BYTES} bytes.", "headers_too_large"
-            )
-            body = msgspec.json.encode(refusal.body())
-            head = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
-            head += b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
-            self.transport.write(head + body)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES:
+            self._refuse(_HEAD_TOO_LARGE)
+        elif not self._head_timer and self._awaits_rest():
+            self._head_timer = self.loop.call_later(self.head_seconds, self._time_out)
+
+    def _awaits_rest(self) -> bool:
+        """Of a head, or of the body of a request that has been refused already."""
+        if self._head_bytes is None:
+            return bool(self.cycle and self.cycle.response_complete)
+        return self._head_bytes > 0
+
+    def _time_out(self) -> None:
+        if self._head_bytes:
+            self._refuse(Refusal(408, "The request's headers came too slowly.", "request_timeout"))
+        self.transport.close()
+
+    def _stop_head_timer(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
+
+    def _refuse(self, refusal: Refusal) -> None:
+        if not self.transport.is_closing():
+            body, status = msgspec.json.encode(refusal.body()), HTTPStatus(refusal.status)
+            head = f"HTTP/1.1 {status.value} {status.phrase}\r\nconnection: close\r\n"
+            head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            self.transport.write(head.encode() + body)
             self.transport.close()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(Refusal(400, "The request is not valid HTTP.", "invalid_request"))
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
+        self._stop_head_timer()
         super().on_message_complete()
 
     def on_headers_complete(self) -> None:
+        # The read that ended the head may have held some of the body too.
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES:
+            size = len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers])
+            if size > MAX_HEAD_BYTES:
+                self._refuse(_HEAD_TOO_LARGE)
+                raise ValueError("the head is too large")  # It stops the parser.
         self._head_bytes = None
+        self._stop_head_timer()
         super().on_headers_complete()
         cycle, transport, flow = self.cycle, self.transport, self.flow
 
@@ -69,10 +111,12 @@ def run(main: Coroutine[Any, Any, None]) -> None:
     uvloop.run(main)
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, shared: bool = False) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, reuse_port=shared
+        )
     except (OSError, OverflowError, TypeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"cannot listen on {host}:{port}: {reason}") from None
@@ -82,7 +126,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, idle_seconds: float) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        idle_seconds: float,
+        head_seconds: float = 30.0,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         config = uvicorn.Config(
             app,
             http=_Protocol,
@@ -92,11 +142,18 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=cast(int, idle_seconds),
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)
         self._listeners: list[socket.socket] = []
+        self.reconfigure(idle_seconds, head_seconds, tls)
+
+    def reconfigure(
+        self, idle_seconds: float, head_seconds: float, tls: ssl.SSLContext | None
+    ) -> None:
+        """For the connections that are accepted from now on."""
+        self.config.timeout_keep_alive = cast(int, idle_seconds)
+        self._head_seconds, self._tls = head_seconds, tls
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         """uvloop accepts one connection in each turn of the loop, so under load new clients would
@@ -123,7 +180,6 @@ class HttpServer(uvicorn.Server):
 
     def _accept(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        protocol = partial(_Protocol, self.config, self.server_state, {})
         for _ in range(_BACKLOG):
             try:
                 connection, _ = listener.accept()
@@ -134,11 +190,18 @@ class HttpServer(uvicorn.Server):
                 loop.remove_reader(listener.fileno())
                 loop.call_later(0.5, self._watch, listener)
                 return
-            task: asyncio.Task[Any] = loop.create_task(
-                loop.connect_accepted_socket(protocol, connection)
-            )
+            task: asyncio.Task[Any] = loop.create_task(self._open(connection))
             self.server_state.tasks.add(task)
             task.add_done_callback(self.server_state.tasks.discard)
+
+    async def _open(self, connection: socket.socket) -> None:
+        protocol = _Protocol(self.config, self.server_state, {})
+        protocol.head_seconds = self._head_seconds
+        patience = self._head_seconds if self._tls else None
+        with suppress(OSError):  # A client that fails the TLS handshake.
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: protocol, connection, ssl=self._tls, ssl_handshake_timeout=patience
+            )
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

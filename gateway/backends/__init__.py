@@ -1,1 +1,1 @@
-"""Talking to engine servers: HTTP, SSE, what vLLM says of itself, its connector, and health."""
+"""Talking to engine servers: HTTP, SSE, each engine's dialect, connectors, health, discovery."""

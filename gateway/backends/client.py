@@ -1,12 +1,16 @@
 """httpx on our own transport, for the calls whose answers come in one piece."""
 
 import asyncio
+from typing import Any
 
 import httpx
+import msgspec
 
 from gateway.backends.transport import Break, Pool
 
 MAX_ANSWER_BYTES = 64 * 2**20
+# A request extension: headers to send beside the pool's own. httpx's are not sent.
+WITH_HEADERS = "taichi.headers"
 
 
 def http_client(pool: Pool, timeout: float) -> httpx.AsyncClient:
@@ -16,6 +20,26 @@ def http_client(pool: Pool, timeout: float) -> httpx.AsyncClient:
     )
 
 
+def json_of(response: httpx.Response) -> dict[str, Any]:
+    """Empty unless it is a success with a JSON object."""
+    try:
+        body = msgspec.json.decode(response.content) if response.is_success else None
+    except (ValueError, RecursionError):
+        body = None
+    return body if isinstance(body, dict) else {}
+
+
+async def get_json(client: httpx.AsyncClient, path: str) -> dict[str, Any]:
+    return json_of(await client.get(path))
+
+
+async def try_post(client: httpx.AsyncClient, path: str, **arguments: Any) -> dict[str, Any]:
+    try:
+        return json_of(await client.post(path, **arguments))
+    except httpx.HTTPError:
+        return {}
+
+
 class _PoolTransport(httpx.AsyncBaseTransport):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -23,7 +47,8 @@ class _PoolTransport(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         collector = _Collector()
         path = request.url.raw_path.decode()
-        exchange = self._pool.request(request.method, path, request.content, collector)
+        headers = request.extensions.get(WITH_HEADERS)
+        exchange = self._pool.request(request.method, path, request.content, collector, headers)
         try:
             async with asyncio.timeout(request.extensions["timeout"]["read"]):
                 await collector.done.wait()
@@ -32,7 +57,7 @@ class _PoolTransport(httpx.AsyncBaseTransport):
         finally:
             exchange.close()
         if collector.failure is Break.UNREACHABLE:
-            raise httpx.ConnectError("cannot connect")
+            raise httpx.ConnectError(f"cannot connect: {self._pool.last_error}")
         if collector.failure:
             raise httpx.ReadError(f"connection {collector.failure}")
         return httpx.Response(collector.status, content=bytes(collector.body))

@@ -28,8 +28,8 @@ def samples(text: str, name: str) -> list[Sample]:
     return found
 
 
-def kv_usage(text: str) -> float | None:
-    """The share of KV in use, or `None` if the backend does not say."""
-    found = samples(text, "vllm:kv_cache_usage_perc") or samples(text, "vllm:gpu_cache_usage_perc")
-    # With several API processes each has a series, and all but one read 0.
-    return min(max(max(value for _, value in found), 0.0), 1.0) if found else None
+def largest(text: str, name: str, engine: str | None = None) -> float | None:
+    """With several API processes each has a series, and all but one read 0."""
+    found = samples(text, name)
+    values = [value for labels, value in found if engine in (None, labels.get("engine"))]
+    return min(max(*values, 0.0), 1e15) if values else None

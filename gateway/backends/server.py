@@ -2,14 +2,19 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import httpx
 
-from gateway.backends import vllm
 from gateway.backends.client import http_client
-from gateway.backends.metrics_text import kv_usage
+from gateway.backends.connectors.base import Lease
+from gateway.backends.connectors.nixl_push import NixlPush, pushes
+from gateway.backends.dialects import discover
+from gateway.backends.dialects.base import Facts, ProbeFailed, list_models
+from gateway.backends.dialects.vllm import HIDES_ENGINES, RANK_HEADER, start_time
 from gateway.backends.transport import Pool
 from gateway.config import BackendSettings, Settings
 from gateway.scheduling.types import BackendSpec
@@ -25,46 +30,83 @@ log = logging.getLogger(__name__)
 
 
 class Server:
+    """With data parallelism there is one for each rank of a listed URL."""
+
     def __init__(
         self,
         backend: BackendSettings,
         settings: Settings,
         on_change: Callable[["Server"], None],
-        on_kv_usage: Callable[[str, float], None],
+        on_load: Callable[[str, float | None, int | None], None],
+        rank: int | None = None,
     ) -> None:
-        self.name, self.settings = backend.label, backend
-        key = settings.backend_key.get_secret_value() if settings.backend_key else None
-        self.pool = Pool(backend.url, key, settings.timeouts.connect)
-        self.client = http_client(self.pool, settings.timeouts.probe)
-        self.facts = vllm.Facts()
+        self.label, self.rank = backend.label, rank
+        self.name = self.label if rank is None else f"{self.label}-rank{rank}"
+        self.facts = Facts()
         self.probed = self.up = self.on_trial = False
         self.problem: str | None = None
-        self._interval = settings.timeouts.probe_interval
-        self._on_change, self._on_kv_usage = on_change, on_kv_usage
+        self._on_change, self._on_load = on_change, on_load
         self._failed_probes = self._strikes = self._probes = 0
+        self._start_times: deque[float | None] = deque(maxlen=8)
         self._checking: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
+        self._described = False
+        self._connect(backend, settings)
+
+    def _connect(self, backend: BackendSettings, settings: Settings) -> None:
+        self.settings, self._interval = backend, settings.timeouts.probe_interval
+        key = backend.key or settings.backend_key
+        self.pool = Pool(
+            backend.url,
+            key.get_secret_value() if key else None,
+            settings.timeouts.connect,
+            {} if self.rank is None else {RANK_HEADER: str(self.rank)},
+            settings.backend_tls,
+            backend.tls_name,
+        )
+        self.client = http_client(self.pool, settings.timeouts.probe)
+
+    def reconfigure(self, backend: BackendSettings, settings: Settings) -> None:
+        """Running legs keep their connections."""
+        self._described = self._described and backend == self.settings
+        self.pool.close()
+        self._connect(backend, settings)
+
+    @property
+    def kv_group(self) -> str:
+        # NIXL's mode is not known until it has exported, so the two modes count as one.
+        family = self.facts.connector.name.partition("-")[0] if self.facts.connector else "none"
+        return f"{family}, {self.settings.kv_group or self.facts.kv_format}"
 
     @property
     def spec(self) -> BackendSpec:
-        settings, transfers = self.settings, self.probed and not self.facts.why_no_transfer
+        settings, facts = self.settings, self.facts
         return BackendSpec(
             self.name,
             role=settings.role,
-            kv_tokens=self.facts.kv_tokens,
-            chunk_size=settings.chunk_size,
-            max_sequences=settings.max_sequences,
-            exports=transfers and settings.transfer in ("both", "export"),
-            imports=transfers and settings.transfer in ("both", "import"),
-            caches_prefixes=self.facts.caches_prefixes,
+            kv_tokens=facts.kv_tokens,
+            chunk_size=settings.chunk_size or facts.chunk_size,
+            max_sequences=settings.max_sequences or facts.slots,
+            exports=facts.exports and not facts.opaque,
+            imports=facts.imports and not facts.opaque,
+            caches_prefixes=facts.caches_prefixes,
             on_trial=self.on_trial,
+            kv_group=self.kv_group,
+            opaque=facts.opaque,
         )
+
+    def lease(self, leg_id: str, answered: Any, hit_limit: bool) -> Lease | None:
+        if pushes(answered) and not isinstance(self.facts.connector, NixlPush):
+            self.facts.connector = NixlPush()
+            self._on_change(self)
+        connector = self.facts.connector
+        return connector.lease(self.name, leg_id, answered, hit_limit) if connector else None
 
     def start(self) -> None:
         self._watching = asyncio.create_task(self._watch())
 
     def close(self) -> None:
-        self._on_change = lambda server: None
+        self._on_change, self.up = lambda server: None, False
         for task in (self._watching, self._checking):
             if task:
                 task.cancel()
@@ -94,39 +136,55 @@ class Server:
         while True:
             await self.check()
             if self.up:
-                with suppress(httpx.HTTPError, vllm.ProbeFailed):
+                with suppress(httpx.HTTPError, ProbeFailed):
                     await self._refresh()
             await asyncio.sleep(self._interval if self.up else min(self._interval, 0.25))
 
     async def _refresh(self) -> None:
-        usage = kv_usage((await self.client.get("/metrics")).text)
-        if usage is not None:
-            self._on_kv_usage(self.name, usage)
+        facts = self.facts
+        if facts.has_metrics and not facts.opaque:
+            self._read_metrics((await self.client.get("/metrics")).text)
         self._probes += 1
         if self._probes % _PROBES_PER_MODEL_LIST == 0:
             # LoRA adapters come and go while the server runs.
-            self.facts.models = await vllm.list_models(self.client)
-            self._on_change(self)
+            models = await list_models(self.client)
+            before, facts.models = facts.models, models
+            if facts.models.keys() != before.keys():
+                self._on_change(self)
+
+    def _read_metrics(self, text: str) -> None:
+        started, seen = start_time(text), self._start_times
+        if started and seen and started != seen[-1] and started in seen:
+            log.warning("%s hides several engines; its requests will not be held back", self.name)
+            self.facts.opaque, self.facts.why_no_transfer = True, HIDES_ENGINES
+            return self._on_change(self)
+        if started:
+            seen.append(started)
+            # It was restarted between two probes, perhaps with other flags.
+            self._described &= started == self.facts.started
+        usage, requests = self.facts.dialect.load(text, self.facts)
+        self._on_load(self.name, usage and min(usage, 1.0), requests)
 
     async def _probe(self) -> None:
         try:
-            status = (await self.client.get("/health")).status_code
+            path = self.facts.dialect.health_path
+            status = (await self.client.get(path)).status_code
             if status >= 500:
-                return self._failed(f"/health answers {status}", certain=status == 503)
-            if not self.up:
-                self.facts = await vllm.discover(self.name, self.client)
-        except vllm.ProbeFailed as error:
+                return self._failed(f"{path} answers {status}", certain=status == 503)
+            if fresh := not (self.up and self._described):
+                self.facts = await discover(self.client, self.settings, self.rank)
+        except ProbeFailed as error:
             return self._failed(str(error), certain=True)
         except httpx.HTTPError as error:
             return self._failed(str(error), certain=not isinstance(error, httpx.TimeoutException))
         self._failed_probes = 0
-        if not self.up:
-            self.probed = self.up = True
+        if fresh:
+            self.probed = self.up = self._described = True
             self.problem, self._strikes = None, 0
             why = self.facts.why_no_transfer
-            log.info(
-                "%s is up%s", self.name, f"; it pins its requests because {why}" if why else ""
-            )
+            pins = f"; it pins its requests because {why}" if why else ""
+            if self.rank is not None or len(self.facts.engines) < 2:
+                log.info("%s is up, running %s%s", self.name, self.facts.dialect.name, pins)
             self._on_change(self)
 
     def _failed(self, problem: str, certain: bool) -> None:

@@ -13,7 +13,9 @@ from typing import Any, Protocol, cast
 from urllib.parse import urlsplit
 
 import httptools
-import httpx
+
+from gateway.config.settings import Tls
+from gateway.config.tls import client_context
 
 # vLLM closes a connection that has been idle for 5 s.
 IDLE_LIMIT = 4.0
@@ -38,16 +40,25 @@ class Receiver(Protocol):
 class Pool:
     """Connections to one server. Taking and returning one costs the same however many there are."""
 
-    def __init__(self, url: str, key: str | None = None, connect_timeout: float = 5.0) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str | None = None,
+        connect_timeout: float = 5.0,
+        headers: Mapping[str, str] | None = None,
+        tls: Tls | None = None,
+        tls_name: str | None = None,
+    ) -> None:
+        self.last_error = ""
         parts = urlsplit(url)
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if parts.scheme == "https" else 80)
-        self._tls: ssl.SSLContext | None = None
-        if parts.scheme == "https":
-            self._tls = httpx.create_ssl_context()
+        self._tls = client_context(tls or Tls()) if parts.scheme == "https" else None
+        self._tls_name = (tls_name or self._host) if self._tls else None
         self._root = parts.path
         self._headers = f"host: {parts.netloc}\r\ncontent-type: application/json\r\n"
         self._headers += f"authorization: Bearer {key}\r\n" if key else ""
+        self._headers += _lines(headers)
         self._connect_timeout = connect_timeout
         self._idle: deque[_Connection] = deque()
         self._closed = False
@@ -62,9 +73,8 @@ class Pool:
         resend: bool = True,
     ) -> "Exchange":
         """With `resend`, a kept connection that closes without a word is replaced, once."""
-        extra = "".join([f"{name}: {value}\r\n" for name, value in (headers or {}).items()])
         head = (
-            f"{method} {self._root}{path} HTTP/1.1\r\n{self._headers}{extra}"
+            f"{method} {self._root}{path} HTTP/1.1\r\n{self._headers}{_lines(headers)}"
             f"content-length: {len(body)}\r\n\r\n"
         )
         exchange = Exchange(self, head.encode("ascii") + body, receiver)
@@ -79,7 +89,7 @@ class Pool:
     async def open(self) -> "_Connection":
         async with asyncio.timeout(self._connect_timeout):
             _, connection = await asyncio.get_running_loop().create_connection(
-                _Connection, self._host, self._port, ssl=self._tls
+                _Connection, self._host, self._port, ssl=self._tls, server_hostname=self._tls_name
             )
         return connection
 
@@ -99,6 +109,16 @@ class Pool:
         oldest = asyncio.get_running_loop().time() - IDLE_LIMIT
         while self._idle and self._idle[0].idle_since < oldest:
             self._idle.popleft().close()
+
+
+def _lines(headers: Mapping[str, str] | None) -> str:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]) if headers else ""
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ssl.SSLError):
+        return f"TLS: {getattr(error, 'verify_message', None) or error.reason}"
+    return getattr(error, "strerror", None) or str(error) or "no answer in time"
 
 
 class Exchange:
@@ -137,8 +157,8 @@ class Exchange:
     async def _connect(self, on_failure: Break) -> None:
         try:
             connection = await self._pool.open()
-        except (OSError, TimeoutError, UnicodeError):
-            self._connecting = None
+        except (OSError, TimeoutError, UnicodeError) as error:
+            self._connecting, self._pool.last_error = None, _reason(error)
             self.broke(on_failure)
         else:
             self._connecting = None

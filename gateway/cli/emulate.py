@@ -23,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--speed", type=values.positive, default=1.0, help="run this many times faster")
     add("--kv-tokens", type=values.count, help="the KV cache's size, instead of the profile's")
     add("--model", default="emulated", help="the model's name")
+    add(
+        "--connector",
+        default="nixl",
+        help="nixl (default), nixl-push, mooncake-producer or -consumer",
+    )
+    add("--ranks", type=values.count, default=1, help="data-parallel engines; default 1")
+    add("--adapter", metavar="NAME", action="append", default=[], help="a LoRA adapter to serve")
     add("--no-connector", action="store_true", help="as vLLM without --kv-transfer-config")
     add("--vllm-version", default="0.35.0", help="the version to act as")
     add("--lease", type=values.duration, default=30.0, metavar="TIME", help="default 30s")
@@ -36,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     from dataclasses import replace
 
     from gateway.api.server import listen
+    from gateway.lab.emulator.connectors import CONNECTORS
     from gateway.lab.emulator.core import Options
     from gateway.lab.emulator.server import emulate
     from gateway.lab.hardware.store import load_profile
@@ -43,12 +51,18 @@ def run(arguments: argparse.Namespace) -> None:
     profile = load_profile(arguments.profile).slowed(1 / arguments.speed)
     if (arguments.kv_tokens or 64) < 64:
         raise UsageError("argument --kv-tokens: must be at least 64")
+    if arguments.connector not in CONNECTORS:
+        raise UsageError(f"argument --connector: must be one of {', '.join(CONNECTORS)}")
+    if arguments.ranks > 64:
+        raise UsageError("argument --ranks: must be at most 64")
     options = Options(
         profile=replace(profile, kv_tokens=arguments.kv_tokens or profile.kv_tokens),
         chunk_size=arguments.chunk_size,
         model=arguments.model,
         version=arguments.vllm_version,
-        connector=not arguments.no_connector,
+        connector=None if arguments.no_connector else arguments.connector,
+        ranks=arguments.ranks,
+        adapters=tuple(arguments.adapter),
         lease_seconds=arguments.lease,
         reasons=arguments.reasoning,
         api_key=arguments.api_key,

@@ -1,13 +1,13 @@
 """The `taichi-gateway` command."""
 
 import argparse
-import logging
 import sys
 from typing import NoReturn
 
 from gateway import __version__
 from gateway.cli import bench, demo, emulate, plan, serve, simulate
 from gateway.errors import UsageError
+from gateway.telemetry.logs import start_logging
 
 COMMANDS = {
     "serve": serve,
@@ -44,8 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("gateway").setLevel(logging.INFO)
+    start_logging()
     try:
         arguments = build_parser().parse_args()
         _allow_many_sockets()

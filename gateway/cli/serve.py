@@ -7,11 +7,14 @@ examples:
 
 Each flag can be an environment variable instead: --ttft-slo is TAICHI_TTFT_SLO. Separate the
 values of a repeatable flag with commas. Flags beat the environment, which beats the file.
+A secret can be in a file: TAICHI_ADMIN_KEY_FILE=/run/secrets/admin. SIGHUP reloads.
 """
 
 import argparse
 import os
+import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +24,8 @@ if TYPE_CHECKING:
     from gateway.config import Settings
 
 _ROLES = {"prefill": "prefill", "decode": "decode", "backend": None}
-_PLAIN = "host port policy shed redis backend_key admin_key tokenizer request_log".split()
+_SECRETS = ("api_key", "backend_key", "admin_key", "redis")
+_PLAIN = "host port workers policy shed redis backend_key admin_key tokenizer request_log".split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prefill", metavar="URL", action="append", help="a backend that starts prefill-heavy")
     add("--decode", metavar="URL", action="append", help="a backend that starts decode-heavy")
     add("--backend", metavar="URL", action="append", help="a backend whose role we choose")
+    add("--dns", metavar="URL", action="append", help="every address of its host is a backend")
+    add("--backends-file", metavar="FILE", help="a list of backends, which is watched")
     add("--host", help="default 127.0.0.1")
     add("--port", help="default 8080")
+    add("--workers", metavar="N", help="run this many replicas on the one port; default 1")
     add("--policy", help="taichi (default), taichi-paper, aggregated or disaggregated")
     add("--ttft-slo", metavar="TIME", help="of the default class, chat; default 1s")
     add("--tpot-slo", metavar="TIME", help="of the default class, chat; default 100ms")
     add("--shed", action="store_const", const=True, help="in overload, refuse what would be late")
-    add("--redis", metavar="URL", help="keep slack in Redis rather than in memory")
+    add("--redis", metavar="URL", help="share the fleet with other replicas through Redis")
     add("--api-key", metavar="KEY", action="append", help="require this key from clients")
     add("--backend-key", metavar="KEY", help="the key that backends require")
     add("--admin-key", metavar="KEY", help="turn on /admin, behind this key")
@@ -48,7 +55,9 @@ def settings_from(arguments: argparse.Namespace, environment: Mapping[str, str])
     from gateway.config import load_settings
 
     def variable(name: str) -> str:
-        return environment.get(f"TAICHI_{name.upper()}", "").strip()
+        given = environment.get(f"TAICHI_{name.upper()}", "").strip()
+        path = environment.get(f"TAICHI_{name.upper()}_FILE") if name in _SECRETS else None
+        return given or (_read_secret(Path(path)) if path else "")
 
     def value(name: str) -> Any:
         flag = getattr(arguments, name)
@@ -66,19 +75,57 @@ def settings_from(arguments: argparse.Namespace, environment: Mapping[str, str])
     ]
     if backends:
         overrides["backends"] = backends
+    discovery = {"dns": values("dns", bool(arguments.dns)), "file": value("backends_file")}
+    if discovery := {name: given for name, given in discovery.items() if given}:
+        overrides["discovery"] = discovery
     if keys := arguments.api_key or values("api_key", from_flags=False):
         overrides["api_keys"] = keys
     if slos := {name: v for name in ("ttft", "tpot") if (v := value(f"{name}_slo")) is not None}:
         overrides["classes"] = {"chat": slos}
-    settings = load_settings(Path(value("config")) if value("config") else None, overrides)
-    if not settings.backends and not settings.admin_key:
+    settings = load_settings(config_file(arguments, environment), overrides)
+    if not (
+        settings.backends or settings.admin_key or settings.discovery.file or settings.discovery.dns
+    ):
         raise UsageError("backends: there are none; give --backend, --prefill or --decode a URL")
     return settings
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from gateway.api import server
-    from gateway.app import serve
+def config_file(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Path | None:
+    name = arguments.config or environment.get("TAICHI_CONFIG", "").strip()
+    return Path(name) if name else None
 
-    settings = settings_from(arguments, os.environ)
-    server.run(serve(settings, server.listen(settings.host, settings.port)))
+
+def _read_secret(path: Path) -> str:
+    from gateway.config.files import read_text
+
+    # An empty file must not quietly mean that no key is needed.
+    if not (secret := read_text(path).strip()):
+        raise UsageError(f"{path} is empty")
+    return secret
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import signal
+
+    # Until it can reload, it must not die of being asked to.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    from gateway.api import server
+    from gateway.app import workers
+    from gateway.app.preflight import preflight
+    from gateway.app.serving import announce, serve
+
+    load, file = partial(settings_from, arguments, os.environ), config_file(arguments, os.environ)
+    settings = load()
+    if inherited := workers.inherited(settings):
+        return server.run(serve(settings, inherited[0], load, file, inherited[1]))
+    preflight(settings)
+    listener = server.listen(settings.host, settings.port)
+    announce(settings, listener)
+    if settings.workers == 1:
+        return server.run(serve(settings, listener, load, file))
+    # Listening alone first has shown that the port is free, which a shared listener would not.
+    with listener:
+        port = listener.getsockname()[1]
+    listeners = [server.listen(settings.host, port, shared=True) for _ in range(settings.workers)]
+    server.run(workers.Supervisor(listeners, sys.argv[1:]).run())

@@ -6,7 +6,7 @@ import secrets
 import socket
 
 from gateway.api.server import HttpServer, run
-from gateway.app import Gateway
+from gateway.app.gateway import Gateway
 from gateway.config import Settings, validate
 from gateway.lab.processes import Processes
 from gateway.telemetry.spans import provider_from_environment

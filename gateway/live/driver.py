@@ -1,16 +1,21 @@
-"""Gives the scheduler a clock, and delivers its decisions to the requests that wait for them."""
+"""Gives one model's scheduler a clock, and delivers its decisions to the requests."""
 
 import asyncio
 from collections import deque
+from collections.abc import Callable, Collection
 from math import inf
 from time import monotonic
 from typing import Protocol
 
 from gateway.config import Settings
 from gateway.scheduling.decisions import Decision
+from gateway.scheduling.feasibility import Unmeetable, unmeetable
 from gateway.scheduling.job import Job
+from gateway.scheduling.mirror import Mirror
 from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.reports import Report
 from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import BackendSpec
 
 _RECENT_JOBS = 50
 
@@ -22,17 +27,54 @@ class LiveRequest(Protocol):
     def why_unmovable(self) -> str | None: ...
     def obey(self, decision: Decision) -> None: ...
     def check_clocks(self, now: float) -> None: ...
-    def shut_down(self) -> None: ...
 
 
 class Driver:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, name: str, settings: Settings, on_news: Callable[[], None]) -> None:
+        self.name, self._on_news = name, on_news
         self.scheduler = Scheduler(POLICIES[settings.policy], settings.tuning())
+        self.mirror = Mirror(self.scheduler, self.eligible)
+        # Each model's backends. Kept up to date in place, so that a running request can move to
+        # a backend that was added later.
+        self.serving: dict[str, set[str]] = {}
         self.requests: dict[Job, LiveRequest] = {}
-        self.recent: deque[Job] = deque(maxlen=_RECENT_JOBS)
+        self._recent: deque[Job] = deque(maxlen=_RECENT_JOBS)
         self._soon = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
+
+    def eligible(self, model: str) -> set[str]:
+        return self.serving.setdefault(model, set())
+
+    def least_loaded(self, model: str) -> list[str]:
+        view, names = self.scheduler.view, self.eligible(model)
+        backends = view.sample([b for b in view.ledger.usable if b.name in names])
+        return [b.name for b in sorted(backends, key=lambda b: (b.spec.on_trial, b.requests))]
+
+    def unmeetable(self) -> list[Unmeetable]:
+        view = self.scheduler.view
+        return unmeetable(list(self._recent), view.sample(view.ledger.usable))
+
+    def set_backend(self, spec: BackendSpec, up: bool, models: Collection[str]) -> None:
+        self._set_models(spec.name, models)
+        self.scheduler.backend_changed(spec, up)
+        self.decide_soon()
+
+    def remove_backend(self, name: str) -> None:
+        self._set_models(name, ())
+        self.scheduler.backend_removed(name)
+        self.decide_soon()
+
+    def _set_models(self, backend: str, models: Collection[str]) -> None:
+        for names in self.serving.values():
+            names.discard(backend)
+        for model in models:
+            self.eligible(model).add(backend)
+
+    def heard(self, replica: str, report: Report, now: float) -> None:
+        self.mirror.heard(replica, report, now)
+        if report.jobs and (self.scheduler.waiting or not self._timer):
+            self.decide_soon()
 
     def admit(self, job: Job, request: LiveRequest) -> None:
         self.requests[job] = request
@@ -44,9 +86,14 @@ class Driver:
         self.scheduler.finished(job, monotonic(), completed)
         job.prefix = ()
         if completed:
-            self.recent.append(job)
+            self._recent.append(job)
+        self.stage_changed()
+
+    def stage_changed(self) -> None:
         if self.scheduler.waiting:
             self.decide_soon()
+        elif self.scheduler.ledger.changed:
+            self._on_news()
 
     def decide_soon(self) -> None:
         """On the loop's next turn, so that no decision re-enters the request that caused it."""
@@ -65,6 +112,8 @@ class Driver:
             for decision in self.scheduler.decide(now):
                 self.requests[decision.job].obey(decision)
         finally:
+            if self.scheduler.ledger.changed:
+                self._on_news()
             due = self.scheduler.next_decision(now)
             if due < self._timer_due:
                 if self._timer:

@@ -1,23 +1,38 @@
-"""The gateway's state as its operators see it: in JSON, in gauges, and in the slack store."""
+"""The gateway's state as its operators see it, in JSON."""
 
+import asyncio
+from contextlib import suppress
 from time import monotonic, time
 from typing import Any
 
+import msgspec
+
 from gateway.live.driver import Driver
 from gateway.live.fleet import Fleet
+from gateway.live.peers import Peers
 from gateway.scheduling.backend import Backend
-from gateway.scheduling.feasibility import Unmeetable, unmeetable
 from gateway.scheduling.types import Role
-from gateway.state.base import RequestSlack, Snapshot
-from gateway.telemetry.metrics import Metrics
+from gateway.state.base import Store
+from gateway.state.slack import EXPIRY, RequestSlack, Snapshot, slack_key
 from gateway.telemetry.record import milliseconds
 
 
 class Status:
-    def __init__(self, driver: Driver, fleet: Fleet, replica: str) -> None:
-        self._driver, self._fleet, self._replica = driver, fleet, replica
-        self._view = driver.scheduler.view
-        self._ledger = driver.scheduler.ledger
+    def __init__(self, fleet: Fleet, peers: Peers, store: Store) -> None:
+        self._fleet, self._peers, self._store = fleet, peers, store
+
+    @property
+    def drivers(self) -> list[Driver]:
+        return [driver for name, driver in self._fleet.drivers.items() if name]
+
+    @property
+    def has_company(self) -> bool:
+        return bool(self._peers.names)
+
+    def load(self) -> tuple[int, int]:
+        """This replica's waiting requests, and all its live ones."""
+        drivers = self.drivers
+        return sum(d.scheduler.waiting for d in drivers), sum(len(d.requests) for d in drivers)
 
     def snapshot(self) -> Snapshot:
         now = monotonic()
@@ -31,100 +46,110 @@ class Status:
                 milliseconds(job.ttft_slack(now)),
                 milliseconds(job.tpot_slack(now)),
             )
-            for job, request in self._driver.requests.items()
+            for driver in self.drivers
+            for job, request in driver.requests.items()
         ]
-        return Snapshot(replica=self._replica, timestamp=time(), requests=requests)
+        return Snapshot(replica=self._peers.replica, timestamp=time(), requests=requests)
 
-    def unmeetable(self) -> list[Unmeetable]:
-        return unmeetable(list(self._driver.recent), self._ledger.usable)
+    def publish_slack(self) -> None:
+        if not self._store.degraded:
+            snapshot = self.snapshot()
+            self._store.put(slack_key(snapshot.replica), msgspec.json.encode(snapshot), EXPIRY)
 
-    def sliders(self) -> dict[str, float | None]:
-        usable, cap = self._ledger.usable, self._view.transfer_cap
-        decoders = sum(b.role is Role.DECODE for b in usable)
-        return {
-            "prefill_share": (len(usable) - decoders) / max(len(usable), 1),
-            "decode_share": decoders / max(len(usable), 1),
-            "transfer_cap_tokens": None if cap == float("inf") else round(cap),
-        }
+    async def snapshots(self) -> list[Snapshot]:
+        found = [self.snapshot()]
+        for value in await asyncio.gather(
+            *(self._store.get(slack_key(n)) for n in self._peers.names)
+        ):
+            with suppress(msgspec.DecodeError):
+                found.append(msgspec.json.decode(value or b"", type=Snapshot))
+        return found
 
     def describe(self) -> dict[str, Any]:
-        broken = self._view.links.broken(monotonic())
+        drivers, now = self.drivers, monotonic()
+        broken = [pair for d in drivers for pair in d.scheduler.view.links.broken(now)]
+        fleets = [self.fleet(driver) for driver in drivers]
         return {
-            "replica": self._replica,
+            "replica": self._peers.replica,
+            "other_replicas": self._peers.names,
+            "state_degraded": self._store.degraded,
             "ready": self._fleet.ready,
-            "backends": [self.backend(name) for name in self._ledger.backends],
-            "sliders": self.sliders(),
-            "queue": self._driver.scheduler.waiting,
-            "kv_in_transfer_tokens": self._ledger.kv_in_transfer,
+            "backends": [self.backend(name) for name in self._fleet.servers],
+            "fleets": fleets,
+            "sliders": fleets[0]["sliders"] if fleets else None,
+            "queue": self.load()[0],
+            "kv_in_transfer_tokens": sum(d.scheduler.ledger.kv_in_transfer for d in drivers),
             "broken_links": [{"source": source, "target": target} for source, target in broken],
-            "unmeetable_slos": self.unmeetable(),
-            "requests": self.snapshot().requests,
+            "unmeetable_slos": [found for driver in drivers for found in driver.unmeetable()],
+        }
+
+    def fleet(self, driver: Driver) -> dict[str, Any]:
+        view = driver.scheduler.view
+        usable, cap = view.ledger.usable, view.transfer_cap
+        decoders = sum(b.role is Role.DECODE for b in usable)
+        view.capacity.update(monotonic())
+        return {
+            "name": driver.name,
+            "sliders": {
+                "prefill_share": (len(usable) - decoders) / max(len(usable), 1),
+                "decode_share": decoders / max(len(usable), 1),
+                "transfer_cap_tokens": None if cap == float("inf") else round(cap),
+            },
+            "backends_usable": len(usable),
+            "backends_needed": round(view.capacity.backends_needed(), 2),
+            "tenants_over_share": sorted(view.shares.hogs),
         }
 
     def backend(self, name: str) -> dict[str, Any]:
-        backend, server = self._ledger.backends[name], self._fleet.servers[name]
-        latency = backend.latency
+        backend, server = self._fleet.backend(name), self._fleet.servers[name]
+        facts, driver = server.facts, self._fleet.driver_of(name)
         return {
             "name": name,
             "url": server.settings.url,
+            "fleet": driver.name,
             "up": server.up,
             "problem": server.problem,
             "on_trial": server.on_trial,
             "draining": backend.draining,
+            "warming_up": backend in driver.scheduler.view.warm_up,
             "role": backend.role,
-            "version": server.facts.version,
-            "models": list(server.facts.models),
+            "engine": facts.dialect.name if facts.models else None,
+            "version": facts.version,
+            "models": list(facts.models),
+            "hides_engines": facts.opaque,
+            "connector": facts.connector and facts.connector.name,
             "exports_kv": backend.spec.exports,
             "imports_kv": backend.spec.imports,
-            "pins_because": server.facts.why_no_transfer,
+            "pins_because": facts.why_no_transfer,
             "prefills": len(backend.prefills),
             "decodes": len(backend.decodes),
+            "foreign_requests": backend.foreign,
+            "max_sequences": backend.spec.max_sequences,
             "kv_booked_tokens": backend.booked_kv,
             "kv_leased_tokens": backend.leased_kv,
-            "kv_usage": _kv_usage(backend),
-            "chunk_size": latency.chunk_size,
+            "kv_usage": kv_usage(backend),
+            "chunk_size": backend.latency.chunk_size,
             "decode_step_ms": milliseconds(backend.decode_step()),
             "full_step_ms": milliseconds(backend.full_step()),
         }
 
     def drain(self, name: str) -> dict[str, Any]:
-        backend = self._ledger.backends.get(name)
-        if backend is None:
-            return {"name": name, "draining": False, "empty": True, "streams": 0, "unmovable": []}
-        requests = [self._driver.requests[job] for job in (*backend.prefills, *backend.decodes)]
+        """It counts every replica's streams, but can give reasons only for this one's."""
+        names = [server.name for server in self._fleet.named(name)]
+        backends = [(self._fleet.driver_of(n), self._fleet.backend(n)) for n in names]
+        requests = [d.requests.get(job) for d, b in backends for job in (*b.prefills, *b.decodes)]
         return {
             "name": name,
-            "draining": backend.draining,
-            "empty": self._ledger.is_empty(name),
+            "draining": any(backend.draining for _, backend in backends),
+            "empty": all(d.scheduler.ledger.is_empty(b.name) for d, b in backends),
             "streams": len(requests),
             "unmovable": [
                 {"request_id": request.request_id, "reason": request.why_unmovable}
                 for request in requests
-                if request.why_unmovable
+                if request and request.why_unmovable
             ],
         }
 
-    def set_gauges(self, metrics: Metrics) -> None:
-        metrics.clear_labelled_gauges()
-        metrics.queued.set(self._driver.scheduler.waiting)
-        metrics.live.set(len(self._driver.requests))
-        metrics.kv_in_transfer.set(self._ledger.kv_in_transfer)
-        for slider, value in self.sliders().items():
-            metrics.slider.labels(slider).set(float("inf") if value is None else value)
-        for name, backend in self._ledger.backends.items():
-            metrics.backend_up.labels(name).set(backend.up)
-            metrics.backend_draining.labels(name).set(backend.draining)
-            metrics.backend_requests.labels(name, "prefill").set(len(backend.prefills))
-            metrics.backend_requests.labels(name, "decode").set(len(backend.decodes))
-            for role in Role:
-                metrics.backend_role.labels(name, role).set(backend.role is role)
-            if (usage := _kv_usage(backend)) is not None:
-                metrics.backend_kv.labels(name).set(usage)
-        for pair in self._view.links.broken(monotonic()):
-            metrics.link_broken.labels(*pair).set(1)
-        for found in self.unmeetable():
-            metrics.unmeetable.labels(found.slo_class, found.slo).set(found.possible)
 
-
-def _kv_usage(backend: Backend) -> float | None:
+def kv_usage(backend: Backend) -> float | None:
     return round(backend.kv_used / backend.kv_capacity, 4) if backend.spec.kv_tokens else None

@@ -10,7 +10,13 @@ import msgspec
 from gateway.errors import bad_request
 
 # Fields that steer the engine. A client's own transfer parameters can kill it.
-OURS_ALONE = ("kv_transfer_params", "ec_transfer_params", "priority")
+OURS_ALONE = (
+    *("kv_transfer_params", "ec_transfer_params", "priority"),
+    # SGLang's and llama.cpp's
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "rid", "data_parallel_rank"),
+    *("routed_dp_rank", "disagg_prefill_dp_rank", "id_slot"),
+)
+_LARGE = ("messages", "prompt", "tools", "input", "system", "instructions")
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -18,10 +24,17 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 class Route(StrEnum):
     CHAT = "/v1/chat/completions"
     COMPLETIONS = "/v1/completions"
+    RESPONSES = "/v1/responses"
+    MESSAGES = "/v1/messages"
+    EMBEDDINGS = "/v1/embeddings"
+
+
+# The routes whose chunks have `choices`, and so can be stitched together.
+CHUNKED = (Route.CHAT, Route.COMPLETIONS)
 
 
 class Body:
-    def __init__(self, route: Route, data: bytes) -> None:
+    def __init__(self, route: str, data: bytes) -> None:
         self.route, self.is_chat = route, route is Route.CHAT
         try:
             data = data.removeprefix(codecs.BOM_UTF8)
@@ -41,11 +54,16 @@ class Body:
         self.model: str | None = self._typed("model", str, "a string") or None
         self.streamed = bool(self._typed("stream", bool, "true or false"))
         self.stream_options: dict[str, Any] = self._typed("stream_options", dict, "an object") or {}
-        if self.stream_options and not self.streamed:
+        if self.stream_options and not self.streamed and route in CHUNKED:
             raise bad_request("stream_options needs stream: true.", "stream_options")
-        if self.is_chat and not self._typed("messages", list, "a list"):
+        has_messages = route in (Route.CHAT, Route.MESSAGES)
+        if has_messages and not self._typed("messages", list, "a list"):
             raise bad_request("messages must be a list of at least one message.", "messages")
-        if not self.is_chat and self.get("prompt") is None and not self.get("prompt_embeds"):
+        if (
+            route is Route.COMPLETIONS
+            and self.get("prompt") is None
+            and not self.get("prompt_embeds")
+        ):
             raise bad_request("prompt is required.", "prompt")
 
     def get(self, name: str) -> Any:
@@ -55,9 +73,15 @@ class Body:
             self._values[name] = _decode_value(name, raw)
         return self._values.get(name)
 
+    def set(self, name: str, value: Any) -> None:
+        self._values[name], self.fields[name] = value, msgspec.Raw(json.dumps(value).encode())
+
+    def encoded(self, **changes: Any) -> bytes:
+        return msgspec.json.encode(self.fields | changes)
+
     def forget_values(self) -> None:
         """A decoded prompt takes several times the memory of its bytes."""
-        for name in ("messages", "prompt", "tools"):
+        for name in _LARGE:
             self._values.pop(name, None)
 
     @property
@@ -79,9 +103,10 @@ class Body:
             self.fields.pop(name, None)
         extra = self.get("vllm_xargs")
         if isinstance(extra, dict) and any(name in extra for name in OURS_ALONE):
-            kept = {key: value for key, value in extra.items() if key not in OURS_ALONE}
-            self._values["vllm_xargs"] = kept
-            self.fields["vllm_xargs"] = msgspec.Raw(json.dumps(kept).encode())
+            self.set("vllm_xargs", {k: v for k, v in extra.items() if k not in OURS_ALONE})
+        if self.route is Route.RESPONSES:
+            # It would become the stored response's id, and could replace someone else's.
+            self.fields.pop("request_id", None)
 
 
 def _decode_value(name: str, raw: msgspec.Raw) -> Any:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from gateway.prompts.body import Body
+from gateway.prompts.body import CHUNKED, Body
 from gateway.prompts.text import PromptText
 from gateway.prompts.tokenizer import ModelTokenizer
 
@@ -21,7 +21,6 @@ INLINE_BYTES, LARGEST_BYTES = 16_000, 8_000_000
 # A second HTTP call is worth its time only for a prompt of about this many tokens.
 ASK_BACKEND_OVER = 1000
 MOST_BACKEND_CALLS = 8
-TOKENS_PER_MEDIA_PART = 576
 _TOKENS_PER_MESSAGE = 4
 _DISAGREEMENTS = 3
 _TOKENIZE_FIELDS = (
@@ -37,7 +36,7 @@ _threads = ThreadPoolExecutor(2, "tokenize")
 @dataclass(slots=True)
 class Count:
     tokens: int
-    # ids, tokenizer, backend, tiktoken or bytes
+    # ids, tokenizer, backend, text (the tokenizer, with no template), tiktoken or bytes
     method: str
     uncorrected: float = 0.0
 
@@ -49,7 +48,7 @@ class TokenCounter:
         self._ask_backend = ask_backend
         self._tokenizer: ModelTokenizer | None = None
         self._tiktoken: Callable[[str], list[int]] | None = None
-        self._corrections = {"tiktoken": 1.0, "bytes": 1.0}
+        self._corrections = {"text": 1.0, "tiktoken": 1.0, "bytes": 1.0}
         self._disagreements = 0
         self._backend_calls = 0
 
@@ -76,15 +75,22 @@ class TokenCounter:
             log.info("No tokenizer for %r: using the backends' /tokenize and estimates", source)
             self._tiktoken = _or_none(load_tiktoken)
 
-    async def count(self, body: Body, text: PromptText) -> Count:
+    async def count(self, body: Body, text: PromptText, cache: str = "") -> Count:
+        """Requests of one `cache` may reuse each other's counts, which shows in their timing."""
         if text.ids is not None:
             return Count(max(len(text.ids), 1), "ids")
         size, tokenizer, tiktoken = text.size, self._tokenizer, self._tiktoken
         overhead = _TOKENS_PER_MESSAGE * len(text.pieces)
         estimate = self._estimate("bytes", size / 4 + overhead, text)
-        if size > LARGEST_BYTES or text.media_parts:
+        if size > LARGEST_BYTES:
             return estimate
-        own_count = await _run(lambda: tokenizer.count(body), size) if tokenizer else None
+        if text.media_parts or body.route not in CHUNKED:
+            # Only the backend can render these, and it would fetch their media to do so.
+            tokens = tokenizer and await _run(
+                lambda: tokenizer.count_text(text.pieces, cache), size
+            )
+            return self._estimate("text", tokens + overhead, text) if tokens else estimate
+        own_count = await _run(lambda: tokenizer.count(body, cache), size) if tokenizer else None
         if own_count and self._disagreements < _DISAGREEMENTS:
             return Count(own_count, "tokenizer")
         if estimate.tokens > ASK_BACKEND_OVER and (tokens := await self._by_backend(body, text)):
@@ -113,7 +119,7 @@ class TokenCounter:
 
     def _estimate(self, method: str, uncorrected: float, text: PromptText) -> Count:
         tokens = round(uncorrected * self._corrections[method])
-        tokens += text.media_parts * TOKENS_PER_MEDIA_PART
+        tokens += text.media_tokens
         return Count(max(tokens, 1), method, 0.0 if text.media_parts else uncorrected)
 
     async def _by_backend(self, body: Body, text: PromptText) -> int | None:

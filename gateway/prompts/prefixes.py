@@ -3,7 +3,7 @@
 from array import array
 from hashlib import blake2b
 
-from gateway.prompts.body import Body
+from gateway.prompts.body import Body, Route
 from gateway.prompts.text import PromptText
 from gateway.scheduling.types import PrefixMark
 
@@ -12,9 +12,9 @@ _BYTES_PER_MARK = 1024
 MAX_MARKS = 1024
 
 
-def prefix_marks(body: Body, text: PromptText, tokens: int) -> list[PrefixMark]:
+def prefix_marks(body: Body, text: PromptText, tokens: int, cache: str = "") -> list[PrefixMark]:
     """A mark every so many bytes, and one at the end of each message."""
-    if text.prompts > 1 or text.media_parts:
+    if text.prompts > 1 or body.route is Route.EMBEDDINGS:
         return []
     try:
         pieces = [array("I", text.ids).tobytes()] if text.ids is not None else text.pieces
@@ -22,7 +22,8 @@ def prefix_marks(body: Body, text: PromptText, tokens: int) -> list[PrefixMark]:
         return []
     total = sum(map(len, pieces))
     # vLLM keeps a separate cache for each salt, and for each LoRA adapter.
-    chain = blake2b(repr((body.model, body.get("cache_salt"))).encode(), digest_size=7)
+    scope = body.model, cache, body.get("cache_salt")
+    chain = blake2b(ascii(scope).encode(), digest_size=7)
     marks: list[PrefixMark] = []
     hashed = 0
     for piece in pieces:

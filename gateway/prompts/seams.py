@@ -8,7 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.prompts.body import Body
+from gateway.backends.dialects.base import Dialect
+from gateway.prompts.body import CHUNKED, Body, Route
 from gateway.prompts.text import PromptText
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
@@ -37,6 +38,13 @@ _CARRIED = frozenset(
     safety_identifier prompt_cache_key prompt_cache_retention verbosity modalities
     """.split()
 ).union(_PINS, _STATEFUL)
+# What means the same when a prompt and its answer so far are sent as one completion.
+REPLAYED = frozenset(
+    """
+    model messages prompt stream stream_options max_tokens max_completion_tokens temperature top_p
+    top_k min_p seed stop ignore_eos logit_bias cache_salt cache_prompt chat_template_kwargs user
+    """.split()
+)
 _SAMPLING_WORDS = re.compile(
     "sampl|penalt|guid|gramm|regex|schema|logit|stop|decod|repet|constrain|watermark|think|budget"
 )
@@ -71,6 +79,46 @@ def seam_rules(body: Body, text: PromptText, resumable: bool, speculative: bool)
         why_uncut = "the backends cannot continue from token ids"
     stops = () if why_uncut else _stops(body)
     return SeamRules(why_pinned, why_uncut, has_tools, stops, in_one_piece)
+
+
+def can_resume_chat(model: str) -> bool:
+    """gpt-oss frames its answer in channels, which a parser cannot pick up in the middle."""
+    return "gpt-oss" not in model.lower()
+
+
+def passage_rules(body: Body, text: PromptText, dialect: Dialect) -> SeamRules:
+    """For a request whose events are passed on as they come, rather than stitched together."""
+    why_pinned: str | None = "its route or its engine has no hand-off"
+    if dialect.has_seams and body.route in (Route.RESPONSES, Route.MESSAGES):
+        why_pinned = "multimodal input" if text.media_parts else _why_bound(body)
+    why_uncut: str | None = f"{body.route} on {dialect.name} cannot go on from token ids"
+    if dialect.replays and body.route in CHUNKED:
+        why_uncut = _why_not_replayed(body, text)
+    return SeamRules(why_pinned, why_uncut, False, (), in_one_piece=not body.streamed)
+
+
+def _why_bound(body: Body) -> str | None:
+    tools = body.get("tools")
+    # A tool that the server runs itself makes several engine requests, with the same parameters.
+    if body.route is Route.RESPONSES and any(
+        not isinstance(tool, dict) or tool.get("type") != "function"
+        for tool in (tools if isinstance(tools, list) else ())
+    ):
+        return "built-in tools"
+    limit = body.get("max_tokens" if body.route is Route.MESSAGES else "max_output_tokens")
+    if limit is not None and (type(limit) is not int or limit < 2):
+        return "its token limit"
+    names = ("previous_response_id", "background", "conversation")
+    return next((name for name in names if body.get(name)), None)
+
+
+def _why_not_replayed(body: Body, text: PromptText) -> str | None:
+    if not body.streamed:
+        return "it is not streamed"
+    if text.media_parts or text.prompts > 1 or text.ids is not None or _has_odd_values(body):
+        return "the form of its prompt"
+    others = (name for name in body.fields if name not in REPLAYED)
+    return next((n[:60] for n in others if body.get(n) and (n, body.get(n)) != ("n", 1)), None)
 
 
 def _why_pinned(body: Body, text: PromptText) -> str | None:

@@ -2,8 +2,22 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from zlib import crc32
 
-from gateway.prompts.body import Body
+from gateway.prompts.body import Body, Route
+
+# Media is never fetched or decoded, so these are only typical.
+TOKENS_PER_IMAGE = 576
+_AUDIO_CHARACTERS_PER_TOKEN = 1700
+_TEXT_KINDS = frozenset(
+    """
+    text input_text output_text refusal message thinking redacted_thinking reasoning summary_text
+    reasoning_text tool_use tool_result tool_reference function_call function_call_output
+    custom_tool_call custom_tool_call_output
+    """.split()
+)
+_TEXT_FIELDS = "role name text refusal thinking arguments input content output summary".split()
+_DEEPEST = 4
 
 
 @dataclass(slots=True)
@@ -14,6 +28,7 @@ class PromptText:
     ids: list[int] | None = None
     prompts: int = 1
     media_parts: int = 0
+    media_tokens: int = 0
 
     @property
     def size(self) -> int:
@@ -22,19 +37,18 @@ class PromptText:
 
 def prompt_text(body: Body) -> PromptText:
     """Anything malformed is passed over: it is the backend that says what is wrong with it."""
-    text = PromptText()
-    if not body.is_chat:
-        _read_prompt(body.get("prompt"), text)
+    text, route = PromptText(), body.route
+    if route is Route.COMPLETIONS or (route is Route.EMBEDDINGS and "input" in body.fields):
+        _read_prompt(body.get("prompt" if route is Route.COMPLETIONS else "input"), text)
         return text
     for name in ("tools", "documents"):
         if name in body.fields:
             text.pieces.append(bytes(body.fields[name]))
-    for message in body.get("messages"):
-        if isinstance(message, dict):
-            parts = [str(message.get("role")), *_content(message.get("content"), text)]
-            if calls := message.get("tool_calls"):
-                parts.append(str(calls))
-            text.pieces.append(_encode("\n".join(parts)))
+    turns = body.get("input" if route is Route.RESPONSES else "messages")
+    system = body.get("instructions" if route is Route.RESPONSES else "system")
+    for turn in (system, *turns) if isinstance(turns, list) else (system, turns):
+        if strings := _strings(turn, text, _DEEPEST):
+            text.pieces.append(_encode("\n".join(strings)))
     return text
 
 
@@ -48,18 +62,34 @@ def _read_prompt(prompt: Any, text: PromptText) -> None:
         text.pieces = [_encode(each) for each in prompts if isinstance(each, str)]
 
 
-def _content(content: Any, text: PromptText) -> list[str]:
+def _strings(value: Any, text: PromptText, depth: int) -> list[str]:
+    """Only what the model reads: a marker such as `cache_control` moves from turn to turn."""
+    if isinstance(value, str):
+        # Claude Code sends this with a new value each time, and vLLM takes it out.
+        return [] if value.startswith("x-anthropic-billing-header") else [value]
+    if isinstance(value, list) and depth:
+        return [string for part in value for string in _strings(part, text, depth - 1)]
+    if not isinstance(value, dict):
+        return []
+    kind = value.get("type") or ("text" if "role" in value or "text" in value else "media")
+    if "role" not in value and str(kind) not in _TEXT_KINDS:
+        return [_count_media(value, str(kind), text)]
     strings = []
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, dict):
-            kind = part.get("type", "text")
-            if kind in ("text", "input_text", "output_text", "refusal"):
-                part = part.get("text", part.get("refusal"))
-            if not isinstance(part, str):
-                text.media_parts += 1
-        if isinstance(part, str):
-            strings.append(part)
+    for name in _TEXT_FIELDS:
+        if (part := value.get(name)) is not None:
+            strings += [str(part)] if isinstance(part, dict) else _strings(part, text, depth)
+    if calls := value.get("tool_calls"):
+        strings.append(str(calls))
     return strings
+
+
+def _count_media(part: dict[str, Any], kind: str, text: PromptText) -> str:
+    """Returns a stand-in for it, so that prefixes with different media differ."""
+    data = _encode(str({name: v for name, v in part.items() if name != "cache_control"}))
+    by_length = len(data) // _AUDIO_CHARACTERS_PER_TOKEN if "audio" in kind else 0
+    text.media_parts += 1
+    text.media_tokens += max(by_length, TOKENS_PER_IMAGE)
+    return f"{crc32(data):x}"
 
 
 def _encode(string: str) -> bytes:

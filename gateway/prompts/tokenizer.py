@@ -3,10 +3,14 @@
 import json
 import re
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gateway.prompts.body import Body
+
+_WORTH_SPLITTING = 1000
+_COUNTS_KEPT = 100_000
 
 
 class ModelTokenizer:
@@ -21,6 +25,11 @@ class ModelTokenizer:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
         tokenizer.padding = tokenizer.truncation = None
         self._tokenizer = tokenizer.compile()
+        self._boundary = _boundary(json.loads(path.read_bytes()).get("added_tokens") or [])
+        self._added = len(self._tokenizer.encode("", add_special_tokens=True))
+        # Counts by a hash of the text. Two generations make a cheap LRU that threads can share.
+        self._counts: dict[int, int] = {}
+        self._older_counts: dict[int, int] = {}
 
         path = _fetch(source, "tokenizer_config.json")
         config = json.loads(path.read_bytes()) if path else {}
@@ -43,13 +52,13 @@ class ModelTokenizer:
         template = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template or "")
         self._template = environment.from_string(template) if template else None
 
-    def count(self, body: Body) -> int | None:
+    def count(self, body: Body, cache: str = "") -> int | None:
         """`None` when only the backend can tell."""
         add_special = body.get("add_special_tokens")
         if not body.is_chat:
             prompt = body.get("prompt")
             prompts = prompt if isinstance(prompt, list) else [prompt]
-            return sum(self._length(each, add_special is not False) for each in prompts)
+            return sum(self._length(each, add_special is not False, cache) for each in prompts)
         # A client's own template is code, and we do not run it.
         if self._template is None or body.get("chat_template"):
             return None
@@ -61,10 +70,43 @@ class ModelTokenizer:
             "documents": body.get("documents"),
             "add_generation_prompt": body.get("add_generation_prompt") is not False,
         }
-        return self._length(self._template.render(variables), bool(add_special))
+        return self._length(self._template.render(variables), bool(add_special), cache)
 
-    def _length(self, text: str, add_special: bool) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=add_special))
+    def count_text(self, pieces: list[bytes], cache: str = "") -> int:
+        return sum([self._length(piece.decode(), False, cache) for piece in pieces])
+
+    def _length(self, text: str, add_special: bool, cache: str) -> int:
+        """No token spans a special one, so a chat's earlier turns need not be tokenized again."""
+        boundary = self._boundary if len(text) > _WORTH_SPLITTING else None
+        starts = [match.start() for match in boundary.finditer(text)] if boundary else []
+        tokens = self._added if add_special else 0
+        for start, end in pairwise([0, *starts, len(text)]):
+            part = text[start:end]
+            count = self._counts.get(key := hash((cache, part)))
+            if count is None:
+                count = self._older_counts.get(key)
+                if count is None:
+                    count = len(self._tokenizer.encode(part, add_special_tokens=False))
+                if len(self._counts) >= _COUNTS_KEPT:
+                    self._older_counts, self._counts = self._counts, {}
+                self._counts[key] = count
+            tokens += count
+        return tokens
+
+
+def _boundary(added: list[dict[str, Any]]) -> re.Pattern[str] | None:
+    """Matches the special tokens before which text can be split with no change to its tokens."""
+    inner = {character for token in added for character in token["content"][1:]}
+    firm = [
+        token["content"]
+        for token in added
+        if token["special"]
+        and not (token["lstrip"] or token["single_word"] or token["normalized"])
+        # No other added token may run into it.
+        and token["content"][0] not in inner
+    ]
+    firm.sort(key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, firm))) if firm else None
 
 
 def _fetch(source: str, name: str) -> Path | None:

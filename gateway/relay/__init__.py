@@ -1,5 +1,7 @@
 """A request's life: its legs, its seams, and the one answer that its client sees.
 
-`journey` is the state machine, and has no I/O. `legs` writes each leg's body, `reader` turns a
-leg's bytes into events, and `answer` stitches them. `runner` connects all that to sockets.
+A **trip** is a request's state machine, and has no I/O. There are two kinds. A `journey` stitches
+vLLM's chat and completion legs into one `answer`, and can move with its KV. A `passage` passes
+events on as they come, for the other routes and the other engines. `reader` turns a leg's bytes
+into a trip's events, and `runner` connects a trip to the sockets.
 """

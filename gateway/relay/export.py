@@ -1,6 +1,6 @@
 """An export leg's one token, and whether the client may have it."""
 
-from gateway.backends.nixl import Lease
+from gateway.backends.connectors.base import Lease
 from gateway.relay.answer import CHAT_TEXT, Chunk
 from gateway.relay.legs import penalty_bias, tokens_left
 from gateway.relay.progress import Progress

@@ -1,4 +1,4 @@
-"""A request's legs and seams, as a state machine with no I/O.
+"""The legs and seams of a chat or completion on vLLM, as a state machine with no I/O.
 
 Every way of moving is the same two steps. An *export* leg asks the backend that has the KV for
 one more token and a lease. The next leg *imports* that lease elsewhere, and goes on from the
@@ -14,12 +14,10 @@ running leg; a failover, or a move by recompute, has no export and no lease.
 """
 
 from collections.abc import Callable
-from enum import Enum, auto
 from functools import partial
 
 import msgspec
 
-from gateway.backends.nixl import Lease
 from gateway.errors import Refusal
 from gateway.relay.answer import Answer, Chunk, prompt_ids_of
 from gateway.relay.assembly import Assembly
@@ -28,40 +26,29 @@ from gateway.relay.faults import FAILED_FINISHES, MALFORMED, Fault
 from gateway.relay.legs import build_leg, penalty_bias, tokens_left
 from gateway.relay.ports import Ports
 from gateway.relay.request import Request
-
-# Legs in a row that may fail without bringing the client any further.
-MAX_TRIES = 4
+from gateway.relay.trip import State, Trip
 
 _encode = msgspec.json.Encoder().encode
 
 
-class State(Enum):
-    QUEUED = auto()
-    EXPORTING = auto()
-    CHOOSING = auto()
-    RUNNING = auto()
-    CHECKING = auto()
-    VERIFYING = auto()
-    DONE = auto()
-
-
-class Journey:
+class Journey(Trip):
     def __init__(self, request: Request, ports: Ports) -> None:
-        self.state = State.QUEUED
+        super().__init__(request, ports)
         self.answer = Answer(request)
-        self.client_left = False
-        self._request, self._ports = request, ports
         self._assembly = None if request.body.streamed else Assembly(request.body.is_chat)
-        self._backend = ""
-        self._leg_open = False
         self._first_chunk = False
         self._export = Export()
-        self._lease: Lease | None = None
         self._move: tuple[str, bool] | None = None
         # The running leg's events that wait while its cut point is checked.
         self._deferred: list[Callable[[], None]] = []
-        self._failures = 0
-        self._furthest = 0
+
+    @property
+    def why_uncut(self) -> str | None:
+        return self.answer.why_uncut
+
+    @property
+    def tokens(self) -> tuple[int | None, int | None]:
+        return self.answer.usage.prompt_tokens, None
 
     # The scheduler's decisions
 
@@ -74,9 +61,7 @@ class Journey:
 
     def land(self, backend: str) -> None:
         if self.state is State.CHOOSING:
-            if backend == self._backend:
-                self._free_lease()
-            self._backend = backend
+            self._arrive_at(backend)
             self._open_leg(redraw=self._export.dropped and self._request.rules.reuses_export_token)
 
     def move(self, target: str, with_kv: bool) -> None:
@@ -86,19 +71,9 @@ class Journey:
         else:
             self._decline_move()
 
-    def give_up(self, refusal: Refusal) -> None:
-        self._end(None, refusal)
-
-    def hang_up(self, linger: bool = False) -> None:
-        """With `linger`, an export that is about to end is let to, so that its lease is freed."""
-        self.client_left = True
-        if not (linger and self.state is State.EXPORTING):
-            self._end(None, None)
-
     # A leg's events
 
     def took_plain_event(self, event: bytes) -> bool:
-        """If not, the event has to be decoded and given to `chunk_came`."""
         if self.state is not State.RUNNING or self._move:
             return False
         if (rewritten := self.answer.take_plain(event)) is None:
@@ -107,7 +82,7 @@ class Journey:
         self._ports.send(rewritten)
         return True
 
-    def chunk_came(self, chunk: Chunk) -> None:
+    def chunk_came(self, chunk: Chunk, data: bytes = b"") -> None:
         if self.state is State.CHECKING:
             return self._deferred.append(partial(self._replay, chunk))
         if self._first_chunk and not self._take_first_chunk(chunk):
@@ -137,7 +112,10 @@ class Journey:
         else:
             self.leg_failed(Fault.LOST)
 
-    def whole_answer_came(self, body: Chunk) -> None:
+    def whole_answer_came(self, data: bytes) -> None:
+        body = msgspec.json.decode(data)
+        if not isinstance(body["choices"], list):
+            return self.leg_failed(Fault.BAD_DATA)
         if any(choice.get("finish_reason") in FAILED_FINISHES for choice in body["choices"]):
             return self.leg_failed(Fault.ABORTED)
         self.answer.take_whole(body)
@@ -194,16 +172,10 @@ class Journey:
 
     def _open_leg(self, export: bool = False, redraw: bool = False) -> None:
         self.answer.begin_leg()
-        self.state = State.EXPORTING if export else State.RUNNING
-        self._export, self._first_chunk, self._leg_open = Export(), True, True
-        progress = self.answer.progress
-        leg = build_leg(self._request, progress, self._backend, export, self._lease, redraw)
-        self._ports.open_leg(leg)
-
-    def _close_leg(self, ended: bool) -> None:
-        if self._leg_open:
-            self._leg_open = False
-            self._ports.close_leg(ended)
+        self._export, self._first_chunk = Export(), True
+        progress, backend = self.answer.progress, self._backend
+        params = self._ports.export_params(backend) if export else None
+        self._send_leg(build_leg(self._request, progress, backend, params, self._lease, redraw))
 
     def _take_first_chunk(self, chunk: Chunk) -> bool:
         self._first_chunk = False
@@ -248,7 +220,8 @@ class Journey:
                 self.answer.take(chunk)
             return
         if self._export.add(chunk):
-            self._lease = Lease.from_answer(self._backend, chunk.get("kv_transfer_params"))
+            hit_limit = chunk["choices"][0]["finish_reason"] == "length"
+            self._lease = self._ports.lease_from(chunk.get("kv_transfer_params"), hit_limit)
             for kept in self._export.usable_chunks(
                 self._request, self.answer.progress, self._lease
             ):
@@ -306,13 +279,7 @@ class Journey:
             return self._end(None, fault.refusal(f", and this answer cannot go on: {why}"))
         if why or not self.answer.started:
             self._start_over()
-        kept = len(self.answer.progress.output_ids)
-        self._failures = 1 if kept > self._furthest else self._failures + 1
-        self._furthest = max(kept, self._furthest)
-        if self._failures >= MAX_TRIES:
-            return self._end(None, fault.refusal(f", after {MAX_TRIES} tries"))
-        self.state = State.QUEUED
-        self._ports.retry(kept, fault)
+        self._try_again(len(self.answer.progress.output_ids), fault)
 
     def _start_over(self) -> None:
         """Nothing has reached the client, so nothing binds the next try."""
@@ -331,14 +298,6 @@ class Journey:
         self._ports.send(b"data: [DONE]\n\n")
         self._end(None, None)
 
-    def _free_lease(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease:
-            self._ports.free_lease(lease)
-
     def _end(self, body: bytes | None, refusal: Refusal | None) -> None:
-        if self.state is not State.DONE:
-            self.state, self._deferred = State.DONE, []
-            self._close_leg(ended=False)
-            self._free_lease()
-            self._ports.end(body, refusal)
+        self._deferred = []
+        super()._end(body, refusal)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.backends import nixl
+from gateway.backends.connectors.base import Lease
 from gateway.relay.progress import Progress
 from gateway.relay.request import Request
 
@@ -18,18 +18,20 @@ _LARGEST_BIAS, _MOST_BIASES = 100, 1024
 @dataclass(slots=True)
 class Leg:
     backend: str
+    path: str
     body: bytes
     streamed: bool
     # A leg that claims a lease must never be sent twice.
-    imports: bool
+    claims: Lease | None = None
+    exports: bool = False
 
 
 def build_leg(
     request: Request,
     progress: Progress,
     backend: str,
-    export: bool = False,
-    lease: nixl.Lease | None = None,
+    export_params: dict[str, Any] | None = None,
+    lease: Lease | None = None,
     redraw: bool = False,
 ) -> Leg:
     """`redraw` asks for the token that the last export drew, and that had to be dropped.
@@ -38,7 +40,8 @@ def build_leg(
     """
     body, rules = request.body, request.rules
     fields = dict(body.fields)
-    params: dict[str, Any] = dict(nixl.EXPORT if export else lease.params if lease else {})
+    export = export_params is not None
+    params = dict(export_params or (lease.params if lease else {}))
     streamed = export or not rules.in_one_piece
     if streamed:
         fields["stream"] = True
@@ -58,7 +61,7 @@ def build_leg(
         fields["seed"] = request.spare_seed + len(progress.output_ids)
     if params:
         fields["kv_transfer_params"] = params
-    return Leg(backend, msgspec.json.encode(fields), streamed, lease is not None)
+    return Leg(backend, body.route, msgspec.json.encode(fields), streamed, lease, export)
 
 
 def tokens_left(request: Request, progress: Progress) -> int | None:

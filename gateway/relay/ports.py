@@ -1,8 +1,8 @@
-"""What a journey asks of the world. No call may come back into the journey before it returns."""
+"""What a trip asks of the world. No call may come back into the trip before it returns."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from gateway.backends.nixl import Lease
+from gateway.backends.connectors.base import Lease
 from gateway.errors import Refusal
 from gateway.relay.faults import Fault
 from gateway.relay.legs import Leg
@@ -16,10 +16,22 @@ class Ports(Protocol):
     def close_leg(self, ended: bool) -> None:
         """After this, no event of that leg arrives. `ended` says that it ran to its end."""
 
+    def export_params(self, backend: str) -> dict[str, Any]:
+        """The `kv_transfer_params` of the leg that is about to be opened."""
+
+    def lease_from(self, answered: Any, hit_limit: bool) -> Lease | None:
+        """What the open export leg's `kv_transfer_params` amount to."""
+
     def free_lease(self, lease: Lease) -> None: ...
 
     def detokenize(self, backend: str, ids: list[int]) -> None:
         """Answered by `Journey.detokenized`."""
+
+    def retokenize(self, backend: str, text: str) -> None:
+        """Asks for the ids of the prompt and `text`. Answered by `Passage.retokenized`."""
+
+    def stored(self, response_id: str) -> None:
+        """The open leg's backend keeps a response under this id."""
 
     # To the client
 
@@ -37,11 +49,11 @@ class Ports(Protocol):
     def tokens_dropped(self, kept: int) -> None: ...
 
     def exported(self, leased: bool) -> None:
-        """Answered by `Journey.land`."""
+        """Answered by `Trip.land`."""
 
     def was_cut(self, kept: int) -> None: ...
 
     def move_declined(self) -> None: ...
 
     def retry(self, kept: int, fault: Fault) -> None:
-        """Answered by `Journey.start`, or by `Journey.give_up`."""
+        """Answered by `Trip.start`, or by `Trip.give_up`."""

@@ -1,4 +1,4 @@
-"""Turns one leg's bytes into the journey's events."""
+"""Turns one leg's bytes into its trip's events."""
 
 from typing import Any
 
@@ -6,16 +6,18 @@ import msgspec
 
 from gateway.backends.sse import DONE, SseParser
 from gateway.backends.transport import Break
+from gateway.errors import Refusal
 from gateway.relay.faults import MALFORMED, Fault, judge_error
-from gateway.relay.journey import Journey
+from gateway.relay.trip import Trip
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class LegReader:
-    def __init__(self, journey: Journey, streamed: bool, limit: int) -> None:
+    def __init__(self, trip: Trip, streamed: bool, limit: int) -> None:
         self.closed = False
-        self._journey, self._streamed, self._limit = journey, streamed, limit
+        self._trip, self._streamed, self._limit = trip, streamed, limit
         self._status = 0
         self._events: SseParser | None = None
         self._whole = bytearray()
@@ -31,43 +33,40 @@ class LegReader:
             if len(self._whole) > self._limit:
                 self._fail(Fault.BAD_DATA)
             return
-        if self._events.between_events and not self.closed and self._journey.took_plain_event(data):
+        if self._events.between_events and not self.closed and self._trip.took_plain_event(data):
             return
         try:
             for event in self._events.feed(data):
                 if self.closed:
                     return
                 if event == DONE:
-                    self._journey.leg_ended()
+                    self._trip.leg_ended()
                 elif (chunk := _decode(event)).get("error"):
-                    self._journey.leg_failed(judge_error(None, chunk))
+                    self._trip.leg_failed(judge_error(None, chunk))
                 else:
-                    self._journey.chunk_came(chunk)
+                    self._trip.chunk_came(chunk, event)
         except MALFORMED:
             self._fail(Fault.BAD_DATA)
 
     def ended(self) -> None:
         if self.closed or self._events is not None:
             return self._fail(Fault.LOST)
+        data = bytes(self._whole)
         try:
-            body = _decode(self._whole)
-        except MALFORMED:
-            body = {}
-        if self._status != 200 or body.get("error"):
-            self._journey.leg_failed(
-                judge_error(None if self._status == 200 else self._status, body)
-            )
-        elif self._streamed or not isinstance(body.get("choices"), list):
-            self._fail(Fault.BAD_DATA)
-        else:
-            try:
-                self._journey.whole_answer_came(body)
-            except MALFORMED:
+            error = _decode_fields(data).get("error")
+            if self._status != 200 or (error and bytes(error) != b"null"):
+                status = None if self._status == 200 else self._status
+                self._trip.leg_failed(judge_error(status, _decode(data)))
+            elif self._streamed:
                 self._fail(Fault.BAD_DATA)
+            else:
+                self._trip.whole_answer_came(data)
+        except MALFORMED:
+            self._fail(Fault.BAD_DATA if self._status == 200 else judge_error(self._status, {}))
 
     def broke(self, how: Break) -> None:
         self._fail(Fault(how))
 
-    def _fail(self, fault: Fault) -> None:
+    def _fail(self, fault: Fault | Refusal) -> None:
         if not self.closed:
-            self._journey.leg_failed(fault)
+            self._trip.leg_failed(fault)

@@ -1,26 +1,29 @@
-"""Connects one journey to the sockets, the scheduler and the clock."""
+"""Connects one trip to the sockets, the scheduler and the clock."""
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
-from time import monotonic
-from typing import Protocol
-from uuid import uuid4
+from random import getrandbits
+from time import monotonic, time
+from typing import Any, Protocol
 
-from gateway.backends import vllm
-from gateway.backends.nixl import Lease
+from gateway.backends.connectors.base import Lease
+from gateway.backends.dialects import vllm
 from gateway.backends.transport import Exchange
-from gateway.config import Settings
 from gateway.errors import Refusal
 from gateway.live.driver import Driver
-from gateway.live.fleet import Fleet
+from gateway.prompts.body import CHUNKED
 from gateway.relay.faults import Fault
-from gateway.relay.journey import Journey, State
+from gateway.relay.journey import Journey
 from gateway.relay.legs import Leg
-from gateway.relay.poison import MOST_CRASHES, Quarantine
+from gateway.relay.passage import Passage
+from gateway.relay.poison import MOST_CRASHES
 from gateway.relay.reader import LegReader
 from gateway.relay.request import Request
+from gateway.relay.retokenizing import retokenize
+from gateway.relay.services import Seam, Services
+from gateway.relay.shapes import Shape
 from gateway.relay.story import Story
+from gateway.relay.trip import State, Trip
 from gateway.scheduling.decisions import Decision, Move, Start
 from gateway.scheduling.job import Job, Stage
 from gateway.telemetry.record import RequestRecord
@@ -33,23 +36,18 @@ _SILENT_WHILE_DOWN = 1.0
 
 
 class Client(Protocol):
+    shape: Shape
+
     def write(self, events: bytes) -> None: ...
     def keep_alive(self, now: float) -> None: ...
     def end(self, body: bytes | None, refusal: Refusal | None) -> None: ...
-
-
-@dataclass(slots=True)
-class Services:
-    settings: Settings
-    driver: Driver
-    fleet: Fleet
-    quarantine: Quarantine
 
 
 class Runner:
     def __init__(
         self,
         services: Services,
+        driver: Driver,
         request: Request,
         job: Job,
         story: Story,
@@ -60,9 +58,16 @@ class Runner:
         self.send = client.write
         self._services, self._request, self._job = services, request, job
         self._story, self._client, self._on_end = story, client, on_end
-        self._driver, self._fleet = services.driver, services.fleet
-        self._scheduler = services.driver.scheduler
-        self._journey = Journey(request, self)
+        self._driver, self._fleet = driver, services.fleet
+        self._scheduler = driver.scheduler
+        stitched = request.dialect.has_seams and request.body.route in CHUNKED
+        self._trip: Trip = (
+            Journey(request, self) if stitched else Passage(request, self, client.shape)
+        )
+        self._leg_id = ""
+        self._response_id: str | None = None
+        self._retries = 0
+        services.retries.earn()
         self._leg: Leg | None = None
         self._reader: LegReader | None = None
         self._exchange: Exchange | None = None
@@ -75,19 +80,25 @@ class Runner:
 
     @property
     def why_unmovable(self) -> str | None:
-        return self._journey.answer.why_uncut
+        return self._trip.why_uncut
+
+    @property
+    def counted_prompt(self) -> bool:
+        return bool(self._trip.tokens[0])
 
     # From the driver and the client
 
     def obey(self, decision: Decision) -> None:
         if isinstance(decision, Start):
             self._story.started(decision)
-            self._journey.start(decision.backend, decision.hand_off)
+            if self._job.generated:
+                self._show_move("failover", self._story.legs[-1], decision.backend)
+            self._trip.start(decision.backend, decision.hand_off)
         elif isinstance(decision, Move):
             self._move = decision
-            self._journey.move(decision.target, decision.with_kv)
+            self._trip.move(decision.target, decision.with_kv)
         else:
-            self._journey.give_up(decision.refusal)
+            self._trip.give_up(decision.refusal)
 
     def check_clocks(self, now: float) -> None:
         self._client.keep_alive(now)
@@ -96,44 +107,45 @@ class Runner:
         timeouts, silence = self._services.settings.timeouts, now - self._heard
         if self._job.paused:
             if silence > timeouts.slow_reader:
-                self._journey.give_up(Refusal(408, "The client stopped reading.", "slow_reader"))
+                self._trip.give_up(Refusal(408, "The client stopped reading.", "slow_reader"))
             return
         limit = timeouts.between_tokens if self._leg_has_tokens else timeouts.first_token
         timed_out = self._leg.streamed and silence > limit
         server = self._fleet.servers[self._leg.backend]
         if timed_out or (not server.up and silence > _SILENT_WHILE_DOWN):
-            self._journey.leg_failed(Fault.TIMEOUT)
+            self._trip.leg_failed(Fault.TIMEOUT)
 
-    def shut_down(self) -> None:
-        message = "The gateway is shutting down."
-        self._journey.give_up(Refusal(503, message, "shutting_down", retry_after=1))
+    def give_up(self, refusal: Refusal) -> None:
+        self._trip.give_up(refusal)
 
     def client_left(self) -> None:
         backend = self._scheduler.ledger.backends.get(self._job.backend)
         ends_soon = backend is not None and backend.backlog(monotonic()) < _LINGER
-        self._journey.hang_up(linger=ends_soon)
-        if self._journey.state is not State.DONE:
-            asyncio.get_running_loop().call_later(2 * _LINGER, self._journey.hang_up)
+        self._trip.hang_up(linger=ends_soon)
+        if self._trip.state is not State.DONE:
+            asyncio.get_running_loop().call_later(2 * _LINGER, self._trip.hang_up)
 
     def client_lags(self, lagging: bool) -> None:
-        if self._journey.state is not State.DONE:
+        if self._trip.state is not State.DONE:
             self._heard = monotonic()
             self._scheduler.reader_changed(self._job, lagging)
-            if self._exchange and self._journey.state is not State.EXPORTING:
+            if self._exchange and self._trip.state is not State.EXPORTING:
                 self._exchange.pause(lagging)
 
-    # The journey's ports
+    # The trip's ports
 
     def open_leg(self, leg: Leg) -> None:
         self._story.legs.append(leg.backend)
         self._heard, self._leg_has_tokens = monotonic(), False
         self._reader = LegReader(
-            self._journey, leg.streamed, self._services.settings.limits.event_bytes
+            self._trip, leg.streamed, self._services.settings.limits.event_bytes
         )
         # vLLM keys a request by this id, so each leg has one of its own.
-        headers = {"x-request-id": uuid4().hex, **self._story.trace.headers()}
+        if not leg.exports:
+            self._leg_id = (leg.claims and leg.claims.leg_id) or _new_id()
+        headers = {"x-request-id": self._leg_id, **self._story.trace.headers()}
         self._exchange = self._fleet.servers[leg.backend].pool.request(
-            "POST", self._request.body.route, leg.body, self._reader, headers, not leg.imports
+            "POST", leg.path, leg.body, self._reader, headers, resend=not leg.claims
         )
         self._leg, leg.body = leg, b""
 
@@ -143,46 +155,71 @@ class Runner:
             self._exchange.let_go() if ended else self._exchange.close()
         self._leg = self._reader = self._exchange = None
 
+    def export_params(self, backend: str) -> dict[str, Any]:
+        self._leg_id, connector = _new_id(), self._fleet.servers[backend].facts.connector
+        return connector.export_params(self._leg_id) if connector else {}
+
+    def lease_from(self, answered: Any, hit_limit: bool) -> Lease | None:
+        return self._fleet.servers[self._job.backend].lease(self._leg_id, answered, hit_limit)
+
     def free_lease(self, lease: Lease) -> None:
-        self._fleet.free_lease(lease)
+        self._fleet.leases.free(lease)
 
     def detokenize(self, backend: str, ids: list[int]) -> None:
         client = self._fleet.servers[backend].client
 
         async def ask() -> None:
-            self._journey.detokenized(await vllm.detokenize(client, self._request.model, ids))
+            text = await vllm.detokenize(client, self._request.model, ids)
+            if isinstance(self._trip, Journey):
+                self._trip.detokenized(text)
 
-        self._fleet.in_background(ask())
+        self._fleet.background.start(ask())
+
+    def retokenize(self, backend: str, text: str) -> None:
+        client = self._fleet.servers[backend].client
+
+        async def ask() -> None:
+            counted = await retokenize(self._request, client, text)
+            if isinstance(self._trip, Passage):
+                self._trip.retokenized(*counted)
+
+        self._fleet.background.start(ask())
+
+    def stored(self, response_id: str) -> None:
+        self._response_id = response_id
+        self._services.responses.remember(response_id, self._job)
 
     def prompt_counted(self, tokens: int, cached: int | None) -> None:
-        self._scheduler.prompt_counted(self._job, tokens, cached)
+        if 0 < tokens < 2**31:
+            self._scheduler.prompt_counted(self._job, tokens, cached)
 
     def tokens_came(self, count: int) -> None:
         now = monotonic()
         self._scheduler.tokens_came(self._job, count, now)
         if not self._job.paused:
             self._heard = now
-        elif self._exchange and self._journey.state is State.RUNNING:
+        elif self._exchange and self._trip.state is State.RUNNING:
             self._exchange.pause(True)  # This leg was opened while the client lagged.
         if not self._leg_has_tokens:
             self._leg_has_tokens = True
-            if self._journey.state is not State.EXPORTING:
+            if self._trip.state is not State.EXPORTING:
                 self._story.decoding()
-            if self._scheduler.waiting:
-                self._driver.decide_soon()
+            self._driver.stage_changed()
 
     def tokens_dropped(self, kept: int) -> None:
-        self._scheduler.tokens_dropped(self._job, kept)
+        self._scheduler.tokens_recounted(self._job, kept)
 
     def exported(self, leased: bool) -> None:
         asyncio.get_running_loop().call_soon(self._land, leased)
 
     def _land(self, leased: bool) -> None:
-        if self._journey.state is State.CHOOSING:
+        if self._trip.state is State.CHOOSING:
             source = self._job.backend
             landing = self._scheduler.exported(self._job, leased, monotonic())
             self._story.landing(landing, source)
-            self._journey.land(landing.backend)
+            if landing.backend != source and len(self._story.legs) == 1:
+                self._show_move("hand-off", source, landing.backend)
+            self._trip.land(landing.backend)
             self._driver.decide_soon()
 
     def was_cut(self, kept: int) -> None:
@@ -190,6 +227,12 @@ class Runner:
         self._scheduler.was_cut(self._job, kept, monotonic())
         if self._move:
             self._story.moved(self._move, source)
+            self._show_move(self._move.reason, source, self._move.target)
+        self._driver.stage_changed()
+
+    def _show_move(self, reason: str, source: str, target: str) -> None:
+        seam = Seam(time(), self.request_id, reason, source, target, self._job.generated)
+        self._services.recent_moves[reason == "hand-off"].append(seam)
 
     def move_declined(self) -> None:
         self._job.movable = not self.why_unmovable
@@ -204,19 +247,23 @@ class Runner:
             self._failed_on.append(name)
         if fault.may_be_a_crash:
             self._suspects.add(name)
-        if len(self._suspects) < MOST_CRASHES:
+        self._retries += 1
+        if self._retries > 1 and not self._services.retries.spend():
+            refusal = fault.refusal(", and so many requests are failing that it is not tried again")
+            checked.add_done_callback(lambda _: self._trip.give_up(refusal))
+        elif len(self._suspects) < MOST_CRASHES:
             self._requeue(kept)
         else:
             checked.add_done_callback(lambda _: self._requeue_unless_poison(kept))
 
     def _requeue_unless_poison(self, kept: int) -> None:
-        if self._journey.state is State.DONE:
+        if self._trip.state is State.DONE:
             return
         servers = self._fleet.servers
         if sum(name in servers and not servers[name].up for name in self._suspects) < MOST_CRASHES:
             self._requeue(kept)
         else:
-            self._journey.give_up(self._services.quarantine.add(self._request.body, monotonic()))
+            self._trip.give_up(self._services.quarantine.add(self._request.body, monotonic()))
 
     def _requeue(self, kept: int) -> None:
         self._job.movable = not self.why_unmovable
@@ -224,16 +271,25 @@ class Runner:
         self._driver.decide_soon()
 
     def end(self, body: bytes | None, refusal: Refusal | None) -> None:
-        status = CLIENT_LEFT if self._journey.client_left else refusal.status if refusal else 200
+        status = CLIENT_LEFT if self._trip.client_left else refusal.status if refusal else 200
         servers, last = self._fleet.servers, self._job.backend
-        if status == 200:
+        if status == 200 and last in servers:
             servers[last].served()
             for name in set(self._failed_on) & servers.keys() - {last}:
                 servers[name].failed_a_good_request()
-        self._driver.release(self._job, completed=status == 200)
-        self._job.prompt_tokens = (
-            self._journey.answer.usage.prompt_tokens or self._job.prompt_tokens
-        )
+        job, (prompt_tokens, output_tokens) = self._job, self._trip.tokens
+        if output_tokens and job.generated:
+            # An event can hold several tokens, which only the backend's count shows.
+            self._scheduler.tokens_recounted(job, output_tokens)
+        if self._response_id and status == 200:
+            self._services.responses.remember(self._response_id, job)
+        self._driver.release(job, completed=status == 200)
+        job.prompt_tokens = prompt_tokens or job.prompt_tokens
+        job.generated = job.generated if output_tokens is None else output_tokens
         self._client.end(body, refusal)
         route, model = self._request.body.route, self._request.model
         self._on_end(self._story.ended(self.request_id, route, model, status))
+
+
+def _new_id() -> str:
+    return f"{getrandbits(128):032x}"

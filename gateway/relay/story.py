@@ -1,4 +1,4 @@
-"""Tells a request's story to the trace, the metrics and the request log."""
+"""Tells a request's story to the trace and the metrics, and sums it up as a record."""
 
 from time import monotonic, time
 
@@ -22,7 +22,7 @@ class Story:
         # What the next token ends: "prefill", "hand-off" or a move's reason; and since when.
         self._awaiting: str | None = None
         self._since = self._predicted = 0.0
-        metrics.counts.labels(count.method).inc()
+        metrics.count(metrics.counts, count.method)
         trace.note(prompt_tokens=count.tokens, method=count.method)
         trace.phase("queue")
 
@@ -38,7 +38,7 @@ class Story:
             self._await("failover", start.predicted_seconds)
             self.trace.phase("failover", reason="failover", way="recompute", tokens=job.generated)
         else:
-            self._metrics.placements.labels(placement, start.placement_reason).inc()
+            self._metrics.count(self._metrics.placements, placement, start.placement_reason)
             self._await("prefill", start.predicted_seconds)
             self.trace.phase("prefill", reason=start.reason, placement=placement)
             self.trace.note(placement_reason=start.placement_reason)
@@ -96,6 +96,7 @@ class Story:
             request_id=request_id,
             route=route,
             model=model,
+            tenant=job.tenant,
             slo_class=job.slo.name,
             ttft_slo_ms=milliseconds(job.slo.ttft),
             tpot_slo_ms=milliseconds(job.slo.tpot),
@@ -105,13 +106,12 @@ class Story:
             tpot_ms=milliseconds(job.tpot) if timed else None,
             stall_ms=round(job.stall * 1000, 2),
             queue_ms=round(((self._started or now) - self._queued) * 1000, 2),
+            duration_ms=round((now - job.arrived) * 1000, 2),
             legs=self.legs,
             status=status,
             outcome=outcome,
             stall_limit_met=job.stall <= job.slo.stall,
         )
-        self._metrics.request_ended(record)
-        self.trace.end(status, record)
         return record
 
     def _await(self, what: str, predicted: float) -> None:

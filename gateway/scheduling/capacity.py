@@ -24,7 +24,9 @@ class Capacity:
         if usable := self._ledger.usable:
             backend = usable[job.id % len(usable)]
             cached = backend.cached_tokens(job)
-            self._prefill += backend.latency.prefill(job.prompt_tokens - cached, cached, 0, 0.0)
+            # In a full step, an answer's token takes as much arithmetic as a prompt's.
+            tokens = job.prompt_tokens - cached + job.peers.remaining(0, 0.5)
+            self._prefill += backend.latency.prefill(tokens, cached, 0, 0.0)
             self._arrivals += 1
 
     def started(self) -> None:

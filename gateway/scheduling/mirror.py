@@ -15,7 +15,7 @@ from gateway.scheduling.types import Role, Slo
 
 # Token counts go out this often, and less often once the fleet's streams make that dear.
 _OFTENEST, _RAREST, _SECONDS_PER_STREAM = 0.05, 0.25, 40e-6
-_MARKS_TAUGHT = 200_000
+_MARKS_TAUGHT = 65_536
 
 
 class Mirror:
@@ -73,7 +73,12 @@ class Mirror:
             [self._news(job, now) for job in self._ledger.jobs if not job.owner],
             whole=True,
             lessons=[
-                Lesson(b.name, b.latency.chunk_size, b.latency.fits(), b.prefixes.newest(marks))
+                Lesson(
+                    b.name,
+                    b.latency.chunk_size,
+                    b.latency.fits(),
+                    b.prefixes.newest(marks, b.kv_capacity - b.decode_kv),
+                )
                 for b in usable
             ],
         )

@@ -58,11 +58,14 @@ class PrefixIndex:
             factor = 0.9 if reported < predicted / 2 else 1.02
             self._trust = min(1.0, max(0.02, self._trust * factor))
 
-    def newest(self, count: int) -> list[int]:
-        return list(islice(reversed(self._marks), count))
+    def newest(self, count: int, free_tokens: float) -> list[int]:
+        oldest = self._written - free_tokens * self._trust
+        marks = islice(reversed(self._marks.items()), count)
+        return [mark for mark, (written, _) in marks if written >= oldest]
 
     def learn_from(self, newest: list[int]) -> None:
-        if not self._marks:
+        """Takes another replica's marks, if it has seen far more than we have."""
+        if len(newest) > 2 * len(self._marks):
             self.remember([(mark, 0) for mark in newest])
 
     def clear(self) -> None:

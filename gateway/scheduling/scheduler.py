@@ -95,7 +95,7 @@ class Scheduler:
             self.view.links.succeeded(self.ledger.transfers[job].source.name, job.backend)
         self.ledger.add_tokens(job, count, now)
 
-    def tokens_dropped(self, job: Job, generated: int) -> None:
+    def tokens_recounted(self, job: Job, generated: int) -> None:
         self.ledger.rewind(job, generated)
 
     def reader_changed(self, job: Job, paused: bool) -> None:

@@ -1,1 +1,1 @@
-"""Every live request's slack, kept in memory or in Redis. No token ever waits for it."""
+"""What replicas share, in memory or in Redis. No token ever waits for it."""

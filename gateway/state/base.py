@@ -1,51 +1,34 @@
-"""The stored layout, version 1, and the store that keeps it in memory."""
+"""The narrow seam between the gateway and wherever its shared state is kept."""
 
+from asyncio import Future
+from collections.abc import Callable
 from typing import Protocol
 
-import msgspec
+from gateway.state.quota import Balance, Spend
+
+# No request waits longer than this for the store, and none waits while it is this far behind.
+PATIENCE = 0.1
 
 
-class RequestSlack(msgspec.Struct):
-    request_id: str
-    slo_class: str
-    stage: str
-    backend: str
-    tokens: int
-    # `None` where there is no such SLO, and for TPOT before the first token.
-    ttft_slack_ms: float | None
-    tpot_slack_ms: float | None
+class Store(Protocol):
+    """No method raises. Commands take effect in the order in which they are given."""
 
-
-class Snapshot(msgspec.Struct, kw_only=True):
-    version: int = 1
-    replica: str
-    timestamp: float
-    requests: list[RequestSlack]
-
-
-class SlackStore(Protocol):
     degraded: bool
+    # Whether other replicas can reach it.
+    shared: bool
 
-    async def publish(self, snapshot: Snapshot) -> None:
-        """Replaces this replica's snapshot. It never raises, and gives up within a second."""
+    async def run(self, on_message: Callable[[bytes], None]) -> None:
+        """Keeps its connections up until it is cancelled. A sender hears its own messages."""
 
-    async def snapshots(self) -> list[Snapshot]:
-        """The latest snapshot of every live replica."""
+    def broadcast(self, message: bytes) -> None: ...
+
+    def put(self, key: str, value: bytes, seconds: float) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def get(self, key: str) -> Future[bytes | None]: ...
+
+    def spend(self, spend: Spend) -> Future[Balance | None]:
+        """`None` if the store cannot say."""
 
     async def close(self) -> None: ...
-
-
-class MemoryStore:
-    degraded = False
-
-    def __init__(self) -> None:
-        self._latest: list[Snapshot] = []
-
-    async def publish(self, snapshot: Snapshot) -> None:
-        self._latest = [snapshot]
-
-    async def snapshots(self) -> list[Snapshot]:
-        return self._latest
-
-    async def close(self) -> None:
-        self._latest = []

@@ -1,56 +1,147 @@
-"""Slack in Redis: one expiring value for each replica, since a write per token costs too much."""
+"""The store in Redis. Commands wait in an outbox, so that no caller waits for a connection."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from importlib.resources import files
+from time import monotonic
+from typing import Any
 
-import msgspec
-from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from gateway.state.base import Snapshot
+from gateway.state.base import PATIENCE
+from gateway.state.quota import STREAM_SECONDS, Balance, Spend
+from gateway.state.redis_url import connect
 
-EXPIRY_MS = 5000
-_TIMEOUT = 1.0
+TIMEOUT = 1.0
+_RETRY = 0.25
+_MOST_WAITING = 50_000
 _FAILURES = (RedisError, OSError, TimeoutError)
+_QUOTA = files(__package__).joinpath("quota.lua").read_text()
 
 log = logging.getLogger(__name__)
 
+_Command = tuple[tuple[Any, ...], asyncio.Future[Any] | None, Callable[[Any], Any] | None]
+
 
 class RedisStore:
+    shared = True
+
     def __init__(self, url: str, fleet: str) -> None:
         self.degraded = False
-        self._redis = Redis.from_url(url, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT)
-        self._prefix = f"taichi:v1:{fleet}:slack:"
-        self._key: str | None = None
+        self._redis = connect(url, TIMEOUT)
+        self._prefix = f"taichi:v1:{fleet}:"
+        # Channels belong to the whole server, not to a database.
+        database = self._redis.connection_pool.connection_kwargs.get("db", 0)
+        self._channel = f"{self._prefix}replicas:{database}"
+        self._outbox: list[_Command] = []
+        self._wake = asyncio.Event()
+        self._sent_at: float | None = None
+        self._deaf = False
 
-    async def publish(self, snapshot: Snapshot) -> None:
-        self._key = self._prefix + snapshot.replica
-        try:
-            async with asyncio.timeout(_TIMEOUT):
-                await self._redis.set(self._key, msgspec.json.encode(snapshot), px=EXPIRY_MS)
-        except _FAILURES as error:
-            if not self.degraded:
-                log.warning("Redis cannot be written (%s); serving goes on", type(error).__name__)
-            self.degraded = True
-        else:
-            if self.degraded:
-                log.info("Redis can be written again")
-            self.degraded = False
+    async def run(self, on_message: Callable[[bytes], None]) -> None:
+        await asyncio.gather(self._send_all(), self._listen(on_message))
 
-    async def snapshots(self) -> list[Snapshot]:
-        found: list[Snapshot] = []
-        with suppress(*_FAILURES):
-            async with asyncio.timeout(_TIMEOUT):
-                async for key in self._redis.scan_iter(match=f"{self._prefix}*", count=1000):
-                    with suppress(msgspec.DecodeError):
-                        value = await self._redis.get(key)
-                        found.append(msgspec.json.decode(value or b"", type=Snapshot))
-        return found
+    def broadcast(self, message: bytes) -> None:
+        self._add(("PUBLISH", self._channel, message))
+
+    def put(self, key: str, value: bytes, seconds: float) -> None:
+        self._add(("SET", self._prefix + key, value, "PX", int(seconds * 1000)))
+
+    def delete(self, key: str) -> None:
+        self._add(("DEL", self._prefix + key))
+
+    def get(self, key: str) -> asyncio.Future[bytes | None]:
+        return self._ask(("GET", self._prefix + key), None)
+
+    def spend(self, spend: Spend) -> asyncio.Future[Balance | None]:
+        keys = [f"{self._prefix}{kind}:{spend.tenant}" for kind in ("quota", "streams")]
+        arguments = spend.action, *spend.limits, spend.tokens, STREAM_SECONDS, *spend.streams
+        return self._ask(("EVAL", _QUOTA, 2, *keys, *arguments), _balance)
 
     async def close(self) -> None:
         with suppress(*_FAILURES):
-            async with asyncio.timeout(_TIMEOUT):
-                if self._key and not self.degraded:
-                    await self._redis.delete(self._key)
+            async with asyncio.timeout(TIMEOUT):
+                if not self.degraded:
+                    await self._send_outbox()
                 await self._redis.aclose()
+
+    def _add(self, command: tuple[Any, ...]) -> None:
+        if not self.degraded and len(self._outbox) < _MOST_WAITING:
+            self._outbox.append((command, None, None))
+            self._wake.set()
+
+    def _ask(
+        self, command: tuple[Any, ...], read: Callable[[Any], Any] | None
+    ) -> asyncio.Future[Any]:
+        future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        if self.degraded or (self._sent_at and monotonic() - self._sent_at > PATIENCE):
+            self._add(command)
+            future.set_result(None)
+        else:
+            self._outbox.append((command, future, read))
+            self._wake.set()
+        return future
+
+    async def _send_all(self) -> None:
+        while True:
+            try:
+                if self.degraded:
+                    await asyncio.sleep(_RETRY)
+                    self._outbox.append((("SET", f"{self._prefix}probe", 1, "PX", 1), None, None))
+                else:
+                    await self._wake.wait()
+                await self._send_outbox()
+                if self.degraded and not self._deaf:
+                    log.info("Redis can be used again")
+                    self.degraded = False
+            except _FAILURES as error:
+                self._fail(error)
+
+    async def _send_outbox(self) -> None:
+        self._wake.clear()
+        batch, self._outbox, self._sent_at = self._outbox, [], monotonic()
+        replies: list[Any] = [None] * len(batch)
+        try:
+            pipeline = self._redis.pipeline(transaction=False)
+            for command, _, _ in batch:
+                pipeline.execute_command(*command)
+            async with asyncio.timeout(TIMEOUT):
+                replies = await pipeline.execute()
+        finally:
+            self._sent_at = None
+            _resolve(batch, replies)
+
+    async def _listen(self, on_message: Callable[[bytes], None]) -> None:
+        while True:
+            try:
+                async with self._redis.pubsub() as channel:
+                    await channel.subscribe(self._channel)
+                    # We hear ourselves, so silence means that the connection is dead.
+                    while message := await channel.get_message(timeout=2 * TIMEOUT):
+                        self._deaf = False
+                        if message["type"] == "message":
+                            on_message(message["data"])
+            except _FAILURES as error:
+                self._deaf = True
+                self._fail(error)
+                await asyncio.sleep(_RETRY)
+
+    def _fail(self, error: Exception) -> None:
+        if not self.degraded:
+            log.warning("Redis cannot be used (%s); serving goes on", type(error).__name__)
+        self.degraded = True
+        _resolve(self._outbox, [None] * len(self._outbox))
+        self._outbox = []
+        self._wake.set()
+
+
+def _resolve(batch: list[_Command], replies: list[Any]) -> None:
+    for (_, future, read), reply in zip(batch, replies, strict=True):
+        if future and not future.done():
+            future.set_result(read(reply) if read and reply else reply)
+
+
+def _balance(reply: list[Any]) -> Balance:
+    return Balance(reply[0].decode(), float(reply[1]), float(reply[2]))

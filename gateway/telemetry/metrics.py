@@ -1,5 +1,11 @@
 """Every Prometheus metric, by name."""
 
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -8,6 +14,8 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from gateway.telemetry.record import RequestRecord
 
@@ -15,12 +23,36 @@ _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 30, 
 _STEPS = (0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1)
 _RATIOS = (0.25, 0.5, 0.7, 0.85, 0.9, 1, 1.1, 1.15, 1.3, 2, 4)
 
+# Workers count in files, which any of them can add up.
+_IN_A_WORKER = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+
+# What is read at each scrape: its help, then its labels. Every replica sees the same fleet.
+GAUGES = {
+    "slider": ("The three sliders.", "fleet", "slider"),
+    "backends_needed": ("The backends that the present load needs.", "fleet"),
+    "tenant_over_share": ("1 while it is held to its share.", "fleet", "tenant"),
+    "slo_unmeetable": ("The best seconds possible, if over the SLO.", "fleet", "slo_class", "slo"),
+    "kv_in_transfer_tokens": ("KV on its way between backends.",),
+    "backend_up": ("1 if it passes its probes.", "backend"),
+    "backend_draining": ("1 while it is drained.", "backend"),
+    "backend_role": ("1 for its current role.", "backend", "role"),
+    "backend_requests": ("Booked requests, of all replicas.", "backend", "stage"),
+    "backend_foreign_requests": ("Requests that came through no gateway.", "backend"),
+    "backend_kv_usage": ("Share of its KV in use.", "backend"),
+    "link_broken": ("1 while a pair is pinning.", "source", "target"),
+    "replicas": ("The replicas that this one hears, and itself.",),
+    "state_degraded": ("1 while Redis cannot be used.",),
+}
+# A gauge's name, its labels' values, and its value.
+Reading = tuple[str, tuple[str, ...], float]
+
 
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._gauges: list[Gauge] = []
+        # Finding a series by its labels costs more than counting in it.
+        self._series = lru_cache(maxsize=8192)(_series)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"taichi_{name}", about, labels, registry=registry)
@@ -28,15 +60,15 @@ class Metrics:
         def histogram(name: str, about: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
             return Histogram(f"taichi_{name}", about, labels, buckets=buckets, registry=registry)
 
-        def gauge(name: str, about: str, *labels: str) -> Gauge:
-            made = Gauge(f"taichi_{name}", about, labels, registry=registry)
-            self._gauges += [made] if labels else []
-            return made
+        def summed(name: str, about: str) -> Gauge:
+            return Gauge(f"taichi_{name}", about, registry=registry, multiprocess_mode="livesum")
 
         self.requests = counter("requests", "Requests, by how they ended.", "route", "code")
         self.slo = counter("slo_requests", "Requests against both SLOs.", "slo_class", "outcome")
         self.stalls = counter("stall_limit_misses", "Streams over their stall limit.", "slo_class")
-        self.tokens = counter("tokens", "Tokens of finished requests.", "direction")
+        self.tokens = counter("tokens", "Tokens of ended requests.", "tenant", "direction")
+        self.tenant_requests = counter("tenant_requests", "By tenant.", "tenant", "outcome")
+        self.reloads = counter("config_reloads", "Reloads of the config.", "outcome")
         self.placements = counter("placements", "Pins and hand-offs.", "placement", "reason")
         self.handoffs = counter("handoffs", "Hand-offs, by how they ended.", "outcome")
         self.moves = counter("moves", "Streams moved in mid-answer.", "reason", "way")
@@ -52,42 +84,70 @@ class Metrics:
         self.pause = histogram("seam_pause_seconds", "The wait at a seam.", _WAITS, "reason")
         self.prediction = histogram("prefill_prediction_ratio", "Actual over predicted.", _RATIOS)
 
-        self.queued = gauge("queued_requests", "Requests waiting at the gateway.")
-        self.live = gauge("live_requests", "Requests waiting or running.")
-        self.slider = gauge("slider", "The three sliders.", "slider")
-        self.kv_in_transfer = gauge("kv_in_transfer_tokens", "KV on its way between backends.")
-        self.backend_up = gauge("backend_up", "1 if it passes its probes.", "backend")
-        self.backend_draining = gauge("backend_draining", "1 while it is drained.", "backend")
-        self.backend_role = gauge("backend_role", "1 for its current role.", "backend", "role")
-        self.backend_requests = gauge("backend_requests", "Booked requests.", "backend", "stage")
-        self.backend_kv = gauge("backend_kv_usage", "Share of its KV in use.", "backend")
-        self.link_broken = gauge("link_broken", "1 while a pair is pinning.", "source", "target")
-        self.unmeetable = gauge(
-            "slo_unmeetable", "The best seconds possible, if over the SLO.", "slo_class", "slo"
-        )
-        self.state_degraded = gauge("state_degraded", "1 while Redis cannot be written.")
+        self.queued = summed("queued_requests", "Requests waiting at the gateway.")
+        self.live = summed("live_requests", "Requests waiting or running.")
+        # A series that first appears at 1 shows no increase.
+        for outcome in ("applied", "failed"):
+            self.reloads.labels(outcome)
 
-    def clear_labelled_gauges(self) -> None:
-        for gauge in self._gauges:
-            gauge.clear()
+    def count(self, counter: Counter, *labels: str) -> None:
+        self._series(counter, *labels).inc()
+
+    def set_load(self, queued: int, live: int) -> None:
+        self.queued.set(queued)
+        self.live.set(live)
+
+    def forget_backend(self, name: str) -> None:
+        if not _IN_A_WORKER:
+            self.faults.remove_by_labels({"backend": name})
 
     def request_ended(self, record: RequestRecord) -> None:
-        name = record.slo_class
+        name, series, tenant = record.slo_class, self._series, record.tenant
+        series(self.requests, record.route, record.status).inc()
+        if tenant:
+            series(
+                self.tenant_requests,
+                tenant,
+                record.outcome if record.outcome != "left" else record.status,
+            ).inc()
+        if record.legs:
+            series(self.tokens, tenant, "input").inc(record.input_tokens)
+            series(self.tokens, tenant, "output").inc(record.output_tokens)
         if record.outcome == "left":
             return
-        self.slo.labels(name, record.outcome).inc()
+        series(self.slo, name, record.outcome).inc()
         if record.outcome == "failed":
             return
-        self.tokens.labels("input").inc(record.input_tokens)
-        self.tokens.labels("output").inc(record.output_tokens)
-        self.queue_time.labels(name).observe(record.queue_ms / 1000)
+        series(self.queue_time, name).observe(record.queue_ms / 1000)
         if record.ttft_ms is not None:
-            self.ttft.labels(name).observe(record.ttft_ms / 1000)
+            series(self.ttft, name).observe(record.ttft_ms / 1000)
         if record.tpot_ms is not None:
-            self.tpot.labels(name).observe(record.tpot_ms / 1000)
-            self.stall.labels(name).observe(record.stall_ms / 1000)
+            series(self.tpot, name).observe(record.tpot_ms / 1000)
+            series(self.stall, name).observe(record.stall_ms / 1000)
         if not record.stall_limit_met:
-            self.stalls.labels(name).inc()
+            series(self.stalls, name).inc()
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, readings: Iterable[Reading]) -> bytes:
+        gauges = {
+            name: GaugeMetricFamily(f"taichi_{name}", about, labels=labels)
+            for name, (about, *labels) in GAUGES.items()
+        }
+        for name, values, value in readings:
+            gauges[name].add_metric(values, float(value))
+        registry = self._registry
+        if _IN_A_WORKER:
+            registry = CollectorRegistry()
+            MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        return generate_latest(_Families([*registry.collect(), *gauges.values()]))
+
+
+@dataclass
+class _Families:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _series(metric: Any, *labels: str | int) -> Any:
+    return metric.labels(*labels)

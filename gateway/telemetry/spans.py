@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
@@ -17,35 +19,51 @@ from gateway.telemetry.record import RequestRecord
 Value = str | int | float | bool | None
 
 _PROPAGATOR = TraceContextTextMapPropagator()
+_OPERATIONS = {
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "chat",
+    "/v1/messages": "chat",
+    "/v1/completions": "text_completion",
+    "/v1/embeddings": "embeddings",
+}
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
 
 
-def provider_from_environment() -> TracerProvider | None:
+def otlp_setting(name: str) -> str:
+    specific = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
+    return specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+
+def otlp_protocol() -> str | None:
     """Tracing is on when an OTLP endpoint is set."""
-
-    def setting(name: str) -> str:
-        specific = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
-        return specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
-
+    endpoint = otlp_setting("ENDPOINT")
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
-    if disabled or os.environ.get("OTEL_TRACES_EXPORTER") == "none" or not setting("ENDPOINT"):
+    if disabled or os.environ.get("OTEL_TRACES_EXPORTER") == "none" or not endpoint:
         return None
-    protocol = setting("PROTOCOL") or (
-        "grpc" if ":4317" in setting("ENDPOINT") else "http/protobuf"
-    )
-    exporter: SpanExporter
+    protocol = otlp_setting("PROTOCOL") or ("grpc" if ":4317" in endpoint else "http/protobuf")
+    if protocol not in ("grpc", "http/protobuf"):
+        raise UsageError("OTEL_EXPORTER_OTLP_PROTOCOL: must be grpc or http/protobuf")
+    return protocol
+
+
+def otlp_exporter(timeout: float | None = None) -> SpanExporter | None:
+    protocol = otlp_protocol()
     # Imported here because each takes a noticeable part of a second.
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        exporter = over_grpc.OTLPSpanExporter()
-    elif protocol == "http/protobuf":
+        return over_grpc.OTLPSpanExporter(timeout=timeout)
+    if protocol:
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-        exporter = over_http.OTLPSpanExporter()
-    else:
-        raise UsageError("OTEL_EXPORTER_OTLP_PROTOCOL: must be grpc or http/protobuf")
+        return over_http.OTLPSpanExporter(timeout=timeout)
+    return None
+
+
+def provider_from_environment() -> TracerProvider | None:
+    if (exporter := otlp_exporter()) is None:
+        return None
     defaults = {"service.version": __version__}
     if str(Resource.create().attributes["service.name"]).startswith("unknown_service"):
         defaults["service.name"] = "taichi-gateway"
@@ -54,11 +72,22 @@ def provider_from_environment() -> TracerProvider | None:
     return provider
 
 
-class RequestTrace:
-    """With no tracer it records nothing, and passes the client's trace context on as it came."""
+@dataclass(slots=True)
+class Phase:
+    name: str
+    began: float
+    ended: float
+    attributes: dict[str, Value]
 
-    def __init__(self, tracer: trace.Tracer | None, headers: Mapping[str, str], name: str) -> None:
-        self._tracer, self._operation = tracer, name
+
+class RequestTrace:
+    """With no tracer it keeps only its phases, and passes the client's trace context on."""
+
+    def __init__(self, tracer: trace.Tracer | None, headers: Mapping[str, str], route: str) -> None:
+        self.phases: list[Phase] = []
+        self.trace_id: str | None = None
+        self.provider = "vllm"
+        self._tracer, self._operation = tracer, _OPERATIONS.get(route, route)
         self._context: dict[str, str] = {}
         if _TRACEPARENT.fullmatch(parent := headers.get("traceparent", "")):
             self._context["traceparent"] = parent
@@ -68,21 +97,31 @@ class RequestTrace:
         self._phase: trace.Span | None = None
         if tracer:
             context = _PROPAGATOR.extract(self._context)
-            self._root = tracer.start_span(name, context, trace.SpanKind.SERVER)
+            self._root = tracer.start_span(self._operation, context, trace.SpanKind.SERVER)
+            if self._root.is_recording():
+                self.trace_id = f"{self._root.get_span_context().trace_id:032x}"
 
     def phase(self, name: str, **attributes: Value) -> None:
+        now = self._end_phase()
+        self.phases.append(Phase(name, now, now, attributes))
         if self._tracer and self._root:
-            if self._phase:
-                self._phase.end()
             self._phase = self._tracer.start_span(name, trace.set_span_in_context(self._root))
-            self.note(**attributes)
 
     def note(self, **attributes: Value) -> None:
+        self.phases[-1].attributes.update(attributes)
+
+    def _end_phase(self) -> float:
+        now = monotonic()
+        if self.phases:
+            self.phases[-1].ended = now
         if self._phase:
-            known = {f"taichi.{key}": v for key, v in attributes.items() if v is not None}
-            self._phase.set_attributes(known)
+            attributes = self.phases[-1].attributes.items()
+            self._phase.set_attributes({f"taichi.{k}": v for k, v in attributes if v is not None})
+            self._phase.end()
+        return now
 
     def fault(self, kind: str) -> None:
+        self.note(fault=kind)
         if self._phase:
             self._phase.set_attribute("error.type", kind)
             self._phase.set_status(trace.StatusCode.ERROR)
@@ -95,26 +134,27 @@ class RequestTrace:
         _PROPAGATOR.inject(carrier, trace.set_span_in_context(self._phase))
         return carrier
 
-    def end(self, status: int, record: RequestRecord | None) -> None:
+    def end(self, record: RequestRecord) -> None:
+        self._end_phase()
         if not self._root:
             return
-        if self._phase:
-            self._phase.end()
+        status = record.status
         attributes: dict[str, Value] = {"http.response.status_code": status}
         if status >= 500:
             attributes["error.type"] = str(status)
             self._root.set_status(trace.StatusCode.ERROR)
-        if record:
+        if record.model:
             self._root.update_name(f"{self._operation} {record.model}")
             attributes |= {
                 "gen_ai.operation.name": self._operation,
-                "gen_ai.provider.name": "vllm",
+                "gen_ai.provider.name": self.provider,
                 "gen_ai.request.model": record.model,
                 "gen_ai.usage.input_tokens": record.input_tokens,
                 "gen_ai.usage.output_tokens": record.output_tokens,
                 "gen_ai.server.time_to_first_token": record.ttft_ms and record.ttft_ms / 1000,
                 "gen_ai.server.time_per_output_token": record.tpot_ms and record.tpot_ms / 1000,
                 "taichi.request_id": record.request_id,
+                "taichi.tenant": record.tenant,
                 "taichi.slo_class": record.slo_class,
                 "taichi.ttft_slo_ms": record.ttft_slo_ms,
                 "taichi.tpot_slo_ms": record.tpot_slo_ms,

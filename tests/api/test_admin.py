@@ -29,7 +29,7 @@ async def test_a_drain_moves_streams_with_their_kv_and_waits_for_the_rest(stack)
 
 
 async def test_without_a_connector_a_drain_recomputes(stack):
-    backends = await stack.fleet(policy="taichi", options={"connector": False})
+    backends = await stack.fleet(policy="taichi", options={"connector": None})
     answer = asyncio.create_task(stack.ask(LONG))
     await eventually(lambda: stack.jobs and stack.jobs[0].generated > 3)
     await stack.admin("POST", f"/backends/{stack.jobs[0].backend}/drain")

@@ -1,6 +1,7 @@
 import pytest
 
-from gateway.backends.metrics_text import kv_usage
+from gateway.backends.dialects.base import Facts
+from gateway.backends.dialects.vllm import Vllm
 from gateway.backends.sse import EventTooLarge, SseParser
 
 STREAM = 'data: {"t": "날씨 ☔"}\n\n: ping\n\nid: 7\ndata:a\ndata: b\n\ndata: [DONE]\n\n'
@@ -37,3 +38,7 @@ def test_the_limit_is_on_one_event_not_on_the_stream():
 )
 def test_kv_usage(text, usage):
     assert kv_usage(text) == usage
+
+
+def kv_usage(text):
+    return Vllm().load(text, Facts())[0]

@@ -7,6 +7,7 @@ import pytest
 
 from gateway.backends.client import http_client
 from gateway.backends.transport import Pool
+from gateway.config.tls import client_context
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 
@@ -92,5 +93,6 @@ async def test_tls_is_verified(serve, certificate, monkeypatch):
     with pytest.raises(httpx.ConnectError):
         await untrusting.get("/")
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate[0]))
+    client_context.cache_clear()
     trusting, _ = await serve([OK], tls=tls)
     assert (await trusting.get("/")).text == "ok"

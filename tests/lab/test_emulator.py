@@ -2,9 +2,10 @@
 
 import pytest
 
-from gateway.backends.nixl import EXPORT
+from gateway.backends.connectors.nixl import Nixl
 from gateway.lab.emulator import vocabulary
 
+EXPORT = Nixl().export_params("")
 PROMPT = list(range(300, 340))
 
 

@@ -1,4 +1,4 @@
-"""Opt-in tests against real vLLM servers. See docs/testing.md."""
+"""Opt-in tests against real vLLM servers. See docs/development.md."""
 
 import os
 import time
@@ -6,7 +6,7 @@ import time
 import httpx
 import pytest
 
-from gateway.backends.metrics_text import kv_usage, samples
+from gateway.backends.metrics_text import samples
 from gateway.lab.processes import Processes
 
 URLS = os.environ.get("TAICHI_TEST_BACKENDS", "").replace(",", " ").split()
@@ -34,7 +34,7 @@ class RealFleet:
     def assert_no_block_is_pinned(self):
         """Well inside the 30 s after which a lost lease would expire by itself."""
         deadline = time.monotonic() + 10
-        while any(kv_usage(self.http.get(f"{url}/metrics").text) for url in URLS):
+        while any(self.metric(url, "vllm:kv_cache_usage_perc") for url in URLS):
             assert time.monotonic() < deadline, "KV blocks are still held"
             time.sleep(0.2)
 

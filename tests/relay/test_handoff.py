@@ -13,7 +13,7 @@ from tests.support.stack import chat, eventually, streamed
 @pytest.mark.parametrize(
     ("count", "options", "reason", "logged"),
     [
-        (2, {"connector": False}, "no_connector", "no NIXL connector"),
+        (2, {"connector": None}, "no_connector", "no NIXL or Mooncake connector"),
         (2, {"version": "0.32.0"}, "no_connector", "older than 0.35"),
         (1, {}, "single_backend", ""),
     ],

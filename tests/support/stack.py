@@ -7,12 +7,13 @@ from contextlib import AsyncExitStack
 import httpx
 
 from gateway.api.server import HttpServer, listen
-from gateway.app import Gateway
+from gateway.app.gateway import Gateway
 from gateway.backends.metrics_text import samples
 from gateway.config import Settings, validate
 from gateway.lab.emulator.core import Options
 from gateway.lab.emulator.server import Emulator
 from gateway.lab.hardware.profile import A100
+from gateway.live.gauges import read_gauges
 from tests.support import answers
 
 QUICK = A100.slowed(0.1)
@@ -43,8 +44,8 @@ class Served:
         self.port = self.listener.getsockname()[1]
         self.name, self.url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
 
-    async def serve(self, app):
-        self.server = server = HttpServer(app, idle_seconds=60)
+    async def serve(self, app, **options):
+        self.server = server = HttpServer(app, idle_seconds=60, **options)
         server.config.load()
         server.lifespan = server.config.lifespan_class(server.config)
         await server.startup([self.listener])
@@ -74,7 +75,7 @@ class Backend(Served):
     async def __call__(self, scope, receive, send):
         while self.frozen:
             await asyncio.sleep(0.01)
-        if not scope["path"].endswith("/completions"):
+        if scope["method"] != "POST" or not scope["path"].startswith("/v1"):
             return await self.emulator(scope, receive, send)
         data, more = b"", True
         while more:
@@ -86,7 +87,8 @@ class Backend(Served):
             return replay.pop() if replay else await receive()
 
         headers = {name.decode(): value.decode() for name, value in scope["headers"]}
-        if "x-request-id" in headers or b'"stream"' in data:  # Not a probe.
+        is_probe = b"[11,12,13]" in data or b'"max_tokens":1073741824' in data
+        if data and ("x-request-id" in headers or b'"stream"' in data) and not is_probe:
             self.legs.append(json.loads(data))
             self.headers.append(headers)
             if self.script and await self.script(self.legs[-1], Reply(send, receive)) != "emulate":
@@ -94,7 +96,8 @@ class Backend(Served):
         await self.emulator(scope, again, send)
 
     async def kill(self):
-        self.core.close()
+        for core in self.emulator.cores:
+            core.close()
         self.frozen = False
         await super().kill()
 
@@ -147,15 +150,27 @@ class Stack(AsyncExitStack):
     async def start_gateway(self, backends, tracing=None, wait=True, **settings):
         values = {"backends": backends, "tokenizer": "none", "admin_key": "admin"} | settings
         values["timeouts"] = {"probe_interval": "200ms"} | values.get("timeouts", {})
+        self.values = values
         self.gateway = gateway = Gateway(validate(Settings, values), tracing)
         self.gateways.append(gateway)
         await self.enter_async_context(gateway.running())
         served = Served()
-        await served.serve(gateway.asgi)
+        await served.serve(gateway.asgi, head_seconds=gateway.settings.timeouts.request_head)
         self.push_async_callback(served.kill)
-        self.url, self.port = served.url, served.port
+        self.url, self.port, self.served = served.url, served.port, served
         if wait:
             await eventually(lambda: gateway.fleet.ready)
+        return served.url
+
+    def reconfigure(self, **settings):
+        self.gateway.reconfigure(validate(Settings, self.values | settings))
+
+    async def replicas(self, backends, redis, count=2, **settings):
+        """Returns their URLs once each has heard everything from the others."""
+        listed = [backend.url for backend in backends]
+        urls = [await self.start_gateway(listed, redis=redis, **settings) for _ in range(count)]
+        await eventually(lambda: all(g.peers.count() == count for g in self.gateways))
+        return urls
 
     async def post(self, body, url=None, **arguments):
         return await self.http.post((url or self.url) + path_of(body), json=body, **arguments)
@@ -169,22 +184,30 @@ class Stack(AsyncExitStack):
         )
 
     def metric(self, name, **labels):
-        self.gateway.status.set_gauges(self.gateway.metrics)
-        found = samples(self.gateway.metrics.render().decode(), f"taichi_{name}")
+        metrics, status = self.gateway.metrics, self.gateway.status
+        metrics.set_load(*status.load())
+        found = samples(metrics.render(read_gauges(status)).decode(), f"taichi_{name}")
         return sum(value for have, value in found if labels.items() <= have.items())
 
     @property
+    def driver(self):
+        (driver,) = self.gateway.status.drivers
+        return driver
+
+    @property
     def jobs(self):
-        return list(self.gateway.driver.requests)
+        return [job for driver in self.gateway.status.drivers for job in driver.requests]
 
     async def assert_clean(self):
-        living = [backend.core for backend in self.backends if not backend.core.dead]
-        await eventually(lambda: not any(g.driver.requests for g in self.gateways), 5)
+        living = [c for backend in self.backends for c in backend.emulator.cores if not c.dead]
+        drivers = [driver for gateway in self.gateways for driver in gateway.status.drivers]
+        await eventually(lambda: not any(d.scheduler.ledger.jobs for d in drivers), 10)
+        await eventually(lambda: not any(g.door.calls for g in self.gateways), 5)
         await eventually(lambda: not any(c.calls or len(c.leases) for c in living), 5)
         assert [core.engine.cache.used for core in living] == [0] * len(living)
-        assert not any(backend.core.violations for backend in self.backends)
-        for gateway in self.gateways:
-            ledger = gateway.driver.scheduler.ledger
-            assert not (ledger.jobs or ledger.kv_in_transfer or gateway.driver.scheduler.waiting)
+        assert not any(c.violations for backend in self.backends for c in backend.emulator.cores)
+        for driver in drivers:
+            ledger = driver.scheduler.ledger
+            assert not (driver.requests or ledger.kv_in_transfer or driver.scheduler.waiting)
             for backend in ledger.backends.values():
                 assert (backend.requests, backend.booked_kv, backend.incoming_kv) == (0, 0, 0)

@@ -3,6 +3,8 @@
 import json
 from collections import deque
 
+from gateway.backends.connectors.nixl import Nixl
+from gateway.backends.dialects.vllm import Vllm
 from gateway.backends.transport import Break
 from gateway.lab.emulator import vocabulary
 from gateway.lab.emulator.params import Rejected, parse
@@ -10,9 +12,10 @@ from gateway.lab.emulator.response import Response, event
 from gateway.prompts.body import Body, Route
 from gateway.prompts.seams import seam_rules
 from gateway.prompts.text import prompt_text
-from gateway.relay.journey import Journey, State
+from gateway.relay.journey import Journey
 from gateway.relay.reader import LegReader
 from gateway.relay.request import Request
+from gateway.relay.trip import State
 from tests.support import answers
 
 BACKENDS = ("a", "b", "c")
@@ -44,7 +47,9 @@ class World:
         self.is_chat = "messages" in body
         parsed = Body(Route.CHAT if self.is_chat else Route.COMPLETIONS, json.dumps(body).encode())
         self.rules = seam_rules(parsed, prompt_text(parsed), True, tokens_per_step > 1)
-        self.journey = Journey(Request(parsed, self.rules, "r", "m", MAX_MODEL_LEN, 7), self)
+        self.journey = Journey(
+            Request(parsed, self.rules, "r", "m", MAX_MODEL_LEN, 7, Vllm()), self
+        )
         self.legs, self.leases = [], {}
         self.stream, self.ending = b"", None
         self.cuts = self.generated = 0
@@ -155,6 +160,12 @@ class World:
         self.reader.closed = True
         self.reader = self.response = None
         self.wire.clear()
+
+    def export_params(self, backend):
+        return Nixl().export_params("")
+
+    def lease_from(self, answered, hit_limit):
+        return Nixl().lease(self.backend, "", answered, hit_limit)
 
     def free_lease(self, lease):
         self.leases.pop(lease.params["remote_request_id"], None)

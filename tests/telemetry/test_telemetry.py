@@ -105,7 +105,7 @@ async def test_the_request_log_has_no_text_and_replays(stack, tmp_path, extra):
 
 
 def test_the_docs_name_every_metric():
-    names = re.findall(r"# TYPE (taichi_\w+)", Metrics().render().decode())
+    names = re.findall(r"# TYPE (taichi_\w+)", Metrics().render([]).decode())
     docs = (Path(__file__).parents[2] / "docs/observability.md").read_text()
     assert len(names) > 20
     assert not [name for name in names if name not in docs and not name.endswith("_created")]

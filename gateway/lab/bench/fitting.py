@@ -7,7 +7,8 @@ from uuid import uuid4
 
 import numpy
 
-from gateway.backends import vllm
+from gateway.backends.dialects import discover
+from gateway.config import BackendSettings
 from gateway.errors import UsageError
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.stream import TimedStream
@@ -23,9 +24,9 @@ _LONG_ENOUGH = 3.0
 
 async def fit_profile(target: Target, progress: Progress) -> Profile:
     await target.prepare()
-    facts = await vllm.discover(target.url, target.client)
+    facts = await discover(target.client, BackendSettings(url=target.url, transfer="none"), rank=0)
     model = target.calling.model or next(iter(facts.models))
-    context = facts.max_model_len(model) or 8192
+    context = (model in facts.models and facts.max_model_len(model)) or 8192
     kv_tokens = facts.kv_tokens or A100.kv_tokens
 
     async def timed(prompt: int, output: int, salt: str = "") -> TimedStream:

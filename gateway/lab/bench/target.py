@@ -8,8 +8,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from gateway.backends import vllm
 from gateway.backends.client import http_client
+from gateway.backends.dialects.base import ProbeFailed, list_models
 from gateway.backends.transport import Pool
 from gateway.errors import UsageError
 from gateway.lab.bench.prompts import Prompts
@@ -40,10 +40,8 @@ class Target:
 
     async def prepare(self) -> None:
         try:
-            self._fields["model"] = self.calling.model or next(
-                iter(await vllm.list_models(self.client))
-            )
-        except (httpx.HTTPError, vllm.ProbeFailed) as error:
+            self._fields["model"] = self.calling.model or next(iter(await list_models(self.client)))
+        except (httpx.HTTPError, ProbeFailed) as error:
             reason = str(error).replace("--backend-key", "--api-key")
             raise UsageError(f"{self.url}: {reason}") from None
         probe = Prompts("probe", 0, self.calling.chat).fields(0, Request(_PROBE_TOKENS, 2))

@@ -15,9 +15,10 @@ import httpx
 
 from gateway.backends.client import http_client
 from gateway.backends.transport import Pool
+from gateway.lab.emulator import connectors
 from gateway.lab.emulator.choice import Choice
 from gateway.lab.emulator.leases import Leases, digest
-from gateway.lab.emulator.params import Rejected
+from gateway.lab.emulator.params import Params, Rejected
 from gateway.lab.emulator.response import Response
 from gateway.lab.engine import Engine, Sequence
 from gateway.lab.hardware.profile import A100, Profile
@@ -34,7 +35,10 @@ class Options:
     chunk_size: int = 2048
     model: str = "emulated"
     version: str = "0.35.0"
-    connector: bool = True
+    connector: str | None = "nixl"
+    # Data-parallel engines behind the one port, and LoRA adapters' names.
+    ranks: int = 1
+    adapters: tuple[str, ...] = ()
     lease_seconds: float = 30.0
     reasons: bool = False
     api_key: str | None = None
@@ -68,6 +72,7 @@ class Core:
         self.violations: Counter[str] = Counter()
         self.prompt_tokens: Counter[str] = Counter()
         self.generated_tokens = self.transfers = self.failed_transfers = self.transferred_bytes = 0
+        self.transfer_seconds = 0.0
         self._stepping = False
         self._peers: dict[tuple[str, int], tuple[Pool, httpx.AsyncClient]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -77,7 +82,8 @@ class Core:
         imports = self.options.connector and params.transfer.get("do_remote_prefill")
         whole = all(params.transfer.get(f"remote_{k}") for k in ("host", "port", "request_id"))
         self.calls.add(call)
-        if (imports and not whole) or "kv_transfer_params" in (params.vllm_xargs or {}):
+        smuggled = "kv_transfer_params" in (params.vllm_xargs or {})
+        if (imports and not whole) or smuggled or params.transfer.get("wrong_direction"):
             self.violation("bad_transfer_params")
             return self.crash()
         call.unread_lease = bool(imports)
@@ -85,7 +91,7 @@ class Core:
             if choice.detokenizer.leaks_prompt:
                 self.violation("ids_end_inside_a_character")
             remote = min(params.transfer.get("remote_num_tokens", 1), len(choice.prompt))
-            blocks = _BlockNames(choice, params.cache_salt)
+            blocks = _BlockNames(choice, _scope(params, self.options))
             sequence = Sequence(
                 (call, choice), len(choice.prompt), blocks, remote if imports else 0
             )
@@ -175,17 +181,17 @@ class Core:
         self.generated_tokens += count
         if choice.finish_reason:
             del call.sequences[choice]
-            exports = self.options.connector and call.response.params.transfer.get(
-                "do_remote_decode"
-            )
-            exports = bool(exports) and not choice.detokenizer.stop
+            connector, transfer = self.options.connector or "", call.response.params.transfer
+            exports = bool(connector and transfer.get("do_remote_decode"))
+            exports &= connectors.keeps_kv(connector, choice.finish_reason)
+            exports &= not choice.detokenizer.stop
             self.engine.remove(sequence, keep_kv=exports)
             if exports:
                 ids = choice.prompt + choice.output[:-1]
                 blocks = -(-len(ids) // BLOCK_SIZE)
-                call.response.transfer = self.leases.grant(
-                    ids, blocks, partial(self._release, sequence)
-                )
+                release = partial(self._release, sequence)
+                lease = self.leases.grant(ids, blocks, release, transfer.get("lease_name"))
+                call.response.transfer = connectors.to_client(connector, lease)
         self._report(call, choice)
 
     def _report(self, call: Call, choice: Choice) -> None:
@@ -222,6 +228,7 @@ class Core:
             self.violation(result)
             choice.model.corrupt()
         self.transfers += 1
+        self.transfer_seconds += profile.transfer_seconds(missing)
         self.transferred_bytes += missing * profile.kv_bytes_per_token
         self.engine.imported(sequence)
         self._step()
@@ -247,6 +254,12 @@ class Core:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _scope(params: Params, options: Options) -> str:
+    return (params.cache_salt or "") + (
+        params.model if params.model in options.adapters and params.model else ""
+    )
 
 
 class _BlockNames:

@@ -34,8 +34,13 @@ class Leases:
     def __len__(self) -> int:
         return len(self._held)
 
-    def grant(self, ids: list[int], blocks: int, release: Callable[[], None]) -> dict[str, Any]:
-        name, loop = uuid4().hex, asyncio.get_running_loop()
+    def __contains__(self, name: str) -> bool:
+        return name in self._held or name in self._ended
+
+    def grant(
+        self, ids: list[int], blocks: int, release: Callable[[], None], name: str | None
+    ) -> dict[str, Any]:
+        name, loop = name or uuid4().hex, asyncio.get_running_loop()
         self._held[name] = _Lease(
             digest(ids), release, loop.call_later(self._seconds, self._expire, name)
         )

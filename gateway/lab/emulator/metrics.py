@@ -5,12 +5,17 @@ import json
 from gateway.lab.emulator.core import BLOCK_SIZE, Core
 
 
-def render(core: Core) -> str:
+def render(cores: list[Core], started: float) -> str:
+    lines = [line for rank, core in enumerate(cores) for line in _series(core, rank)]
+    return "\n".join([f"process_start_time_seconds {started}", *lines, ""])
+
+
+def _series(core: Core, rank: int) -> list[str]:
     engine, options = core.engine, core.options
     lines: list[str] = []
 
     def add(name: str, value: float, **labels: object) -> None:
-        labels |= {"engine": 0, "model_name": options.model}
+        labels |= {"engine": rank, "model_name": options.model}
         listed = ",".join(f"{key}={json.dumps(str(v))}" for key, v in sorted(labels.items()))
         lines.append(f"{name}{{{listed}}} {float(value)}")
 
@@ -33,11 +38,15 @@ def render(core: Core) -> str:
     )
     if options.profile.draft_tokens:
         add("vllm:spec_decode_num_drafts_total", core.generated_tokens)
-    if options.connector:
+    if (options.connector or "").startswith("mooncake"):
+        add("vllm:mooncake_xfer_time_seconds_count", core.transfers)
+        add("vllm:mooncake_bytes_transferred_sum", core.transferred_bytes)
+    elif options.connector:
+        add("vllm:nixl_xfer_time_seconds_sum", core.transfer_seconds)
         add("vllm:nixl_bytes_transferred_count", core.transfers)
         add("vllm:nixl_bytes_transferred_sum", core.transferred_bytes)
         add("vllm:nixl_num_failed_transfers_total", core.failed_transfers)
         add("vllm:nixl_num_kv_expired_reqs_total", core.leases.expired)
     add("emulator:leases", len(core.leases))
     add("emulator:violations_total", core.violations.total())
-    return "\n".join(lines) + "\n"
+    return lines

@@ -2,32 +2,34 @@
 
 import asyncio
 import socket
-from collections import deque
 from time import time
 from typing import Any
 from uuid import uuid4
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.replies import json_response
 from gateway.api.server import DIRECT_WRITE, HttpServer
-from gateway.lab.emulator import metrics, vocabulary
+from gateway.lab.emulator import apis, connectors, metrics, pooling, vocabulary
 from gateway.lab.emulator.core import SIDE_CHANNEL, Call, Core, Options
+from gateway.lab.emulator.feed import Feed
 from gateway.lab.emulator.params import Params, Rejected, parse
 from gateway.lab.emulator.response import Response, event
 
 VLLM_IDLE_SECONDS = 5
+_RESPONSES_KEPT = 10_000
 
 
 class Emulator:
     def __init__(self, options: Options, host: str, port: int) -> None:
         """Other emulators reach this one at `host` and `port` to read its KV."""
-        self.core = Core(options, host, port)
+        self.cores = [Core(options, host, port) for _ in range(options.ranks)]
+        self.core = self.cores[0]
+        self._stored: dict[str, tuple[apis.Json, list[apis.Json]]] = {}
         self._options = options
-        self._created = int(time())
+        self._started = time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -47,18 +49,48 @@ class Emulator:
             return json_response({"error": "Unauthorized"}, 401)
         match request.method, path:
             case "POST", "/v1/chat/completions" | "/v1/completions":
-                return await self._generate(request, send, is_chat="chat" in path)
+                return await self._generate(
+                    request, send, parse(await request.body()), "chat" in path
+                )
+            case "POST", "/v1/messages" | "/v1/responses":
+                data = await request.body()
+                api = (
+                    apis.Messages(data)
+                    if "messages" in path
+                    else apis.Responses(data, self._stored)
+                )
+                if len(self._stored) > _RESPONSES_KEPT:
+                    del self._stored[next(iter(self._stored))]
+                return await self._generate(request, send, api.params(), True, api)
+            case "POST", "/v1/messages/count_tokens":
+                ids = apis.Messages(await request.body()).params().prompts(is_chat=True)[0]
+                return json_response({"input_tokens": len(ids)})
+            case "GET", _ if path.removeprefix("/v1/responses/") in self._stored:
+                return json_response(self._stored[path.removeprefix("/v1/responses/")][0])
+            case "POST", "/v1/embeddings" | "/v1/rerank" | "/rerank":
+                field = "input" if "embeddings" in path else "documents"
+                params = pooling.as_prefills(await request.body(), field)
+                await self._generate(request, send, params, False)
+                return json_response(pooling.answer(params.prompts(False), options.model, field))
+            case "GET", "/query" if options.connector == "mooncake-producer":
+                ids_by_rank = [{"engine_id": core.leases.engine_id} for core in self.cores]
+                return json_response({str(rank): each for rank, each in enumerate(ids_by_rank)})
             case "GET", "/health":
                 return HttpResponse(status_code=503 if self.core.dead else 200)
             case "GET", "/version":
                 return json_response({"version": options.version})
             case "GET", "/metrics":
-                return HttpResponse(metrics.render(self.core), media_type="text/plain")
+                return HttpResponse(
+                    metrics.render(self.cores, self._started), media_type="text/plain"
+                )
             case "GET", "/v1/models":
-                card = {"id": options.model, "object": "model", "created": self._created}
+                card = {"id": options.model, "object": "model", "created": int(self._started)}
                 card |= {"owned_by": "vllm", "root": "emulated", "parent": None}
                 card |= {"max_model_len": options.max_model_len, "permission": []}
-                return json_response({"object": "list", "data": [card]})
+                adapters = [
+                    card | {"id": name, "parent": options.model} for name in options.adapters
+                ]
+                return json_response({"object": "list", "data": [card, *adapters]})
             case "POST", "/tokenize":
                 params = parse(await request.body())
                 ids = params.prompts(is_chat=params.messages is not None)[0]
@@ -76,19 +108,26 @@ class Emulator:
         return json_response({"detail": "Not Found"}, 404)
 
     def _side_channel(self, message: dict[str, Any]) -> str:
+        leases = next(
+            (c.leases for c in self.cores if message["name"] in c.leases), self.core.leases
+        )
         if message["digest"] is not None:
-            return self.core.leases.read(message["name"], message["digest"])
-        self.core.leases.free(message["name"])
+            return leases.read(message["name"], message["digest"])
+        leases.free(message["name"])
         return "ok"
 
     def _accept(self, params: Params, is_chat: bool, request_id: str) -> Response:
         options = self._options
         if self.core.dead:
             raise Rejected(500, "The server had an error while processing your request.")
-        envelope = {"id": request_id, "created": int(time()), "model": options.model}
+        envelope = {
+            "id": request_id,
+            "created": int(time()),
+            "model": params.model or options.model,
+        }
         envelope["system_fingerprint"] = f"vllm-{options.version}-emulated"
         try:
-            if params.model and params.model != options.model:
+            if params.model and params.model not in (options.model, *options.adapters):
                 raise Rejected(404, f"The model `{params.model}` does not exist.", "model")
             if params.logit_bias and options.profile.draft_tokens:
                 raise Rejected(
@@ -102,9 +141,26 @@ class Emulator:
             self.core.give_back(params.transfer)
             raise
 
-    async def _generate(self, request: Request, send: Send, is_chat: bool) -> HttpResponse | None:
-        params = parse(await request.body())
+    def _core_for(self, request: Request) -> Core:
+        rank = request.headers.get("x-data-parallel-rank", "")
+        if rank.isdecimal() and int(rank) < len(self.cores):
+            return self.cores[int(rank)]
+        return min(self.cores, key=lambda core: len(core.calls))
+
+    async def _generate(
+        self,
+        request: Request,
+        send: Send,
+        params: Params,
+        is_chat: bool,
+        api: apis.Translation | None = None,
+    ) -> HttpResponse | None:
         request_id = request.headers.get("x-request-id") or uuid4().hex[:16]
+        core, connector = self._core_for(request), self._options.connector
+        if connector and params.transfer:
+            # A response's id comes from its body, never from the header.
+            known_as = api.id if isinstance(api, apis.Responses) else request_id
+            params.kv_transfer_params = connectors.to_core(connector, params.transfer, known_as)
         try:
             response = self._accept(params, is_chat, request_id)
         except Rejected as rejected:
@@ -113,7 +169,7 @@ class Emulator:
                 body = event(rejected.body) + b"data: [DONE]\n\n"
                 return HttpResponse(body, media_type="text/event-stream")
             raise
-        feed = _Feed(response, request.scope.get(DIRECT_WRITE))
+        feed = Feed(response, request.scope.get(DIRECT_WRITE), api)
         call = Call(response, feed.deliver)
         hang_up = asyncio.ensure_future(request.receive())
         hang_up.add_done_callback(lambda _: feed.close())
@@ -121,60 +177,23 @@ class Emulator:
             if params.stream:
                 headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-            self.core.submit(call)
+            core.submit(call)
             await feed.drain_into(send)
         finally:
             hang_up.cancel()
-            self.core.cancel(call)
+            core.cancel(call)
         if params.stream:
             await send({"type": "http.response.body", "body": b""})
             return None
         if feed.error:
             raise feed.error
-        whole = msgspec.json.encode(response.whole()) if response.finished else b""
-        return HttpResponse(whole, media_type="application/json")
+        if not response.finished:
+            return HttpResponse(media_type="application/json")
+        return json_response(api.whole(response.whole()) if api else response.whole())
 
 
 def _has_ids(params: Params) -> bool:
     return isinstance(params.prompt, list) or "prompt_token_ids" in params.transfer
-
-
-class _Feed:
-    """Takes events from the engine's step, which cannot wait, to a client that may be slow."""
-
-    def __init__(self, response: Response, direct_write: Any) -> None:
-        self.error: Rejected | None = None
-        self._response, self._direct_write = response, direct_write
-        self._events: deque[bytes] = deque()
-        self._wake = asyncio.Event()
-        self._closed = False
-
-    def deliver(self, events: list[bytes] | Rejected) -> None:
-        if isinstance(events, Rejected):
-            self.error = events
-            streamed = self._response.params.stream
-            events = [event(events.body), b"data: [DONE]\n\n"] if streamed else []
-        for each in events:
-            if self._events or not (self._direct_write and self._direct_write(each)):
-                self._events.append(each)
-                self._wake.set()
-        if self.error or self._response.finished:
-            self.close()
-
-    def close(self) -> None:
-        self._closed = True
-        self._wake.set()
-
-    async def drain_into(self, send: Send) -> None:
-        while self._events or not self._closed:
-            if self._events:
-                await send(
-                    {"type": "http.response.body", "body": self._events[0], "more_body": True}
-                )
-                self._events.popleft()
-            else:
-                await self._wake.wait()
-                self._wake.clear()
 
 
 async def emulate(options: Options, listener: socket.socket) -> None:

@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 import yaml
 from pydantic import Field
 
-from gateway.config import Count, Section, read_yaml, validate
+from gateway.config import Section, read_yaml, validate
+from gateway.config.values import Count
 from gateway.errors import UsageError
 from gateway.lab.hardware.profile import A100, Profile
 

@@ -35,6 +35,8 @@ def read_trace(path: Path) -> list[Request]:
     requests: list[Request] = []
     in_steps = False
     for line, values in read_records(path, _is_header):
+        if "action" in values and "version" in values:
+            continue  # An admin's, in our own log.
         try:
             request = _request(values)
         except ValueError as error:

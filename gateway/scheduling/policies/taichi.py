@@ -25,6 +25,8 @@ GRACE = 5.0
 YIELDING_WATERMARK, BATCH_TRICKLE = 0.8, 1.0
 # How long a backend is left for another replica's job, and how long until that job counts again.
 LEAVE_FOR, PASS_OVER = 0.02, 0.1
+# With this many foreign requests to each of ours, as in a canary, we route as the others do.
+OUTNUMBERED = 2
 
 
 class TaiChi(Policy):
@@ -39,6 +41,7 @@ class TaiChi(Policy):
         self._left_for: dict[Backend, tuple[Job, float]] = {}
         self._tightest_ttft = inf
         self._last_batch_start = -inf
+        self._foreign_excess, self._outnumbered = 0.0, False
 
     @property
     def waiting(self) -> int:
@@ -78,17 +81,33 @@ class TaiChi(Policy):
         self._gates.forget()
         self._left_for = {b: left for b, left in self._left_for.items() if left[1] > now}
         self._tightest_ttft *= 1.01  # A class that has gone away is forgotten.
-        if not self.view.tuning.flow_decodes:
+        self._weigh_foreign_load()
+        if self._outnumbered or not self.view.tuning.flow_decodes:
             return []
         return flow(self.view, now, prefills_wait=self._queues.any_on_time)
 
     def dispatch(self, now: float) -> list[Start | Refuse]:
+        if self._outnumbered:
+            return [self._route_plainly(job, now) for job in self.queued() if not job.owner]
         decisions: list[Start | Refuse] = []
         for queue in list(self._queues.by_tenant.values()):
             decisions += self._demote_the_doomed(queue, now)
         while self._queues.ours and (start := self._next_start(now)):
             decisions.append(start)
         return decisions
+
+    def _weigh_foreign_load(self) -> None:
+        usable = self.view.ledger.usable
+        excess = sum([b.foreign - OUTNUMBERED * b.requests for b in usable]) - len(usable)
+        self._foreign_excess += (excess - self._foreign_excess) / 20
+        self._outnumbered = self._foreign_excess > 0 and any(b.foreign for b in usable)
+
+    def _route_plainly(self, job: Job, now: float) -> Start:
+        """Do no harm: holding our prefills back protects nobody while most are not ours."""
+        self._queues.remove(job)
+        backends = self.view.sample(self.view.candidates(job))
+        backend = min(backends, key=lambda b: b.requests + b.foreign)
+        return self.start(job, backend, "least_loaded", "foreign_load", now)
 
     def _demote_the_doomed(self, queue: PrefillQueue, now: float) -> list[Refuse]:
         usable = self.view.ledger.usable

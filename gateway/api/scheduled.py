@@ -1,0 +1,166 @@
+"""The scheduled routes: reads a request, sizes it, and hands it to the scheduler and the relay.
+
+They are plain ASGI, because FastAPI's request and response objects cost more than the relay does.
+"""
+
+from itertools import count
+from random import getrandbits
+
+from gateway.api import headers as from_headers
+from gateway.api.calls import Call, Door
+from gateway.errors import Refusal, no_backend
+from gateway.live.catalog import ServedModel
+from gateway.prompts.body import CHUNKED, Body, Route
+from gateway.prompts.counting import Count
+from gateway.prompts.prefixes import prefix_marks
+from gateway.prompts.seams import SeamRules, passage_rules, seam_rules
+from gateway.prompts.text import PromptText, prompt_text
+from gateway.relay.request import Request
+from gateway.relay.runner import Runner
+from gateway.relay.story import Story
+from gateway.scheduling.job import Job
+from gateway.state.responses import Stored
+from gateway.telemetry.record import RequestRecord
+from gateway.tenants.tenant import Tenant
+
+
+class Scheduled:
+    def __init__(self, door: Door) -> None:
+        self._door, self._services = door, door.services
+        self._job_ids = count()
+
+    async def serve(self, route: Route, call: Call) -> None:
+        try:
+            runner = await self._admit(route, call)
+        except Refusal as refusal:
+            return await call.refuse(refusal)
+        await call.answer(runner.client_left)
+
+    async def _admit(self, route: Route, call: Call) -> Runner:
+        services, tenant = self._services, call.identify()
+        body = Body(route, await call.read_body())
+        model = call.choose_model(tenant, body)
+        slo = from_headers.requested_slo(call.headers, model.classes, tenant.settings.default_class)
+        call.slo_class = slo.name
+        if stored := await self._continued(body, tenant):
+            model = self._on_fleet_of(stored.backend, model)
+        self._require_room(model, tenant)
+        _keep_cache_apart(body, tenant, model)
+        services.quarantine.check(body, call.arrived)
+
+        call.trace.phase("tokenize")
+        text = prompt_text(body)
+        size = await model.counter.count(body, text, tenant.cache)
+        tokens = _tokens_in_context(body, text, size, model) + (stored.tokens if stored else 0)
+        await call.charge(tenant, tokens)
+        self._require_room(model, tenant)
+        rules = _rules(body, text, model)
+        job = Job(
+            next(self._job_ids),
+            call.arrived,
+            tokens,
+            tenant.within_bounds(slo),
+            () if stored else prefix_marks(body, text, tokens, tenant.cache),
+            eligible={stored.backend} if stored else model.driver.eligible(model.name),
+            can_hand_off=not rules.why_pinned and body.token_limit != 1,
+            keeps_first_token=rules.reuses_export_token and model.keeps_export_token,
+            movable=not rules.why_uncut,
+            # An embedding's answer is the end of its prefill, which can be timed.
+            observed=not rules.in_one_piece or route is Route.EMBEDDINGS,
+            model=model.name,
+            tenant=tenant.name,
+            bound=stored is not None,
+        )
+        body.forget_values()
+        teaches = text.prompts == 1 and not (stored or text.media_parts)
+        teaches = teaches and not (
+            rules.why_pinned and model.dialect.has_seams and route in CHUNKED
+        )
+
+        def ended(record: RequestRecord) -> None:
+            if record.status == 200 and teaches and runner.counted_prompt:
+                model.counter.reported(size, record.input_tokens)
+            call.ended(record)
+
+        stores = route is Route.RESPONSES and body.get("store") is not False
+        request = Request(
+            body,
+            rules,
+            call.request_id,
+            model.name,
+            model.max_len,
+            getrandbits(30),
+            model.dialect,
+            stores,
+        )
+        story = Story(job, size, call.trace, self._door.metrics)
+        runner = Runner(services, model.driver, request, job, story, call.outlet, ended)
+        call.outlet.streamed, call.outlet.server_timing = body.streamed, story.server_timing
+        call.outlet.on_lag, call.abort = runner.client_lags, runner.give_up
+        model.driver.admit(job, runner)
+        return runner
+
+    async def _continued(self, body: Body, tenant: Tenant) -> Stored | None:
+        previous = body.get("previous_response_id") if body.route is Route.RESPONSES else None
+        if previous is None:
+            return None
+        stored = await self._services.responses.find(str(previous), tenant.name)
+        # With several tenants, an id that we cannot place could be another's.
+        if stored is None and len(self._door.keys) > 1:
+            message = "No response with that id is stored."
+            raise Refusal(404, message, "previous_response_not_found", "previous_response_id")
+        return stored
+
+    def _on_fleet_of(self, backend: str, model: ServedModel) -> ServedModel:
+        for each in self._services.fleet.catalog.by_name.get(model.name, ()):
+            if backend in each.driver.serving[model.name]:
+                return each
+        message = "The backend that stored that response has left, or does not serve this model."
+        raise Refusal(404, message, "previous_response_not_found", "previous_response_id")
+
+    def _require_room(self, model: ServedModel, tenant: Tenant) -> None:
+        """A full queue refuses only the tenants that hold more than their share of it."""
+        self._door.require_open()
+        if self._services.fleet.drivers.get(model.driver.name) is not model.driver:
+            raise no_backend()
+        scheduler, limit = model.driver.scheduler, self._services.settings.limits.queue
+        if scheduler.waiting >= limit:
+            waiting = scheduler.policy.waiting_by_tenant()
+            share = limit / len(waiting.keys() | {tenant.name})
+            if (
+                not waiting
+                or waiting.get(tenant.name, 0) >= share
+                or scheduler.waiting >= 2 * limit
+            ):
+                message = f"The queue is full, at {limit} requests."
+                raise Refusal(429, message, "overloaded", retry_after=1)
+
+
+def _keep_cache_apart(body: Body, tenant: Tenant, model: ServedModel) -> None:
+    if tenant.cache:
+        for name, value in model.dialect.own_cache(tenant.salt(body.get("cache_salt"))).items():
+            body.set(name, value)
+
+
+def _rules(body: Body, text: PromptText, model: ServedModel) -> SeamRules:
+    if model.dialect.has_seams and body.route in CHUNKED:
+        return seam_rules(body, text, model.resumes_chat or not body.is_chat, model.speculative)
+    return passage_rules(body, text, model.dialect)
+
+
+def _tokens_in_context(body: Body, text: PromptText, size: Count, model: ServedModel) -> int:
+    """Refuses a prompt that is surely too long. A close call is the backend's to make."""
+    longest = model.max_len
+    if not longest or text.prompts > 1 or size.tokens <= longest:
+        return size.tokens
+    margin = {"ids": 1.0, "backend": 1.05, "tokenizer": 1.05}.get(size.method)
+    truncates = body.get("truncate_prompt_tokens") is not None or not model.dialect.has_seams
+    if margin and size.tokens > margin * longest and body.route in CHUNKED and not truncates:
+        message = (
+            f"This model's maximum context length is {longest} tokens. "
+            f"However, your prompt contains {size.tokens} input tokens."
+        )
+        raise Refusal(
+            400, message, "context_length_exceeded", "messages" if body.is_chat else "prompt"
+        )
+    return longest

@@ -1,0 +1,1 @@
+"""Builds and wires the gateway, and runs it: reload, workers and shutdown."""

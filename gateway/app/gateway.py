@@ -1,0 +1,133 @@
+"""One replica, with all its parts wired together."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic, time
+
+from opentelemetry.sdk.trace import TracerProvider
+
+from gateway.api.admin import admin_routes
+from gateway.api.calls import Door, shutting_down
+from gateway.api.routes import Api
+from gateway.config import Settings
+from gateway.dashboard.history import History
+from gateway.live.background import repeat
+from gateway.live.fleet import Fleet
+from gateway.live.membership import Membership
+from gateway.live.peers import Peers
+from gateway.live.status import Status
+from gateway.live.upkeep import TICK, Upkeep
+from gateway.relay.services import Services
+from gateway.state.base import Store
+from gateway.state.memory import MemoryStore
+from gateway.state.responses import StoredResponses
+from gateway.state.slack import slack_key
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.record import RequestRecord
+from gateway.telemetry.request_log import RequestLog
+from gateway.telemetry.spans import RequestTrace
+from gateway.tenants.keys import Keys
+from gateway.tenants.limits import Limiter
+
+log = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(
+        self, settings: Settings, tracing: TracerProvider | None = None, store: Store | None = None
+    ) -> None:
+        # The eldest replica sorts first.
+        self.replica = f"{int(time()):08x}{secrets.token_hex(4)}"
+        self.metrics = Metrics()
+        self.store = store = store or open_store(settings)
+        self.fleet = fleet = Fleet(settings, self.metrics)
+        self.membership = Membership(settings, fleet, store)
+        self.peers = Peers(self.replica, fleet, self.membership, store, settings.workers)
+        self.status = Status(fleet, self.peers, store)
+        self.request_log = RequestLog(settings.request_log, self.metrics.dropped_log_lines.inc)
+        self._history = History(self.status)
+        self._services = Services(settings, fleet, StoredResponses(store))
+        self.door = Door(
+            self._services,
+            Keys(settings),
+            Limiter(store, self.replica, self.peers.count),
+            self.metrics,
+            tracing.get_tracer("taichi-gateway") if tracing else None,
+            self._record,
+        )
+        admin = admin_routes(
+            self.door, self.status, self.membership, self._history, self.request_log.add
+        )
+        self.asgi = Api(self.door, self.status, self.membership, admin)
+        self.asgi.allow_origins(settings.cors.origins)
+
+    @property
+    def settings(self) -> Settings:
+        return self._services.settings
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Running requests go on. If this raises, nothing has changed."""
+        self.request_log.reopen(settings.request_log)
+        self._services.settings, self.door.keys = settings, Keys(settings)
+        self.asgi.allow_origins(settings.cors.origins)
+        self.fleet.reconfigure(settings)
+        self.membership.reconfigure(settings)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.membership.apply()
+        rounds = [
+            self.store.run(self.peers.heard),
+            self.door.limiter.vouch_for_streams(),
+            repeat(Upkeep(self.fleet).sweep, lambda: TICK),
+            repeat(self._sample, lambda: 1.0),
+            repeat(self.membership.exchange_edits, lambda: 1.0),
+            repeat(self.membership.discover, lambda: self.settings.discovery.interval),
+        ]
+        if self.store.shared:
+            rounds.append(repeat(self.peers.beat, self.peers.pause))
+            rounds.append(repeat(self.status.publish_slack, lambda: TICK))
+        tasks = [asyncio.create_task(each) for each in rounds]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=2)
+            self.peers.leave()
+            self.store.delete(slack_key(self.replica))
+            await self.fleet.close()
+            await self.store.close()
+            self.request_log.close()
+
+    async def finish_streams(self) -> None:
+        """Takes no new work and lets the rest end. What is left at the deadline gets an error."""
+        self.door.accepting, calls = False, self.door.calls
+        deadline = monotonic() + self.settings.timeouts.shutdown
+        if calls:
+            log.info("Shutting down once %d requests have ended", len(calls))
+        try:
+            while calls and monotonic() < deadline:
+                await asyncio.sleep(0.05)
+        finally:
+            for call in list(calls):
+                call.abort(shutting_down())
+
+    def _sample(self) -> None:
+        self._history.sample()
+        self.metrics.set_load(*self.status.load())
+
+    def _record(self, record: RequestRecord, trace: RequestTrace) -> None:
+        self.request_log.add(record)
+        self._history.add(record, trace)
+
+
+def open_store(settings: Settings) -> Store:
+    if settings.redis is None:
+        return MemoryStore()
+    from gateway.state.redis_store import RedisStore
+
+    return RedisStore(settings.redis.get_secret_value(), settings.fleet)

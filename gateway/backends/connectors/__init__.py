@@ -1,0 +1,1 @@
+"""The ways in which vLLM moves KV, one file each."""

@@ -1,0 +1,28 @@
+"""What each kind of engine can do, and how to recognise it. The rest of the code asks only that."""
+
+import httpx
+
+from gateway.backends.dialects.base import Dialect, Facts, list_models
+from gateway.backends.dialects.llama_cpp import LlamaCpp
+from gateway.backends.dialects.others import Balancer, Dynamo, Mlx, Ollama, Tgi
+from gateway.backends.dialects.sglang import Sglang
+from gateway.backends.dialects.vllm import Vllm
+from gateway.config import BackendSettings
+
+# In the order in which they are tried. The last takes whatever is left.
+DIALECTS = (Vllm(), Sglang(), LlamaCpp(), Dynamo(), Ollama(), Tgi(), Mlx(), Balancer(), Dialect())
+
+
+async def discover(client: httpx.AsyncClient, backend: BackendSettings, rank: int | None) -> Facts:
+    """Raises `ProbeFailed` or `httpx.HTTPError` if the backend cannot serve."""
+    models = await list_models(client)
+    owner = next(iter(models.values())).get("owned_by")
+    for dialect in DIALECTS:
+        if backend.engine == dialect.name or (
+            backend.engine == "auto" and await dialect.recognises(client, owner)
+        ):
+            break
+    facts = Facts(dialect, models, opaque=dialect.opaque, slots=dialect.slots)
+    facts.why_no_transfer = "only vLLM's connectors are supported"
+    await dialect.describe(client, facts, backend, rank)
+    return facts

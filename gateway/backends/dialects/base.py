@@ -1,0 +1,148 @@
+"""The dialect of any OpenAI-compatible server, which the others refine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from gateway.backends.client import json_of
+from gateway.backends.connectors.base import Connector, Lease
+from gateway.config import BackendSettings
+
+Json = dict[str, Any]
+MAX_MODELS, MAX_MODEL_NAME = 4096, 512
+
+
+class ProbeFailed(Exception):
+    pass
+
+
+class Dialect:
+    name = "openai"
+    health_path = "/health"
+    # The requests that it runs at once, unless it says otherwise.
+    slots = 256
+    opaque = False
+    # Its other models are adapters or other names of that one.
+    one_model = False
+    # It takes any name for its model.
+    any_model_name = False
+    takes_stream_options = False
+    # It streams token ids and takes vLLM's seams: hand-off, and migration with KV.
+    has_seams = False
+    # It can tokenize a prompt with the answer so far, and go on from those ids.
+    replays = False
+    # The tokens in a completion that sets no limit; `None` is the rest of the context.
+    completion_limit: int | None = None
+
+    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
+        """`owner` is its first model's `owned_by`."""
+        return True
+
+    async def describe(
+        self, client: httpx.AsyncClient, facts: "Facts", backend: BackendSettings, rank: int | None
+    ) -> None:
+        """Fills in whatever it can find out."""
+
+    def load(self, metrics: str, facts: "Facts") -> tuple[float | None, int | None]:
+        """The share of KV in use and the number of requests. `None` means unknown, not empty."""
+        return None, None
+
+    def own_cache(self, salt: str) -> Json:
+        """The fields that keep a request out of other tenants' cached prefixes, if any can."""
+        return {}
+
+    def other_names(self, model: str) -> list[str]:
+        return []
+
+    async def count_tokens(self, client: httpx.AsyncClient, body: bytes) -> int | None:
+        return None
+
+    async def render(self, client: httpx.AsyncClient, body: bytes, model: str) -> str | None:
+        """A chat's prompt as text. Needed to replay."""
+        return None
+
+    async def tokenize(
+        self, client: httpx.AsyncClient, model: str, text: str, rendered: bool
+    ) -> list[int] | None:
+        """`rendered` text came from `render`. Needed to replay."""
+        return None
+
+
+@dataclass
+class Facts:
+    dialect: Dialect = field(default_factory=Dialect)
+    # The backend's own entries in /v1/models, by name.
+    models: dict[str, Json] = field(default_factory=dict)
+    version: str | None = None
+    context: int | None = None
+    kv_tokens: int | None = None
+    chunk_size: int | None = None
+    slots: int = Dialect.slots
+    opaque: bool = False
+    has_metrics: bool = False
+    # The `engine` labels in its metrics, and this backend's own if there are several.
+    engines: list[str] = field(default_factory=list)
+    engine: str | None = None
+    # When its process began. A URL that gives two such times in turn hides a balancer.
+    started: float | None = None
+    caches_prefixes: bool = True
+    speculative: bool = False
+    # Whether a chat can be continued from token ids.
+    resumes_chat: bool = False
+    connector: Connector | None = None
+    exports: bool = False
+    imports: bool = False
+    # What two backends must have in common to exchange KV.
+    kv_format: str = ""
+    why_no_transfer: str | None = None
+    # Left by the probe for a connector, to be freed through another backend.
+    probe_lease: Lease | None = None
+
+    @property
+    def base_model(self) -> str:
+        """The same on every backend that serves it, whatever adapters each has."""
+        bases = [name for name, card in self.models.items() if not card.get("parent")]
+        return min(bases or self.models, default="")
+
+    @property
+    def fleet_name(self) -> str:
+        """Backends that have it in common are scheduled together."""
+        if not self.dialect.one_model:
+            return self.dialect.name if self.models else ""
+        return f"{self.dialect.name}/{self.base_model}"
+
+    def base_card(self, model: str) -> Json:
+        card = self.models[model]
+        return self.models.get(str(card.get("parent")), card)
+
+    def max_model_len(self, model: str) -> int | None:
+        own = whole(self.models[model].get("max_model_len"))
+        return own or whole(self.base_card(model).get("max_model_len")) or self.context
+
+
+def whole(value: Any) -> int | None:
+    return value if type(value) is int and 0 < value < 10**12 else None
+
+
+def short_text(value: Any) -> str | None:
+    return value[:40] if isinstance(value, str) and value.isprintable() else None
+
+
+def token_ids(value: Any) -> list[int] | None:
+    return value if isinstance(value, list) and all(type(i) is int for i in value) else None
+
+
+async def list_models(client: httpx.AsyncClient) -> dict[str, Json]:
+    response = await client.get("/v1/models")
+    if response.status_code in (401, 403):
+        raise ProbeFailed("it refuses our key (see --backend-key)")
+    cards = json_of(response).get("data")
+    cards = (
+        [c for c in cards[:MAX_MODELS] if isinstance(c, dict)] if isinstance(cards, list) else []
+    )
+    named = [card for card in cards if isinstance(card.get("id"), str)]
+    models = {card["id"]: card for card in named if len(card["id"]) <= MAX_MODEL_NAME}
+    if not models:
+        raise ProbeFailed(f"/v1/models lists no model (HTTP {response.status_code})")
+    return models

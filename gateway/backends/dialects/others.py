@@ -1,0 +1,75 @@
+"""Engines that differ from the plain dialect in only a line or two."""
+
+from typing import Any
+
+import httpx
+
+from gateway.backends.client import get_json
+from gateway.backends.dialects.base import Dialect, Facts, short_text, whole
+from gateway.config import BackendSettings
+
+
+class Ollama(Dialect):
+    name = "ollama"
+    health_path = "/api/version"
+    # OLLAMA_NUM_PARALLEL's default, which it does not report.
+    slots = 1
+    takes_stream_options = True
+
+    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
+        return "version" in await get_json(client, self.health_path)
+
+    async def describe(
+        self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
+    ) -> None:
+        facts.version = short_text((await get_json(client, self.health_path)).get("version"))
+
+    def other_names(self, model: str) -> list[str]:
+        return [model.removesuffix(":latest")] if model.endswith(":latest") else []
+
+
+class Tgi(Dialect):
+    name = "tgi"
+    slots = 128
+    one_model = takes_stream_options = any_model_name = True
+
+    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
+        return "max_concurrent_requests" in await get_json(client, "/info")
+
+    async def describe(
+        self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
+    ) -> None:
+        info = await get_json(client, "/info")
+        facts.version = short_text(info.get("version"))
+        facts.slots = whole(info.get("max_concurrent_requests")) or self.slots
+        facts.context = whole(info.get("max_total_tokens"))
+
+
+class Mlx(Dialect):
+    name = "mlx"
+    # --decode-concurrency's default, which it does not report.
+    slots = 32
+    takes_stream_options = any_model_name = True
+
+    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
+        return owner is None and await get_json(client, "/health") == {"status": "ok"}
+
+
+class Dynamo(Dialect):
+    """Its frontend routes among workers of its own."""
+
+    name = "dynamo"
+    opaque = takes_stream_options = True
+
+    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
+        return bool(owner == "nvidia")
+
+
+class Balancer(Dialect):
+    """Any URL that hides several engines. It cannot be recognised, so it has to be declared."""
+
+    name = "balancer"
+    opaque = True
+
+    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
+        return False

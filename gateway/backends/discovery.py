@@ -1,0 +1,61 @@
+"""Finds backends in a file, and among the addresses of a DNS name."""
+
+import asyncio
+import re
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gateway.config import BackendSettings, Section, validate
+from gateway.config.files import parse_yaml, read_text
+from gateway.config.settings import Backends
+from gateway.errors import UsageError
+
+_RESOLVE_TIMEOUT = 5.0
+_NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
+
+
+class _Listing(Section):
+    version: int = 1
+    backends: Backends = []
+
+
+def from_file(path: Path) -> list[BackendSettings]:
+    """URLs, one to a line; or YAML like the config's `backends`, with or without that key."""
+    text = read_text(path)
+    words = re.sub(r"(?m)(^|\s)#.*", "", text).replace(",", " ").split()
+    if not words:
+        # Most ways of writing a file empty it first.
+        raise UsageError(f"{path} is empty; to list no backends, write []")
+    plain = all(re.fullmatch(r"\w.*[^:]|\[[0-9a-fA-F:]+\]:\d+", word) for word in words)
+    values = words if plain else parse_yaml(path, text)
+    try:
+        listing = validate(_Listing, values if isinstance(values, dict) else {"backends": values})
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    if listing.version != 1:
+        raise UsageError(f"{path}: version: must be 1")
+    return listing.backends
+
+
+async def from_dns(entry: BackendSettings) -> list[BackendSettings]:
+    """A name that does not exist has no backends. A lookup that fails raises."""
+    url = urlsplit(entry.url)
+    port = url.port or (443 if url.scheme == "https" else 80)
+    try:
+        async with asyncio.timeout(_RESOLVE_TIMEOUT):
+            found = await asyncio.get_running_loop().getaddrinfo(
+                url.hostname, port, type=socket.SOCK_STREAM
+            )
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, socket.gaierror) and error.errno in _NO_SUCH_NAME:
+            return []
+        raise UsageError(f"cannot look up {url.hostname}: {error or 'no answer in time'}") from None
+    addresses = {str(address[0]) for *_, address in found}
+    # A dual-stack server would otherwise be two backends.
+    hosts = sorted([a for a in addresses if ":" not in a] or [f"[{a}]" for a in addresses])
+    common = {"name": None, "tls_name": entry.tls_name or url.hostname}
+    return [
+        entry.model_copy(update=common | {"url": f"{url.scheme}://{host}:{port}{url.path}"})
+        for host in hosts
+    ]

@@ -1,0 +1,261 @@
+"""Every setting, with its default."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from gateway.config.values import (
+    Count,
+    CountOrAuto,
+    Duration,
+    DurationOrOff,
+    HashedKey,
+    Key,
+    LowerName,
+    Name,
+    RedisUrl,
+    Section,
+    ShareOrAuto,
+    Url,
+    listed,
+    lower,
+)
+from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.types import BUILT_IN_CLASSES, Role, Slo, Tuning
+
+MAX_BACKENDS = 4096
+# The tenant of `api_keys`, and of everyone when no key is required.
+DEFAULT_TENANT = "default"
+
+Engine = Literal[
+    "auto", "vllm", "sglang", "llama.cpp", "ollama", "tgi", "mlx", "dynamo", "balancer", "openai"
+]
+Texts = Annotated[list[str], BeforeValidator(listed)]
+Keys = Annotated[list[HashedKey], BeforeValidator(listed)]
+
+
+def _policy(value: str) -> str:
+    name = value.strip().lower().replace("_", "-")
+    if name not in POLICIES:
+        raise ValueError(f"must be one of {', '.join(POLICIES)}")
+    return name
+
+
+def _origin(value: str) -> str:
+    url = urlsplit(value := value.strip().lower().rstrip("/"))
+    if value != "*" and (not url.scheme or not url.netloc or url.path or url.query):
+        raise ValueError("must be * or an origin, such as https://app.example.com")
+    return value
+
+
+class BackendSettings(Section):
+    url: Url
+    name: Name | None = None
+    role: Annotated[Role | None, BeforeValidator(lower)] = None
+    engine: Annotated[Engine, BeforeValidator(lower)] = "auto"
+    key: Key | None = None
+    # The name in its certificate, if that is not its URL's host.
+    tls_name: Name | None = None
+    chunk_size: Count | None = None
+    max_sequences: Count | None = None
+    # The directions in which its connector may move KV.
+    transfer: Annotated[
+        Literal["both", "export", "import", "none"] | None, BeforeValidator(lower)
+    ] = None
+    kv_group: Name | None = None
+    # Mooncake's bootstrap server, if it is not at this host's port 8998.
+    bootstrap: Url | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        url = urlsplit(self.url)
+        port = "" if url.port else ":443" if url.scheme == "https" else ":80"
+        return self.name or url.netloc + port + url.path.replace("/", "-")
+
+
+Backends = Annotated[list[BackendSettings], BeforeValidator(listed), Field(max_length=MAX_BACKENDS)]
+
+
+class Discovery(Section):
+    file: Path | None = None
+    # Each address of each of these names is a backend.
+    dns: Backends = []
+    interval: Duration = 2.0
+
+
+class ClassSettings(Section):
+    ttft: DurationOrOff | None = None
+    tpot: DurationOrOff | None = None
+    stall: DurationOrOff | None = None
+    shed: bool | None = None
+
+
+Classes = Annotated[dict[LowerName, ClassSettings], Field(max_length=64)]
+
+
+class ModelSettings(Section):
+    aliases: Texts = []
+    classes: Classes = {}
+    tokenizer: str | None = None
+
+
+class Tightest(Section):
+    ttft: Duration = 0.0
+    tpot: Duration = 0.0
+
+
+class TenantSettings(Section):
+    keys: Annotated[Keys, Field(min_length=1)]
+    models: Texts | None = None
+    default_class: LowerName = "chat"
+    tightest: Tightest = Tightest()
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    streams: Count | None = None
+    weight: Annotated[float, Field(ge=0.001, le=1e6)] = 1.0
+    # Tenants that give the same name share a prefix cache.
+    cache: Name | None = None
+
+
+class Sliders(Section):
+    prefill_share: ShareOrAuto = None
+    decode_share: ShareOrAuto = None
+    transfer_cap_tokens: CountOrAuto = None
+
+    @model_validator(mode="after")
+    def _shares_add_up(self) -> Self:
+        prefill, decode = self.prefill_share, self.decode_share
+        if prefill is not None and decode is not None and abs(prefill + decode - 1) > 0.02:
+            raise ValueError("prefill_share and decode_share must add up to 1")
+        return self
+
+
+class Timeouts(Section):
+    connect: Duration = 5.0
+    first_token: DurationOrOff = 600.0
+    between_tokens: DurationOrOff = 120.0
+    probe_interval: Duration = 1.0
+    probe: Duration = 3.0
+    keep_alive: DurationOrOff = 15.0
+    request_head: Duration = 30.0
+    request_body: Duration = 60.0
+    slow_reader: Duration = 300.0
+    client_idle: Duration = 650.0
+    shutdown: Duration = 120.0
+
+
+class Limits(Section):
+    body_bytes: Count = 64 * 2**20
+    event_bytes: Count = 64 * 2**20
+    reader_buffer_bytes: Count = 2**20
+    queue: Count = 10_000
+
+
+class Tls(Section):
+    cert: Path | None = None
+    key: Path | None = None
+    # The authority that must have signed the other side's certificate.
+    ca: Path | None = None
+
+    @model_validator(mode="after")
+    def _key_has_cert(self) -> Self:
+        if self.key and not self.cert:
+            raise ValueError("key needs cert")
+        return self
+
+
+class Cors(Section):
+    origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(listed)] = []
+
+
+class Settings(Section):
+    version: Literal[1, "1"] = 1
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    workers: Annotated[int, Field(ge=1, le=64)] = 1
+    policy: Annotated[
+        str, AfterValidator(_policy), Field(json_schema_extra={"enum": [*POLICIES]})
+    ] = "taichi"
+    backends: Backends = []
+    discovery: Discovery = Discovery()
+    warm_up: DurationOrOff = 30.0
+    models: Annotated[dict[str, ModelSettings], Field(max_length=1024)] = {}
+    classes: Classes = {}
+    shed: bool = False
+    sliders: Sliders = Sliders()
+    max_wait: Duration = 30.0
+    flow_decodes: bool = True
+    tokenizer: Annotated[str, BeforeValidator(lambda v: "none" if v is False else v)] = "auto"
+    redis: RedisUrl | None = None
+    fleet: Name = "default"
+    api_keys: Keys = []
+    tenants: Annotated[dict[Name, TenantSettings], Field(max_length=1024)] = {}
+    backend_key: Key | None = None
+    admin_key: HashedKey | None = None
+    tls: Tls = Tls()
+    backend_tls: Tls = Tls()
+    cors: Cors = Cors()
+    request_log: Path | None = None
+    # Jaeger's address, for the dashboard's links.
+    trace_ui: Url | None = None
+    timeouts: Timeouts = Timeouts()
+    limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        addresses = [value for backend in self.backends for value in (backend.url, backend.label)]
+        if twice := _repeated(addresses):
+            raise ValueError(f"backends: {twice} is listed twice")
+        aliases = [alias for model in self.models.values() for alias in model.aliases]
+        if twice := _repeated([*self.models, *aliases]):
+            raise ValueError(f"models: {twice:.200} names two models")
+        holders = [self.api_keys, *(tenant.keys for tenant in self.tenants.values())]
+        if _repeated([key for keys in holders for key in {k.get_secret_value() for k in keys}]):
+            raise ValueError("tenants: two tenants have the same key")
+        if self.api_keys and DEFAULT_TENANT in self.tenants:
+            raise ValueError(f"tenants: {DEFAULT_TENANT} is already the tenant of api_keys")
+        classes = self.slo_classes()
+        for name, tenant in self.tenants.items():
+            if tenant.default_class not in classes:
+                known = ", ".join(classes)
+                raise ValueError(f"tenants.{name}.default_class: must be one of {known}")
+        if self.tls.ca and not self.tls.cert:
+            raise ValueError("tls: ca needs cert")
+        return self
+
+    def slo_classes(self, model: str | None = None) -> dict[str, Slo]:
+        """A model's own classes are laid over the common ones, and those over the built-in."""
+        classes = {name: replace(slo, shed=self.shed) for name, slo in BUILT_IN_CLASSES.items()}
+        own = self.models[model].classes if model in self.models else {}
+        for name, given in (*self.classes.items(), *own.items()):
+            base = classes.get(name, Slo(name, shed=self.shed))
+            chosen = base.chosen or given.ttft is not None or given.tpot is not None
+            changes = {key: value for key, value in given if value is not None}
+            classes[name] = replace(base, chosen=chosen, **changes)
+        return classes
+
+    def tuning(self) -> Tuning:
+        return Tuning(
+            **dict(self.sliders),
+            max_wait=self.max_wait,
+            flow_decodes=self.flow_decodes,
+            warm_up=0.0 if self.warm_up == float("inf") else self.warm_up,
+            weights={name: tenant.weight for name, tenant in self.tenants.items()},
+        )
+
+
+def _repeated(values: list[str]) -> str | None:
+    seen: set[str] = set()
+    for value in values:
+        if value in seen:
+            return value
+        seen.add(value)
+    return None

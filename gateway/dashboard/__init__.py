@@ -1,0 +1,1 @@
+"""A static page, and the data that it reads from /admin."""

@@ -1,0 +1,36 @@
+"""Each connector's `kv_transfer_params`, to and from the NIXL pull form that the core works in."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+Json = dict[str, Any]
+
+CONNECTORS = ("nixl", "nixl-push", "mooncake-producer", "mooncake-consumer")
+# These connectors take no count from the exporter: the importer asks for all of its own prompt.
+_WHOLE_PROMPT = 2**31
+
+
+def to_core(connector: str, params: Json, request_id: str) -> Json:
+    """Adds `lease_name`, under which an export is to be kept, and `wrong_direction`."""
+    if connector == "nixl-push":
+        names = {"lease_name": request_id, "remote_request_id": request_id}
+        return params | names | {"remote_num_tokens": _WHOLE_PROMPT}
+    if not connector.startswith("mooncake"):
+        return params
+    refused = "do_remote_prefill" if connector == "mooncake-producer" else "do_remote_decode"
+    peer, name = urlsplit(str(params.get("remote_bootstrap_addr", ""))), params.get("transfer_id")
+    return params | {
+        **{"lease_name": name, "remote_request_id": name, "remote_num_tokens": _WHOLE_PROMPT},
+        **{"remote_host": peer.hostname, "remote_port": peer.port},
+        "wrong_direction": bool(params.get(refused)),
+    }
+
+
+def keeps_kv(connector: str, finish_reason: str) -> bool:
+    return finish_reason == "length" or not connector.startswith("mooncake")
+
+
+def to_client(connector: str, lease: Json) -> Json | None:
+    if connector.startswith("mooncake"):
+        return None
+    return lease | {"transfer_mode": "push"} if connector == "nixl-push" else lease

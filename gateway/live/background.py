@@ -1,0 +1,33 @@
+"""Tasks that nobody waits for, kept alive until they end."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+
+class Background:
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def finish(self, within: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=within)
+        for task in self._tasks:
+            task.cancel()
+
+
+async def repeat(work: Callable[[], Awaitable[None] | None], pause: Callable[[], float]) -> None:
+    """A bug in one round is logged, and must not end the rounds that keep the gateway well."""
+    while True:
+        try:
+            if pending := work():
+                await pending
+        except Exception as error:
+            context = {"message": "A periodic task failed", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(context)
+        await asyncio.sleep(pause())

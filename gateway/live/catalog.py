@@ -1,0 +1,121 @@
+"""The models that the backends serve, by every name that a client may use."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gateway.backends.dialects.base import Dialect
+from gateway.backends.server import Server
+from gateway.config import Settings
+from gateway.errors import Refusal, no_backend
+from gateway.live.driver import Driver
+from gateway.prompts.counting import TokenCounter
+from gateway.prompts.seams import can_resume_chat
+from gateway.scheduling.types import Slo
+
+
+@dataclass(slots=True)
+class ServedModel:
+    """A model on one fleet. One that two engines serve has two of these."""
+
+    name: str
+    aliases: list[str]
+    card: dict[str, Any]
+    driver: Driver
+    dialect: Dialect
+    classes: dict[str, Slo]
+    max_len: int | None
+    resumes_chat: bool
+    speculative: bool
+    keeps_export_token: bool
+    counter: TokenCounter
+
+
+class Catalog:
+    """A backend that is down keeps its models, so that a request for one is 503, not 404."""
+
+    def __init__(self, settings: Settings, servers: dict[str, Server]) -> None:
+        self._settings, self._servers = settings, servers
+        self._drivers: list[Driver] = []
+        self._counters: dict[tuple[str, str], TokenCounter] = {}
+        self._by_name: dict[str, list[ServedModel]] | None = None
+
+    def changed(self, settings: Settings, drivers: list[Driver]) -> None:
+        self._settings, self._drivers, self._by_name = settings, drivers, None
+
+    @property
+    def by_name(self) -> dict[str, list[ServedModel]]:
+        if self._by_name is None:
+            self._by_name = by_name = dict[str, list[ServedModel]]()
+            for driver in self._drivers:
+                for name in [name for name, backends in driver.serving.items() if backends]:
+                    by_name.setdefault(name, []).append(self._describe(name, driver))
+            for models in list(by_name.values()):
+                for alias in models[0].aliases:
+                    by_name.setdefault(alias, models)
+        return self._by_name
+
+    def find(self, name: str | None, allowed: list[str]) -> ServedModel:
+        """`allowed` are the names that the caller may use."""
+        if not self.by_name:
+            raise no_backend()
+        models = self.by_name[name] if name in allowed else None
+        if models is None and allowed and name not in self.by_name:
+            first = self.by_name[allowed[0]]
+            if name is None or all(
+                m.dialect.any_model_name and m.driver is first[0].driver for m in self._all()
+            ):
+                models = first
+        if models is None:
+            known = ", ".join(allowed[:20]) or "none to this key"
+            message = f"The model `{name or '':.200}` does not exist. This gateway serves: {known}."
+            raise Refusal(404, message, "model_not_found", "model")
+        return models[0] if len(models) == 1 else min(models, key=_pressure)
+
+    def _all(self) -> list[ServedModel]:
+        return [model for models in self.by_name.values() for model in models]
+
+    def _describe(self, name: str, driver: Driver) -> ServedModel:
+        all_facts = [self._servers[backend].facts for backend in sorted(driver.serving[name])]
+        first, given = all_facts[0], self._settings.models.get(name)
+        base = first.base_card(name)
+        root = str(base.get("root") or base["id"])
+        lengths = [length for facts in all_facts if (length := facts.max_model_len(name))]
+        return ServedModel(
+            name,
+            [*(given.aliases if given else ()), *first.dialect.other_names(name)],
+            first.models[name],
+            driver,
+            first.dialect,
+            self._settings.slo_classes(name if given else base["id"]),
+            max_len=max(lengths, default=None),
+            resumes_chat=can_resume_chat(f"{name} {root}")
+            and all(f.resumes_chat for f in all_facts),
+            speculative=any(facts.speculative for facts in all_facts),
+            keeps_export_token=all(f.connector.keeps_token for f in all_facts if f.connector),
+            counter=self._counter(base["id"], root),
+        )
+
+    def _counter(self, model: str, root: str) -> TokenCounter:
+        given = self._settings.models.get(model)
+        source = (given and given.tokenizer) or self._settings.tokenizer
+        source = root if source.lower() == "auto" else source
+        if (model, source) not in self._counters:
+            counter = self._counters[model, source] = TokenCounter(
+                partial(self._ask_backend, model)
+            )
+            if source.lower() not in ("none", "off"):
+                counter.load_in_background(source)
+        return self._counters[model, source]
+
+    async def _ask_backend(self, model: str, body: bytes) -> int | None:
+        for served in self.by_name.get(model, ()):
+            if names := served.driver.least_loaded(model):
+                return await served.dialect.count_tokens(self._servers[names[0]].client, body)
+        return None
+
+
+def _pressure(model: ServedModel) -> tuple[bool, float]:
+    ledger, names = model.driver.scheduler.ledger, model.driver.serving[model.name]
+    slots = sum([b.spec.max_sequences for b in ledger.usable if b.name in names])
+    return not slots, len(ledger.jobs) / max(slots, 1)

@@ -1,0 +1,37 @@
+"""The gateway's state as Prometheus gauges, read at each scrape."""
+
+from collections.abc import Iterator
+from math import inf
+
+from gateway.live.status import Status
+from gateway.scheduling.types import Role
+from gateway.telemetry.metrics import Reading
+
+
+def read_gauges(status: Status) -> Iterator[Reading]:
+    state = status.describe()
+    yield "state_degraded", (), state["state_degraded"]
+    yield "replicas", (), len(state["other_replicas"]) + 1
+    yield "kv_in_transfer_tokens", (), state["kv_in_transfer_tokens"]
+    for fleet in state["fleets"]:
+        yield "backends_needed", (fleet["name"],), fleet["backends_needed"]
+        for slider, value in fleet["sliders"].items():
+            yield "slider", (fleet["name"], slider), inf if value is None else value
+        for tenant in fleet["tenants_over_share"]:
+            yield "tenant_over_share", (fleet["name"], tenant), 1
+    for backend in state["backends"]:
+        name = backend["name"]
+        yield "backend_up", (name,), backend["up"]
+        yield "backend_draining", (name,), backend["draining"]
+        yield "backend_requests", (name, "prefill"), backend["prefills"]
+        yield "backend_requests", (name, "decode"), backend["decodes"]
+        yield "backend_foreign_requests", (name,), backend["foreign_requests"]
+        for role in Role:
+            yield "backend_role", (name, role), backend["role"] is role
+        if backend["kv_usage"] is not None:
+            yield "backend_kv_usage", (name,), backend["kv_usage"]
+    for link in state["broken_links"]:
+        yield "link_broken", (link["source"], link["target"]), 1
+    for driver in status.drivers:
+        for found in driver.unmeetable():
+            yield "slo_unmeetable", (driver.name, found.slo_class, found.slo), found.possible

@@ -1,0 +1,134 @@
+"""Which backends there should be: the config's, those discovered, and /admin's changes."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from gateway.backends import discovery
+from gateway.config import BackendSettings, Settings, validate
+from gateway.config.settings import MAX_BACKENDS
+from gateway.errors import Refusal, UsageError, bad_request
+from gateway.live.fleet import Fleet
+from gateway.state.base import Store
+from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, Edits
+
+log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(self, settings: Settings, fleet: Fleet, store: Store) -> None:
+        self.edits = Edits()
+        self.on_edit: Callable[[], None] = lambda: None
+        # Until then, a backend that was drained could be sent work.
+        self.has_read_edits = False
+        self._settings, self._fleet, self._store = settings, fleet, store
+        self._found: dict[str, list[BackendSettings]] = {}
+        self._problems: dict[str, str] = {}
+        self._from_sources: set[str] = set()
+        self._listed: dict[str, BackendSettings] = {}
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings = settings
+        self.apply()
+
+    def apply(self) -> None:
+        sources = [*self._settings.backends, *(b for each in self._found.values() for b in each)]
+        labels = {backend.label for backend in sources}
+        # An address that comes back may be another pod's, so a drain must not stick to it.
+        for label in self._from_sources - labels:
+            if label in self.edits.by_name:
+                self.edits.change(label, drained=False, removed=False)
+        self._from_sources, edits = labels, self.edits.by_name
+        for edit in edits.values():
+            with suppress(UsageError):  # A later release may have written it.
+                sources += [_without_key(edit.backend)] if edit.backend else []
+        self._listed, urls = {}, set[str]()
+        for backend in sources:
+            removed = backend.label in edits and edits[backend.label].removed
+            if not removed and backend.url not in urls and len(urls) < MAX_BACKENDS:
+                self._listed.setdefault(backend.label, backend)
+                urls.add(backend.url)
+        self._fleet.follow(self._listed, {name for name, edit in edits.items() if edit.drained})
+
+    # /admin
+
+    def add(self, values: Any) -> str:
+        try:
+            backend = _without_key(values)
+        except UsageError as error:
+            raise bad_request(str(error)) from None
+        urls = {server.settings.url for server in self._fleet.servers.values()}
+        if backend.url in urls or self._fleet.named(backend.label):
+            raise Refusal(409, f"{backend.label} is already in the fleet.", "backend_exists")
+        if len(self._listed) >= MAX_BACKENDS:
+            raise Refusal(409, f"A fleet has at most {MAX_BACKENDS} backends.", "fleet_full")
+        given = backend.model_dump(mode="json", exclude_defaults=True)
+        self._edit(backend.label, backend=given, drained=False, removed=False)
+        return backend.label
+
+    def drain(self, name: str) -> None:
+        self._edit(name, drained=True)
+
+    def undrain(self, name: str) -> None:
+        servers = self._fleet.named(name)
+        for each in ({name} | {server.name for server in servers}) & self.edits.by_name.keys():
+            self._edit(each, drained=False, removed=False)
+
+    def remove(self, name: str) -> None:
+        label = self._fleet.named(name)[0].label
+        if label != name:
+            raise bad_request(f"A rank can be drained, but only all of {label} can be removed.")
+        self._edit(label, removed=True)
+
+    def _edit(self, name: str, **changes: Any) -> None:
+        self.edits.change(name, **changes)
+        self.apply()
+        self.on_edit()
+
+    # Other replicas
+
+    def heard(self, edits: Edits) -> None:
+        if self.edits.merge(edits):
+            self.apply()
+
+    async def exchange_edits(self) -> None:
+        """Every replica writes all that it knows, so a Redis that was flushed fills up again."""
+        if value := await self._store.get(EDITS_KEY):
+            with suppress(msgspec.DecodeError):
+                self.heard(msgspec.json.decode(value, type=Edits))
+        self.has_read_edits = True
+        if self.edits.by_name:
+            self._store.put(EDITS_KEY, msgspec.json.encode(self.edits), KEPT_SECONDS)
+
+    # Discovery
+
+    async def discover(self) -> None:
+        """A source that cannot be read keeps the backends that it last gave."""
+        given = self._settings.discovery
+        lookups = {entry.url: discovery.from_dns(entry) for entry in given.dns}
+        if given.file:
+            lookups[str(given.file)] = asyncio.to_thread(discovery.from_file, given.file)
+        results = await asyncio.gather(*lookups.values(), return_exceptions=True)
+        found = {}
+        for source, result in zip(lookups, results, strict=True):
+            if isinstance(result, BaseException):
+                if self._problems.get(source) != str(result):
+                    log.warning("Discovery keeps its last list: %s", result)
+                self._problems[source], found[source] = str(result), self._found.get(source, [])
+            else:
+                self._problems.pop(source, None)
+                found[source] = result
+        if found != self._found:
+            self._found = found
+            self.apply()
+
+
+def _without_key(values: Any) -> BackendSettings:
+    """A key would be stored in Redis, and `{file: ...}` would read any file of this host's."""
+    if isinstance(values, dict) and any(str(name).strip().lower() == "key" for name in values):
+        raise UsageError("key: cannot be given here; backend_key applies")
+    return validate(BackendSettings, values)

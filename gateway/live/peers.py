@@ -1,0 +1,160 @@
+"""Tells the other replicas of our jobs, and books theirs."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from time import monotonic
+
+import msgspec
+
+from gateway.live.fleet import Fleet
+from gateway.live.membership import Membership
+from gateway.scheduling.reports import Report
+from gateway.state.base import Store
+from gateway.state.edits import Edits
+
+HEARTBEAT = 0.25
+# A replica that has been silent for this long is dead, and its load is forgotten.
+SILENCE = 2.0
+# Everything is told at most this often, however many ask.
+_RETELL = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Message(msgspec.Struct, omit_defaults=True):
+    """Version 1, as MessagePack. Fields may be added. A new version gets a new channel."""
+
+    replica: str
+    # Consecutive, so that a gap shows that something was missed.
+    number: int
+    # By the name of the fleet.
+    reports: dict[str, Report] = {}
+    edits: Edits | None = None
+    asks_for_everything: bool = False
+    tells_everything: bool = False
+    leaves: bool = False
+
+
+@dataclass(slots=True)
+class _Peer:
+    number: int
+    heard: float
+    in_step: bool = False
+
+
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class Peers:
+    def __init__(
+        self, replica: str, fleet: Fleet, membership: Membership, store: Store, expected: int
+    ) -> None:
+        self.replica = replica
+        self._fleet, self._membership, self._store = fleet, membership, store
+        self._peers: dict[str, _Peer] = {}
+        self._number = 0
+        self._count = expected
+        self._flushing = self._asked = False
+        self._well_since: float | None = None
+        self._told_all = self._last_beat = -_RETELL
+        fleet.on_news, fleet.on_new_backend = self._flush_soon, self._fall_out_of_step
+        membership.on_edit = lambda: self._send(Message("", 0, edits=membership.edits))
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._peers)
+
+    def count(self) -> int:
+        """The replicas, this one included. While the store is down, as many as there last were."""
+        return self._count if self._store.degraded else len(self._peers) + 1
+
+    def pause(self) -> float:
+        busy = [d.mirror.interval for d in self._fleet.drivers.values() if d.requests]
+        return min(busy, default=HEARTBEAT) if self._peers else HEARTBEAT
+
+    def beat(self) -> None:
+        now = monotonic()
+        # After a pause of our own, their messages may be waiting to be read.
+        stalled, self._last_beat = now - self._last_beat > SILENCE / 2, now
+        for name, peer in list(self._peers.items()):
+            if now - peer.heard > SILENCE and not stalled:
+                log.warning("Replica %s has gone silent; its load is forgotten", name)
+                self._forget(name, now)
+        if self._store.degraded or self._well_since is None:
+            self._well_since = now
+        elif now - self._well_since > SILENCE:
+            self._count = len(self._peers) + 1
+        self._set_company()
+        message = Message("", 0)
+        message.asks_for_everything = not all(peer.in_step for peer in self._peers.values())
+        drivers = self._fleet.drivers.items()
+        if self._asked and now - self._told_all >= _RETELL:
+            self._asked, self._told_all, message.tells_everything = False, now, True
+            message.reports = {name: driver.mirror.everything(now) for name, driver in drivers}
+            message.edits = self._membership.edits
+        elif self._peers:
+            message.reports = {name: driver.mirror.progress(now) for name, driver in drivers}
+        self._send(message)
+
+    def leave(self) -> None:
+        self._send(Message("", 0, leaves=True))
+
+    def heard(self, data: bytes) -> None:
+        try:
+            message, now = _decode(data), monotonic()
+        except msgspec.DecodeError:
+            return
+        if message.replica == self.replica:
+            return
+        if message.leaves:
+            return self._forget(message.replica, now)
+        peer = self._peers.get(message.replica)
+        if peer is None:
+            peer = self._peers[message.replica] = _Peer(message.number, now)
+            self._asked, self._count = True, max(self._count, len(self._peers) + 1)
+            self._set_company()
+        peer.in_step = message.tells_everything or (
+            peer.in_step and message.number == peer.number + 1
+        )
+        peer.number, peer.heard = message.number, now
+        self._asked |= message.asks_for_everything
+        if message.edits:
+            self._membership.heard(message.edits)
+        for name, report in message.reports.items():
+            if driver := self._fleet.drivers.get(name):
+                driver.heard(message.replica, report, now)
+
+    def _fall_out_of_step(self) -> None:
+        """We could not book their jobs on a backend that we did not know."""
+        for peer in self._peers.values():
+            peer.in_step = False
+        self._set_company()
+
+    def _set_company(self) -> None:
+        eldest = all(self.replica < name for name in self._peers)
+        for driver in self._fleet.drivers.values():
+            driver.mirror.set_company(bool(self._peers), eldest)
+
+    def _forget(self, name: str, now: float) -> None:
+        self._peers.pop(name, None)
+        for driver in self._fleet.drivers.values():
+            driver.mirror.forget(name, now)
+            driver.decide_soon()
+        self._set_company()
+
+    def _flush_soon(self) -> None:
+        if not self._flushing:
+            self._flushing = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing, now = False, monotonic()
+        drivers = self._fleet.drivers.items()
+        if reports := {name: news for name, d in drivers if (news := d.mirror.changes(now))}:
+            self._send(Message("", 0, reports))
+
+    def _send(self, message: Message) -> None:
+        self._number += 1
+        message.replica, message.number = self.replica, self._number
+        self._store.broadcast(msgspec.msgpack.encode(message))

@@ -1,0 +1,34 @@
+"""What every request's relay shares."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from gateway.config import Settings
+from gateway.live.fleet import Fleet
+from gateway.relay.budget import RetryBudget
+from gateway.relay.poison import Quarantine
+from gateway.state.responses import StoredResponses
+
+
+@dataclass(slots=True)
+class Seam:
+    time: float
+    request_id: str
+    reason: str
+    source: str
+    target: str
+    tokens: int
+
+
+@dataclass(slots=True)
+class Services:
+    # Replaced on a reload.
+    settings: Settings
+    fleet: Fleet
+    responses: StoredResponses
+    quarantine: Quarantine = field(default_factory=Quarantine)
+    retries: RetryBudget = field(default_factory=RetryBudget)
+    # For the dashboard: moves, and apart from them hand-offs, which would crowd them out.
+    recent_moves: tuple[deque[Seam], deque[Seam]] = field(
+        default_factory=lambda: (deque(maxlen=12), deque(maxlen=6))
+    )

@@ -1,0 +1,160 @@
+"""What each route's events mean, and how its errors look."""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.errors import Refusal
+from gateway.prompts.body import Route
+from gateway.relay.answer import CHAT_TEXT
+from gateway.relay.faults import FAILED_FINISHES
+
+Json = dict[str, Any]
+
+_EVENT_NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class Reading(NamedTuple):
+    is_token: bool = False
+    # Nothing more will be generated; and nothing more will be sent.
+    finishes: bool = False
+    is_last: bool = False
+    failed: bool = False
+
+
+class Shape:
+    """Chat, completions and embeddings. There is one for each request."""
+
+    closing = b"data: [DONE]\n\n"
+    limit_field = "max_tokens"
+
+    def read(self, event: Json) -> Reading:
+        choices = event.get("choices") or ()
+        finishes = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]
+        deltas = [choice.get("delta") or choice for choice in choices]
+        is_token = any(d.get(kind) for d in deltas for kind in ("text", "tool_calls", *CHAT_TEXT))
+        return Reading(is_token, bool(finishes), False, any(f in FAILED_FINISHES for f in finishes))
+
+    def holder(self, event: Json) -> Json:
+        """The part of an event that has the answer's id and usage."""
+        return event
+
+    def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
+        """Input, output and cached tokens."""
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
+
+    def set_cached(self, usage: Json, cached: int) -> None:
+        raise NotImplementedError("Chat and completions hand off as a journey")
+
+    def hit_limit(self, whole: Json) -> bool:
+        raise NotImplementedError("Chat and completions hand off as a journey")
+
+    def frame(self, event: Json, data: bytes) -> bytes:
+        return b"data: %b\n\n" % data.replace(b"\n", b"\ndata: ")
+
+    def error_body(self, refusal: Refusal) -> Json:
+        return refusal.body()
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        event = self.error_body(refusal)
+        return self.frame(event, msgspec.json.encode(event))
+
+
+class _NamedEvents(Shape):
+    closing = b""
+
+    def frame(self, event: Json, data: bytes) -> bytes:
+        if not _EVENT_NAME.fullmatch(event["type"]):
+            raise ValueError("not an event's name")
+        return b"event: %b\n%b" % (event["type"].encode(), super().frame(event, data))
+
+
+class Responses(_NamedEvents):
+    limit_field = "max_output_tokens"
+
+    def __init__(self) -> None:
+        self._events = 0
+
+    def read(self, event: Json) -> Reading:
+        kind, status = event.get("type", ""), self.holder(event).get("status")
+        self._events = int(event.get("sequence_number") or 0) + 1
+        ends = kind in ("response.completed", "response.incomplete")
+        # vLLM reports an engine's abort as cancelled.
+        failed = kind in ("error", "response.failed") or (
+            status == "cancelled" and (ends or not kind)
+        )
+        return Reading(kind.endswith(".delta"), ends, ends, failed)
+
+    def holder(self, event: Json) -> Json:
+        return event.get("response") or event
+
+    def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
+        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
+        return usage.get("input_tokens"), usage.get("output_tokens"), cached
+
+    def set_cached(self, usage: Json, cached: int) -> None:
+        details = usage.get("input_tokens_details") or {}
+        details["cached_tokens"] = cached
+        if details.get("cached_tokens_per_turn"):
+            details["cached_tokens_per_turn"][0] = cached
+
+    def hit_limit(self, whole: Json) -> bool:
+        return whole.get("status") == "incomplete"
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        # The API's own event has these at its top. OpenAI's clients raise only on `error`.
+        event = refusal.body()["error"] | {"type": "error", "sequence_number": self._events}
+        event |= refusal.body()
+        return self.frame(event, msgspec.json.encode(event))
+
+
+class Messages(_NamedEvents):
+    _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
+
+    def __init__(self) -> None:
+        self._stopped = False
+
+    def read(self, event: Json) -> Reading:
+        kind = event.get("type")
+        if kind in ("message_delta", "message"):
+            self._stopped = bool((event.get("delta") or event).get("stop_reason"))
+        ends = kind in ("message_stop", "message")
+        # An engine's abort has no stop reason of Anthropic's to become.
+        failed = kind == "error" or ((ends or kind == "message_delta") and not self._stopped)
+        return Reading(kind == "content_block_delta", ends, ends, failed)
+
+    def holder(self, event: Json) -> Json:
+        return event.get("message") or event
+
+    def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
+        parts = [usage.get(name) or 0 for name in ("input_tokens", *self._CACHED)]
+        return sum(parts) or None, usage.get("output_tokens"), usage.get(self._CACHED[0])
+
+    def set_cached(self, usage: Json, cached: int) -> None:
+        if (read := usage.get(self._CACHED[0])) is not None:
+            usage[self._CACHED[0]] = cached
+            usage["input_tokens"] = (usage.get("input_tokens") or 0) + read - cached
+
+    def hit_limit(self, whole: Json) -> bool:
+        return whole.get("stop_reason") == "max_tokens"
+
+    def error_body(self, refusal: Refusal) -> Json:
+        fallback = "invalid_request_error" if refusal.status < 500 else "api_error"
+        kind = _ANTHROPIC_ERRORS.get(refusal.status, fallback)
+        return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+
+
+def shape_of(path: str) -> Shape:
+    if path.startswith(Route.MESSAGES):
+        return Messages()
+    return Responses() if path.startswith(Route.RESPONSES) else Shape()

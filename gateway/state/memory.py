@@ -1,0 +1,52 @@
+"""The store of a gateway that has no Redis."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+
+from gateway.state.quota import Balance, Quotas, Spend
+
+MAX_KEYS = 200_000
+
+Value = TypeVar("Value")
+
+
+def ready(value: Value) -> asyncio.Future[Value]:
+    future: asyncio.Future[Value] = asyncio.get_running_loop().create_future()
+    future.set_result(value)
+    return future
+
+
+class MemoryStore:
+    degraded = shared = False
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
+        self._quotas = Quotas()
+
+    async def run(self, on_message: Callable[[bytes], None]) -> None:
+        """There is nobody to hear from."""
+
+    def broadcast(self, message: bytes) -> None:
+        """There is nobody to tell."""
+
+    def put(self, key: str, value: bytes, seconds: float) -> None:
+        self._values[key] = value, monotonic() + seconds
+        self._values.move_to_end(key)
+        if len(self._values) > MAX_KEYS:
+            self._values.popitem(last=False)
+
+    def delete(self, key: str) -> None:
+        self._values.pop(key, None)
+
+    def get(self, key: str) -> asyncio.Future[bytes | None]:
+        value, expires = self._values.get(key, (None, 0.0))
+        return ready(value if expires > monotonic() else None)
+
+    def spend(self, spend: Spend) -> asyncio.Future[Balance | None]:
+        return ready(self._quotas.spend(spend, monotonic()))
+
+    async def close(self) -> None:
+        self._values.clear()

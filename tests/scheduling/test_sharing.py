@@ -1,0 +1,94 @@
+"""Tenants, replicas and large fleets, in the simulator."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from gateway.lab.hardware.profile import A100
+from gateway.lab.outcomes import attainment, attainment_by
+from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.simulation.replicas import Replicas
+from gateway.lab.simulation.simulator import Simulator
+from gateway.lab.workloads import synthetic
+from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import Slo, Tuning
+
+FOUR, TAICHI = (A100,) * 4, Deployment("taichi")
+CODE = synthetic.code()
+FULL = CODE.bound(FOUR)
+
+
+def sent_by(tenant, share, seconds, seed, slo=None):
+    requests = CODE.sample(share * FULL, round(share * FULL * seconds), seed)
+    return [replace(r, tenant=tenant, slo=slo or r.slo) for r in requests]
+
+
+def test_under_contention_tokens_go_by_weight():
+    requests = sent_by("heavy", 2, 60, 1) + sent_by("light", 2, 60, 2)
+    simulator = Simulator(FOUR, TAICHI, tuning=Tuning(weights={"heavy": 3}))
+    tokens = Counter()
+    for outcome in simulator.run(requests, until=60).outcomes:
+        tokens[outcome.request.tenant] += outcome.request.prompt + outcome.request.output
+    assert 2.5 < tokens["heavy"] / tokens["light"] < 3.6
+
+
+@pytest.mark.parametrize("slo", [None, Slo("chat", 0.5, 0.03, chosen=True)])
+def test_a_flood_does_not_spoil_another_tenants_slo(slo):
+    quiet = sent_by("quiet", 0.35, 50, 1)
+
+    def met(other):
+        outcomes = Simulator(FOUR, TAICHI).run(quiet + other, until=quiet[-1].at + 20).outcomes
+        return sum(o.met for o in outcomes if o.request.tenant == "quiet") / len(quiet)
+
+    assert met(sent_by("other", 5, 50, 2, slo)) >= met(sent_by("other", 0.35, 50, 2)) - 0.02
+
+
+def test_a_busy_tenant_may_use_what_an_idle_one_leaves():
+    requests = sent_by("busy", 0.7, 60, 1) + sent_by("idle", 0.02, 60, 2)
+    assert (
+        min(
+            attainment_by(
+                Simulator(FOUR, TAICHI).run(requests).outcomes, lambda r: r.tenant
+            ).values()
+        )
+        > 0.9
+    )
+
+
+def test_replicas_that_mirror_each_other_do_as_well_as_one_and_leave_nothing():
+    requests = CODE.sample(0.85 * FULL, 500, 1)
+
+    def met(count, delay):
+        schedulers = [Scheduler(POLICIES["taichi"]) for _ in range(count)]
+        run = Simulator(FOUR, TAICHI, replicas=Replicas(schedulers, delay)).run(requests)
+        for scheduler in schedulers:
+            assert not scheduler.ledger.jobs and not scheduler.policy.queued()
+            assert not any(b.booked_kv or b.tpots for b in scheduler.ledger.usable)
+        return attainment(run.outcomes)
+
+    assert met(4, 0.002) > met(1, None) - 0.03 > met(4, None)
+
+
+def test_a_sampled_fleet_still_follows_prefixes():
+    fleet, agents = (A100,) * 24, synthetic.Agents()
+    simulator = Simulator(fleet, TAICHI)
+    requests = agents.sample(0.4 * agents.bound(fleet), 1200, 1)
+    cached = []
+    counted = simulator.scheduler.prompt_counted
+    simulator.scheduler.prompt_counted = lambda job, n, hit: (
+        cached.append(hit),
+        counted(job, n, hit),
+    )
+    assert attainment(simulator.run(requests).outcomes) > 0.95
+    assert sum(cached) > 0.7 * sum(request.prompt for request in requests)
+
+
+@pytest.mark.parametrize("load", [0.4, 0.85, 1.6])
+@pytest.mark.parametrize("workload", [CODE, synthetic.chat()], ids=["code", "chat"])
+def test_backends_needed_follows_the_load_even_in_overload(workload, load):
+    rate, simulator = load * workload.bound(FOUR), Simulator(FOUR, TAICHI)
+    simulator.run(workload.sample(rate, round(70 * rate), 1), until=60)
+    needed = simulator.scheduler.view.capacity.backends_needed()
+    assert 0.75 < needed / (4 * load / 0.85) < 1.35

@@ -1,0 +1,109 @@
+"""Other engines' servers, as their own sources give the protocol, around the emulator's model."""
+
+import asyncio
+import json
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from gateway.lab.emulator import vocabulary
+from tests.support.stack import Served
+
+# Each engine's model card, and what its own routes answer.
+ENGINES = {
+    "sglang": (
+        {"owned_by": "sglang", "max_model_len": 4096},
+        {"/server_info": {"version": "1.0.1", "max_running_requests": 48, "dp_size": 1}},
+    ),
+    "llama.cpp": (
+        {"owned_by": "llamacpp"},
+        {"/health": {"status": "ok"}, "/props": {"total_slots": 2, "build_info": "b9222"}},
+    ),
+    "ollama": ({"id": "m:latest", "owned_by": "library"}, {"/api/version": {"version": "0.24.0"}}),
+    "tgi": ({"owned_by": "m"}, {"/info": {"max_concurrent_requests": 64, "version": "3.3.6"}}),
+    "mlx": ({}, {"/health": {"status": "ok"}}),
+    "dynamo": ({"owned_by": "nvidia"}, {"/health": {"status": "healthy", "endpoints": []}}),
+    "openai": ({"owned_by": "someone"}, {}),
+}
+
+
+def render(messages):
+    return "".join(f"{m['role']}: {m['content']}\n" for m in messages) + "assistant:"
+
+
+def words_after(ids, count):
+    """Plain words, so that text and ids map one to one. Each depends on all before it."""
+    words = []
+    for _ in range(count):
+        word = vocabulary.WORDS[
+            hash((*ids, *vocabulary.encode("".join(words)))) % len(vocabulary.WORDS)
+        ]
+        words.append(f" {word.strip()}")
+    return words
+
+
+class Engine(Served):
+    def __init__(self, name):
+        super().__init__()
+        self.engine, self.legs, self.running, self.most_running = name, [], 0, 0
+        self.seconds_per_token, self.open = 0.005, asyncio.Event()
+        self.open.set()
+
+    async def __call__(self, scope, receive, send):
+        await (await self._answer(Request(scope, receive)))(scope, receive, send)
+
+    async def _answer(self, request):
+        (card, routes), path = ENGINES[self.engine], request.scope["path"]
+        if path == "/v1/models":
+            return JSONResponse({"data": [{"id": "m", "object": "model", "created": 1} | card]})
+        if request.method == "GET":
+            return JSONResponse(routes[path]) if path in routes else Response("404", 404)
+        body = await request.json()
+        match self.engine, path:
+            case "llama.cpp", "/apply-template":
+                return JSONResponse({"prompt": render(body["messages"])})
+            case "llama.cpp", "/tokenize":
+                return JSONResponse({"tokens": vocabulary.encode(body["content"])})
+            case "sglang", "/tokenize":
+                text = body.get("prompt") or render(body["messages"])
+                return JSONResponse({"tokens": vocabulary.encode(text)})
+            case "sglang", "/detokenize":
+                return JSONResponse({"text": vocabulary.decode(body["tokens"])})
+        self.legs.append(body)
+        prompt = body.get("prompt") or render(body["messages"])
+        ids = vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
+        words = words_after(ids, body.get("max_tokens", 16))
+        usage = {"prompt_tokens": len(ids), "completion_tokens": len(words)}
+        usage["total_tokens"] = len(ids) + len(words)
+        is_chat = "messages" in body
+        head = {"id": f"{self.port}-{len(self.legs)}", "created": self.port, "model": "m"}
+        if not body.get("stream"):
+            choice = {"index": 0, "message": {"content": "".join(words)}, "finish_reason": "length"}
+            return JSONResponse(head | {"choices": [choice], "usage": usage})
+        head["object"] = "chat.completion.chunk" if is_chat else "text_completion"
+        deltas = [{"delta": {"content": word}} if is_chat else {"text": word} for word in words]
+        opening = [{"delta": {"role": "assistant", "content": None}}] * is_chat
+        ending = {"finish_reason": "length"} | ({"delta": {}} if is_chat else {"text": ""})
+        chunks = [head | {"choices": [{"index": 0} | c]} for c in (*opening, *deltas, ending)]
+        if (body.get("stream_options") or {}).get("include_usage"):
+            chunks.append(head | {"choices": [], "usage": usage})
+        return StreamingResponse(self._stream(chunks), media_type="text/event-stream")
+
+    async def _stream(self, chunks):
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            for chunk in chunks:
+                await self.open.wait()
+                await asyncio.sleep(self.seconds_per_token)
+                yield f": keepalive\n\ndata: {json.dumps(chunk)}\n\n"
+        finally:
+            self.running -= 1
+        yield "data: [DONE]\n\n"
+
+
+async def start_engine(stack, name):
+    engine = Engine(name)
+    await engine.serve(engine)
+    stack.push_async_callback(engine.kill)
+    return engine
