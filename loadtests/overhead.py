@@ -15,6 +15,7 @@ from gateway.lab.reports import table
 from gateway.lab.workloads.base import Request
 from loadtests.rig import Rig, parser_with_router
 
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS, TOKENS, ROUNDS = 200, 300, 3
 # Loose enough that no request is held back or handed off: this measures the relay.
 SLOS = {"x-slo-ttft-ms": "10000", "x-slo-tpot-ms": "1000"}
@@ -44,10 +45,25 @@ async def cpu_per_request(rig, target):
     return 1e6 * (rig.cpu_seconds(target.url) - before) / 1000
 
 
-async def measure(rig, urls):
+async def added_ttft(targets, direct):
+    """Each proxy's median TTFT over a direct call's, in milliseconds, with nothing else running."""
+    times = {target: [] for target in (*targets, direct)}
+    for _ in range(200):
+        for target, each in times.items():
+            stream = await call(target, 1000, 1)
+            each.append(1e3 * (stream.first - stream.sent))
+    return [median(times[target]) - median(times[direct]) for target in targets]
+
+
+async def prepared(*urls):
     targets = [Target(url, Calling(model="emulated")) for url in urls]
     for target in targets:
         await target.prepare()
+    return targets
+
+
+async def measure(rig, urls):
+    targets = await prepared(*urls)
     rows = [["", "gateway", "vllm-router", "ratio"]]
     for label, cost in (("event", cpu_per_event), ("short request", cpu_per_request)):
         # The two take turns, so that a change in the machine's speed touches both.
@@ -59,15 +75,28 @@ async def measure(rig, urls):
     return rows
 
 
+async def _ttft(urls):
+    *proxies, direct = await prepared(*urls)
+    return await added_ttft(proxies, direct)
+
+
 def main():
     parser = parser_with_router(__doc__)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=TOKENIZER)
     args = parser.parse_args()
     with Rig() as rig:
         backends = rig.emulators(2, "--speed", "0.8")
         gateway = rig.gateway(backends, "--redis", rig.redis(), tokenizer=args.tokenizer)
         router = rig.router(args.router, backends)
-        print(table(asyncio.run(measure(rig, [gateway, router]))))
+        print(table(asyncio.run(measure(rig, [gateway, router]))), flush=True)
+    with Rig() as rig:
+        # So fast that the backend's own jitter does not hide a millisecond.
+        backends = rig.emulators(1, "--speed", "100")
+        gateway = rig.gateway(backends, "--redis", rig.redis(), tokenizer=args.tokenizer)
+        urls = gateway, rig.router(args.router, backends), backends[0]
+        print(
+            "Added TTFT, ms: gateway {:.2f}, vllm-router {:.2f}".format(*asyncio.run(_ttft(urls)))
+        )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import subprocess
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -25,6 +26,13 @@ class Rig(Processes):
     def __init__(self):
         super().__init__(output=subprocess.DEVNULL)
 
+    def kill(self, url):
+        """With its children, as vLLM has."""
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.children[url].pid).children(recursive=True):
+                child.kill()
+        super().kill(url)
+
     def emulators(self, count, *flags):
         urls = [self.start("emulate", *flags) for _ in range(count)]
         self.wait_until_up(*urls)
@@ -45,12 +53,15 @@ class Rig(Processes):
         self.wait_until_up(url)
         return url
 
-    def redis(self):
-        port = free_port()
+    def redis(self, port=None):
+        port = port or free_port()
         self.start_other(
             ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port
         )
         return f"redis://127.0.0.1:{port}"
+
+    def memory(self, url):
+        return psutil.Process(self.children[url].pid).memory_info().rss
 
     def cpu_seconds(self, url):
         process = psutil.Process(self.children[url].pid)

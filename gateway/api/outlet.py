@@ -46,6 +46,8 @@ class Outlet:
         self._quiet_since = monotonic()
 
     def write(self, events: bytes) -> None:
+        if not events:
+            return  # An empty chunk would end the response.
         self._wrote = True
         if self._caught_up and self._direct_write and self._direct_write(events):
             return

@@ -6,8 +6,8 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -214,17 +214,24 @@ class HttpServer(uvicorn.Server):
         signalled = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        async with self.serving(listener) as serving:
+            await _first_of(asyncio.shield(serving), signalled.wait())
+            signalled.clear()
+            if finish:
+                await _first_of(finish(), signalled.wait())
+
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[asyncio.Task[None]]:
         # A full collection would otherwise pause every stream for a good part of a second.
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
-        serving = asyncio.create_task(self.serve([listener]))
-        await _first_of(asyncio.shield(serving), signalled.wait())
-        signalled.clear()
-        if finish:
-            await _first_of(finish(), signalled.wait())
-        self.should_exit = True
-        await serving
+        task = asyncio.create_task(self.serve([listener]))
+        try:
+            yield task
+        finally:
+            self.should_exit = True
+            await task
 
 
 async def _first_of(*waits: Awaitable[Any]) -> None:

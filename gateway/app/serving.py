@@ -5,7 +5,6 @@ import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from ipaddress import ip_address
 from pathlib import Path
 
 from gateway.api.server import HttpServer
@@ -24,7 +23,7 @@ def announce(settings: Settings, listener: socket.socket) -> None:
     log.info("Serving on %s:%d with the %s policy", host, port, settings.policy)
     if len(settings.backends) == 1 and not (settings.discovery.file or settings.discovery.dns):
         log.info("With a single backend there is nowhere to hand off to, so requests are pinned")
-    if not (settings.api_keys or settings.tenants or ip_address(host).is_loopback):
+    if settings.is_open_to_anyone:
         log.warning("Listening beyond loopback with no --api-key: anyone who can connect is served")
 
 

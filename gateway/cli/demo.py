@@ -2,18 +2,36 @@
 
 examples:
   taichi-gateway demo
-  taichi-gateway demo --port 9000
+  taichi-gateway demo --compare
+  taichi-gateway demo --load --rate 4 --port 9000
 """
 
 import argparse
 
+from gateway.cli import values
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--port", type=int, default=8080, help="default 8080")
+    add = parser.add_argument
+    add("--port", type=int, default=8080, help="default 8080")
+    add("--load", action="store_true", help="send it a mix of chat, code and long summaries")
+    add("--compare", action="store_true", help="send that load to plain routing too, side by side")
+    add("--rate", type=values.positive, default=6.0, help="requests a second; default 6")
+    add(
+        "--duration",
+        type=values.duration,
+        metavar="TIME",
+        help="stop the load after this, and exit",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from gateway.api.server import listen
-    from gateway.lab.demo import run_demo
+    from gateway.errors import UsageError
+    from gateway.lab.demo.show import Script, run_demo
 
-    run_demo(listen("127.0.0.1", arguments.port))
+    if arguments.rate > 100:
+        raise UsageError("argument --rate: must be at most 100")
+    loaded = arguments.load or arguments.compare or arguments.duration
+    script = Script(arguments.compare, arguments.rate if loaded else 0.0, arguments.duration)
+    run_demo(listen("127.0.0.1", arguments.port), script)

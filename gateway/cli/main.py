@@ -5,7 +5,7 @@ import sys
 from typing import NoReturn
 
 from gateway import __version__
-from gateway.cli import bench, demo, emulate, plan, serve, simulate
+from gateway.cli import bench, demo, doctor, emulate, plan, serve, simulate
 from gateway.errors import UsageError
 from gateway.telemetry.logs import start_logging
 
@@ -16,7 +16,13 @@ COMMANDS = {
     "simulate": simulate,
     "plan": plan,
     "bench": bench,
+    "doctor": doctor,
 }
+_EXAMPLES = """examples:
+  taichi-gateway demo --compare
+  taichi-gateway doctor --backend gpu1:8000 --backend gpu2:8000
+  taichi-gateway serve --backend gpu1:8000 --backend gpu2:8000
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +31,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="taichi-gateway", description="TaiChi scheduling in front of vLLM.")
+    parser = _Parser(
+        prog="taichi-gateway",
+        description="TaiChi scheduling in front of vLLM.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"taichi-gateway {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():

@@ -35,3 +35,11 @@ def count(text: str) -> int:
     if not (number := positive(text.replace(",", ""))).is_integer():
         raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r:.40}")
     return int(number)
+
+
+def key(text: str) -> str:
+    from gateway.errors import UsageError
+
+    if not (text.isascii() and text.isprintable()):
+        raise UsageError("a key must be printable ASCII")
+    return text.strip()

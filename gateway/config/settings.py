@@ -242,6 +242,16 @@ class Settings(Section):
             classes[name] = replace(base, chosen=chosen, **changes)
         return classes
 
+    def tokenizer_for(self, model: str, root: str) -> str | None:
+        """`root` is the folder or Hub name that the backend gives."""
+        source = (model in self.models and self.models[model].tokenizer) or self.tokenizer
+        return {"auto": root, "none": None, "off": None}.get(source.lower(), source)
+
+    @property
+    def is_open_to_anyone(self) -> bool:
+        local = self.host.lower() in ("localhost", "::1") or self.host.startswith("127.")
+        return not (local or self.api_keys or self.tenants)
+
     def tuning(self) -> Tuning:
         return Tuning(
             **dict(self.sliders),

@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from gateway.errors import Refusal
 
@@ -28,7 +28,10 @@ def page_routes() -> APIRouter:
         return Response(static[name].read_bytes(), headers=_HEADERS, media_type=kind)
 
     @router.get("")
-    async def show_page() -> Response:
+    async def show_page(request: Request) -> Response:
+        # Its links are relative, so that it works under a proxy's prefix.
+        if request.scope["raw_path"].endswith(b"/"):
+            return Response(status_code=308, headers={"location": "../dashboard"})
         return await show_file("index.html")
 
     return router

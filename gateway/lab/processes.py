@@ -12,8 +12,6 @@ import httpx
 
 from gateway.errors import UsageError
 
-_READY_WITHIN = 60.0
-
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -52,8 +50,8 @@ class Processes:
         )
         return url
 
-    def wait_until_up(self, *urls: str, path: str = "/health") -> None:
-        deadline = time.monotonic() + _READY_WITHIN
+    def wait_until_up(self, *urls: str, path: str = "/health", within: float = 60.0) -> None:
+        deadline = time.monotonic() + within
         with httpx.Client(trust_env=False, timeout=2) as client:
             for url in urls:
                 while not _answers(client, url + path):

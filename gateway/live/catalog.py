@@ -37,7 +37,7 @@ class Catalog:
     def __init__(self, settings: Settings, servers: dict[str, Server]) -> None:
         self._settings, self._servers = settings, servers
         self._drivers: list[Driver] = []
-        self._counters: dict[tuple[str, str], TokenCounter] = {}
+        self._counters: dict[tuple[str, str | None], TokenCounter] = {}
         self._by_name: dict[str, list[ServedModel]] | None = None
 
     def changed(self, settings: Settings, drivers: list[Driver]) -> None:
@@ -97,14 +97,12 @@ class Catalog:
         )
 
     def _counter(self, model: str, root: str) -> TokenCounter:
-        given = self._settings.models.get(model)
-        source = (given and given.tokenizer) or self._settings.tokenizer
-        source = root if source.lower() == "auto" else source
+        source = self._settings.tokenizer_for(model, root)
         if (model, source) not in self._counters:
             counter = self._counters[model, source] = TokenCounter(
                 partial(self._ask_backend, model)
             )
-            if source.lower() not in ("none", "off"):
+            if source is not None:
                 counter.load_in_background(source)
         return self._counters[model, source]
 

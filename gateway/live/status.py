@@ -115,6 +115,7 @@ class Status:
             "role": backend.role,
             "engine": facts.dialect.name if facts.models else None,
             "version": facts.version,
+            "emulated": facts.emulated,
             "models": list(facts.models),
             "hides_engines": facts.opaque,
             "connector": facts.connector and facts.connector.name,

@@ -53,27 +53,20 @@ class TokenCounter:
         self._backend_calls = 0
 
     def load_in_background(self, source: str) -> threading.Thread:
-        """Tried once. A daemon thread, so that a download that hangs cannot hold up shutdown."""
-        thread = threading.Thread(target=self._load, args=(source,), daemon=True)
-        thread.start()
-        return thread
-
-    def _load(self, source: str) -> None:
-        def load_tokenizer() -> ModelTokenizer | None:
-            named = re.fullmatch(r"[\w.-]+/[\w.-]+", source) or Path(source).is_dir()
-            return ModelTokenizer(source) if source and named else None
-
         def load_tiktoken() -> Callable[[str], list[int]]:
             import tiktoken
 
             return tiktoken.get_encoding("o200k_base").encode_ordinary
 
-        self._tokenizer = _or_none(load_tokenizer)
-        if self._tokenizer:
-            log.info("Counting prompts with the tokenizer of %r", source)
-        else:
-            log.info("No tokenizer for %r: using the backends' /tokenize and estimates", source)
-            self._tiktoken = _or_none(load_tiktoken)
+        def loaded(tokenizer: ModelTokenizer | None) -> None:
+            self._tokenizer = tokenizer
+            if tokenizer:
+                log.info("Counting prompts with the tokenizer of %r", source)
+            else:
+                log.info("No tokenizer for %r: using the backends' /tokenize and estimates", source)
+                self._tiktoken = _or_none(load_tiktoken)
+
+        return load_tokenizer(source, loaded)
 
     async def count(self, body: Body, text: PromptText, cache: str = "") -> Count:
         """Requests of one `cache` may reuse each other's counts, which shows in their timing."""
@@ -131,6 +124,18 @@ class TokenCounter:
             return await self._ask_backend(msgspec.json.encode(fields))
         finally:
             self._backend_calls -= 1
+
+
+def load_tokenizer(source: str, then: Callable[[ModelTokenizer | None], None]) -> threading.Thread:
+    """Tried once. A daemon thread, so that a download that hangs cannot hold up shutdown."""
+
+    def load() -> ModelTokenizer | None:
+        named = re.fullmatch(r"[\w.-]+/[\w.-]+", source) or Path(source).is_dir()
+        return ModelTokenizer(source) if source and named else None
+
+    thread = threading.Thread(target=lambda: _or_none(lambda: then(_or_none(load))), daemon=True)
+    thread.start()
+    return thread
 
 
 async def _run(count: Callable[[], int | None], size: int) -> int | None:

@@ -52,8 +52,8 @@ class Passage(Trip):
         self._export_id: str | None = None
         self._input: int | None = None
         self._output: int | None = None
-        # The prefiller's figure. A decoder counts the KV that it was sent as cached.
-        self._cached: int | None = None
+        # A decoder counts the KV that it was sent as cached.
+        self._prefillers_usage: Json = {}
 
     @property
     def why_uncut(self) -> str | None:
@@ -175,10 +175,13 @@ class Passage(Trip):
             self._try_again(self._seen, fault)
 
     def _after_export(self, whole: Json) -> None:
-        self._input, _, cached = self._counts(whole.get("usage") or {})
-        self._cached, self._export_id = cached or 0, whole.get("id")
-        answered, hit_limit = whole.get("kv_transfer_params"), self._shape.hit_limit(whole)
-        self._lease = self._ports.lease_from(answered, hit_limit)
+        usage, (field, value) = whole.get("usage") or {}, self._shape.at_limit
+        self._input, _, cached = self._counts(usage)
+        self._prefillers_usage = {k: v for k, v in usage.items() if k in self._shape.prompt_usage}
+        self._export_id = whole.get("id")
+        self._lease = self._ports.lease_from(
+            whole.get("kv_transfer_params"), whole.get(field) == value
+        )
         self._close_leg(ended=True)
         if self.client_left:
             return self._end(None, None)
@@ -195,10 +198,8 @@ class Passage(Trip):
         if usage := holder.get("usage"):
             counted, output, _ = self._counts(usage)
             self._input, self._output = counted or self._input, output or self._output
-            if self._cached is not None:
-                self._shape.set_cached(usage, self._cached)
-                return True
-        return False
+            usage |= self._prefillers_usage
+        return bool(usage and self._prefillers_usage)
 
     def _counts(self, usage: Json) -> list[int | None]:
         counts = self._shape.counts(usage)

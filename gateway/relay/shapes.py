@@ -35,7 +35,11 @@ class Shape:
     """Chat, completions and embeddings. There is one for each request."""
 
     closing = b"data: [DONE]\n\n"
+    # For a classic hand-off: the field that limits an answer, how an answer says that it was
+    # reached, and the parts of its usage that only the prefiller can know.
     limit_field = "max_tokens"
+    at_limit = "stop_reason", "max_tokens"
+    prompt_usage: tuple[str, ...] = ()
 
     def read(self, event: Json) -> Reading:
         choices = event.get("choices") or ()
@@ -52,12 +56,6 @@ class Shape:
         """Input, output and cached tokens."""
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
-
-    def set_cached(self, usage: Json, cached: int) -> None:
-        raise NotImplementedError("Chat and completions hand off as a journey")
-
-    def hit_limit(self, whole: Json) -> bool:
-        raise NotImplementedError("Chat and completions hand off as a journey")
 
     def frame(self, event: Json, data: bytes) -> bytes:
         return b"data: %b\n\n" % data.replace(b"\n", b"\ndata: ")
@@ -81,6 +79,8 @@ class _NamedEvents(Shape):
 
 class Responses(_NamedEvents):
     limit_field = "max_output_tokens"
+    at_limit = "status", "incomplete"
+    prompt_usage = ("input_tokens_details",)
 
     def __init__(self) -> None:
         self._events = 0
@@ -102,15 +102,6 @@ class Responses(_NamedEvents):
         cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
         return usage.get("input_tokens"), usage.get("output_tokens"), cached
 
-    def set_cached(self, usage: Json, cached: int) -> None:
-        details = usage.get("input_tokens_details") or {}
-        details["cached_tokens"] = cached
-        if details.get("cached_tokens_per_turn"):
-            details["cached_tokens_per_turn"][0] = cached
-
-    def hit_limit(self, whole: Json) -> bool:
-        return whole.get("status") == "incomplete"
-
     def error_event(self, refusal: Refusal) -> bytes:
         # The API's own event has these at its top. OpenAI's clients raise only on `error`.
         event = refusal.body()["error"] | {"type": "error", "sequence_number": self._events}
@@ -119,7 +110,7 @@ class Responses(_NamedEvents):
 
 
 class Messages(_NamedEvents):
-    _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
+    prompt_usage = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
     def __init__(self) -> None:
         self._stopped = False
@@ -137,16 +128,8 @@ class Messages(_NamedEvents):
         return event.get("message") or event
 
     def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
-        parts = [usage.get(name) or 0 for name in ("input_tokens", *self._CACHED)]
-        return sum(parts) or None, usage.get("output_tokens"), usage.get(self._CACHED[0])
-
-    def set_cached(self, usage: Json, cached: int) -> None:
-        if (read := usage.get(self._CACHED[0])) is not None:
-            usage[self._CACHED[0]] = cached
-            usage["input_tokens"] = (usage.get("input_tokens") or 0) + read - cached
-
-    def hit_limit(self, whole: Json) -> bool:
-        return whole.get("stop_reason") == "max_tokens"
+        parts = [usage.get(name) or 0 for name in self.prompt_usage]
+        return sum(parts) or None, usage.get("output_tokens"), usage.get("cache_read_input_tokens")
 
     def error_body(self, refusal: Refusal) -> Json:
         fallback = "invalid_request_error" if refusal.status < 500 else "api_error"

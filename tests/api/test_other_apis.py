@@ -49,6 +49,7 @@ async def test_through_a_hand_off_it_is_what_a_direct_call_gives(stack, path, st
     assert content(await stack.http.post(stack.url + path, json=body)) == content(direct)
     assert decoder.core.prompt_tokens["external_kv_transfer"] > 100
     assert stack.metric("tokens_total", direction="output") == 20
+    assert (await stack.http.get(f"{stack.url}/health")).is_success, "the connection is still good"
 
 
 @pytest.mark.parametrize("path", BODIES)

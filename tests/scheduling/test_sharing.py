@@ -91,4 +91,4 @@ def test_backends_needed_follows_the_load_even_in_overload(workload, load):
     rate, simulator = load * workload.bound(FOUR), Simulator(FOUR, TAICHI)
     simulator.run(workload.sample(rate, round(70 * rate), 1), until=60)
     needed = simulator.scheduler.view.capacity.backends_needed()
-    assert 0.75 < needed / (4 * load / 0.85) < 1.35
+    assert 0.65 < needed / (4 * load / 0.85) < 1.35

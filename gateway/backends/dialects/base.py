@@ -11,6 +11,7 @@ from gateway.config import BackendSettings
 
 Json = dict[str, Any]
 MAX_MODELS, MAX_MODEL_NAME = 4096, 512
+REFUSES_KEY = "it refuses our key (see --backend-key)"
 
 
 class ProbeFailed(Exception):
@@ -81,6 +82,7 @@ class Facts:
     slots: int = Dialect.slots
     opaque: bool = False
     has_metrics: bool = False
+    emulated: bool = False
     # The `engine` labels in its metrics, and this backend's own if there are several.
     engines: list[str] = field(default_factory=list)
     engine: str | None = None
@@ -136,7 +138,7 @@ def token_ids(value: Any) -> list[int] | None:
 async def list_models(client: httpx.AsyncClient) -> dict[str, Json]:
     response = await client.get("/v1/models")
     if response.status_code in (401, 403):
-        raise ProbeFailed("it refuses our key (see --backend-key)")
+        raise ProbeFailed(REFUSES_KEY)
     cards = json_of(response).get("data")
     cards = (
         [c for c in cards[:MAX_MODELS] if isinstance(c, dict)] if isinstance(cards, list) else []

@@ -44,6 +44,7 @@ class Vllm(Dialect):
         facts.version = short_text((await get_json(client, "/version")).get("version"))
         first, text = (await client.get("/metrics")).text, (await client.get("/metrics")).text
         facts.has_metrics, facts.started = "vllm:" in text, start_time(text)
+        facts.emulated = "\nemulator:" in text
         # A router passes on the model list, but has no version of vLLM's to give.
         if facts.version is None or start_time(first) != facts.started:
             facts.opaque, facts.why_no_transfer = True, HIDES_ENGINES

@@ -78,8 +78,8 @@ class Load:
         slo = request.slo
         if not (self._target.calling.slo_headers and slo.chosen):
             return {}
-        if slo.is_batch:
-            return {"x-slo-class": "batch"}
+        if slo.is_batch or slo.name in self._target.calling.classes:
+            return {"x-slo-class": "batch" if slo.is_batch else slo.name}
         limits = {"x-slo-ttft-ms": slo.ttft, "x-slo-tpot-ms": slo.tpot}
         return {name: f"{value * 1000:.3f}" for name, value in limits.items() if value < inf}
 

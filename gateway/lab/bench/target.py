@@ -26,6 +26,8 @@ class Calling:
     chat: bool = True
     slo_headers: bool = True
     timeout: float = 600.0
+    # Classes that the server is known to have, which are then asked for by name.
+    classes: tuple[str, ...] = ()
 
 
 class Target:

@@ -1,0 +1,116 @@
+"""The backends of one model have the same version, context and tokenizer."""
+
+import asyncio
+from collections.abc import Iterable
+
+import msgspec
+
+from gateway.config import Settings
+from gateway.doctor.findings import Finding
+from gateway.doctor.patient import CallFailed, Patient
+from gateway.prompts.body import Body, Route
+from gateway.prompts.counting import load_tokenizer
+
+_SAMPLE = [{"role": "user", "content": "Héllo,  wörld! 12345\n\tdef f(x): return 날씨 ☔"}]
+_DOWNLOAD_SECONDS = 20.0
+
+
+async def check(settings: Settings, fleets: list[list[Patient]]) -> list[Finding]:
+    findings = []
+    unlisted = [fleet[0].model for fleet in fleets if fleet[0].model not in settings.models]
+    if len({fleet[0].model for fleet in fleets}) > 1 and unlisted:
+        fix = "For one model, give all the same --served-model-name. For several, list models."
+        findings.append(
+            Finding(
+                "warning",
+                "model",
+                "backends",
+                f"they differ: {_who((f[0].model, f[0]) for f in fleets)}",
+                fix,
+            )
+        )
+    for fleet in fleets:
+        if fleet[0].server.facts.dialect.has_seams:
+            findings += [*_compare(fleet), await _tokenizers(settings, fleet)]
+    return findings
+
+
+def _compare(fleet: list[Patient]) -> list[Finding]:
+    aspects = (
+        (
+            "version",
+            "Run one version of vLLM on all: NIXL refuses a peer of another.",
+            [p.server.facts.version for p in fleet],
+        ),
+        (
+            "model",
+            "Give all the same `vllm serve MODEL`, or one kv_group if only the path differs.",
+            [
+                p.server.settings.kv_group or p.server.facts.models[p.model].get("root")
+                for p in fleet
+            ],
+        ),
+        ("context", "Give all the same --max-model-len.", [p.context for p in fleet]),
+    )
+    return [
+        Finding(
+            "failed",
+            name,
+            fleet[0].model,
+            f"they differ: {_who(zip(values, fleet, strict=True))}",
+            fix,
+        )
+        if len(set(map(str, values))) > 1
+        else Finding("ok", name, fleet[0].model, f"all have {values[0]}")
+        for name, fix, values in aspects
+    ]
+
+
+async def _tokenizers(settings: Settings, fleet: list[Patient]) -> Finding:
+    model, body = fleet[0].model, {"model": fleet[0].model, "messages": _SAMPLE}
+    try:
+        ids = [tuple((await p.post("/tokenize", body)).get("tokens") or ()) for p in fleet]
+    except CallFailed as error:
+        return Finding("skipped", "tokenizer", model, f"/tokenize does not take a chat: {error}")
+    if len(set(ids)) > 1:
+        kinds = [
+            f"{len(each)} tokens (#{list(dict.fromkeys(ids)).index(each) + 1})" for each in ids
+        ]
+        detail = f"one chat gives different ids: {_who(zip(kinds, fleet, strict=True))}"
+        return Finding(
+            "failed",
+            "tokenizer",
+            model,
+            detail,
+            "Give all the same --tokenizer and --chat-template.",
+        )
+    source = settings.tokenizer_for(model, str(fleet[0].server.facts.models[model].get("root")))
+    if source is None:
+        return Finding(
+            "ok", "tokenizer", model, "the backends agree; the gateway is set to load none"
+        )
+    ours = await _own_count(source, Body(Route.CHAT, msgspec.json.encode(body)))
+    if ours == len(ids[0]):
+        return Finding("ok", "tokenizer", model, "the backends and the gateway agree")
+    detail = f"counts {ours} tokens, not {len(ids[0])}" if ours else "cannot be loaded"
+    fix = "Give --tokenizer a folder with the backends' tokenizer.json and chat template."
+    return Finding(
+        "warning", "tokenizer", model, f"the gateway's own {detail}, so it will estimate", fix
+    )
+
+
+async def _own_count(source: str, body: Body) -> int | None:
+    counts: list[int | None] = []
+    thread = load_tokenizer(
+        source, lambda tokenizer: counts.append(tokenizer.count(body) if tokenizer else None)
+    )
+    await asyncio.to_thread(thread.join, _DOWNLOAD_SECONDS)
+    return counts[0] if counts else None
+
+
+def _who(values: Iterable[tuple[object, Patient]]) -> str:
+    """Each value, with the first backend that has it."""
+    first: dict[str, str] = {}
+    for value, patient in values:
+        first.setdefault(str(value), patient.name)
+    return ", ".join(f"{value} on {name}" for value, name in first.items())

@@ -1,0 +1,44 @@
+"""Whatever stands in front of the running gateway passes each event on at once."""
+
+from contextlib import closing
+from itertools import pairwise
+
+from gateway.backends.transport import Pool
+from gateway.doctor.findings import Finding
+from gateway.doctor.patient import CallFailed, Patient, Stream
+
+_TOKENS = 48
+# Events that are this close together came in one piece.
+_TOGETHER = 0.001
+_MOST_IN_A_PIECE = 4
+
+
+async def check(url: str | None, key: str | None, patients: list[Patient]) -> Finding:
+    if url is None or not patients:
+        why = (
+            "no backend can answer"
+            if url
+            else "give the URL that clients use, to check for buffering"
+        )
+        return Finding("skipped", "proxy", "--through", why)
+    body = patients[0].completion(16, _TOKENS)
+    try:
+        with (
+            closing(Pool(url, key)) as pool,
+            closing(Stream(pool, "/v1/completions", body)) as stream,
+        ):
+            await stream.events(2 * _TOKENS)
+    except CallFailed as error:
+        fix = (
+            "Give --client-key a client's key."
+            if "401" in str(error)
+            else "Start the gateway, and check the proxy's route to it."
+        )
+        return Finding("failed", "proxy", url, f"a streamed request failed: {error}", fix)
+    events = len(stream.times)
+    pieces = 1 + sum(b - a > _TOGETHER for a, b in pairwise(stream.times))
+    detail = f"{events} events came in {pieces} pieces"
+    if events > _MOST_IN_A_PIECE * pieces:
+        fix = "In nginx: proxy_buffering off; proxy_http_version 1.1; and no gzip of events."
+        return Finding("failed", "proxy", url, f"it buffers streams: {detail}", fix)
+    return Finding("ok", "proxy", url, detail)

@@ -1,0 +1,80 @@
+"""Finds a backend's chunk size, by counting a running stream's steps during a long prefill."""
+
+from contextlib import closing
+from itertools import pairwise
+from math import log2
+from statistics import median
+
+from gateway.doctor.findings import Finding
+from gateway.doctor.patient import CallFailed, Patient, Stream
+
+_PATH = "/v1/completions"
+_SHORT, _LONGEST, _STEPS_WANTED = 16, 32_768, 6
+
+
+async def check(patient: Patient) -> Finding:
+    """It also times the backend, for the check of SLOs."""
+    server = patient.server
+    try:
+        await _time_alone(patient)
+        if not server.facts.dialect.has_seams or server.facts.opaque:
+            return Finding("skipped", "chunk", patient.name, "it is measured only on a single vLLM")
+        tokens, steps = await _count_steps(patient)
+    except CallFailed as error:
+        return Finding(
+            "warning",
+            "chunk",
+            patient.name,
+            f"a trial completion failed: {error}",
+            "Read the backend's log. An embedding model has nothing to time.",
+        )
+    if steps < 2:
+        return Finding("ok", "chunk", patient.name, f"at least {tokens} tokens")
+    # The count can be one out, and people choose powers of two.
+    guess = tokens / (steps - 0.5)
+    power = 2 ** round(log2(guess))
+    found = (
+        power
+        if tokens / (steps + 0.5) <= power <= tokens / max(steps - 1.5, 0.5)
+        else round(guess, -1)
+    )
+    detail, given = f"about {found:.0f} tokens", server.settings.chunk_size
+    if given and not 2 / 3 < given / found < 3 / 2:
+        fix = "Set backends[].chunk_size to its --max-num-batched-tokens, or leave it out."
+        return Finding(
+            "warning", "chunk", patient.name, f"{detail}, but the config says {given}", fix
+        )
+    return Finding("ok", "chunk", patient.name, detail)
+
+
+async def _time_alone(patient: Patient) -> None:
+    # The first call may pay for loading or compiling.
+    for tokens, output in ((_SHORT, 2), (_SHORT, 16), (min(512, patient.context // 2), 1)):
+        with closing(
+            Stream(patient.server.pool, _PATH, patient.completion(tokens, output))
+        ) as stream:
+            await stream.events(output + 2)
+        if output == 16 and len(stream.times) > 3:
+            patient.step_seconds = median(b - a for a, b in pairwise(stream.times))
+        if output != 2:
+            patient.prefills += ((tokens, stream.times[0] - stream.sent),)
+
+
+async def _count_steps(patient: Patient) -> tuple[int, int]:
+    most, pool = min(patient.context - 8, _LONGEST), patient.server.pool
+    endless = patient.completion(_SHORT, patient.context - 2 * _SHORT)
+    with closing(Stream(pool, _PATH, endless)) as neighbour:
+
+        async def steps_during(tokens: int) -> int:
+            await neighbour.events(len(neighbour.times) + 2)
+            with closing(Stream(pool, _PATH, patient.completion(tokens, 1))) as prefill:
+                await prefill.events(1)
+            # The two tokens of the last step may arrive in either order.
+            end = prefill.times[0] + (patient.step_seconds or 0) / 3
+            await neighbour.events(len(neighbour.times) + 1)
+            return sum(prefill.sent < time <= end for time in neighbour.times)
+
+        overhead, tokens = await steps_during(_SHORT) - 1, min(1024, most)
+        while (steps := await steps_during(tokens) - overhead) < _STEPS_WANTED and tokens < most:
+            tokens = min(tokens * 4, most)
+        return tokens, steps

@@ -1,0 +1,100 @@
+"""A backend that has answered, and the timed calls that the checks make."""
+
+import asyncio
+from dataclasses import dataclass
+from random import randrange
+from time import monotonic
+from typing import Any
+
+import httpx
+import msgspec
+
+from gateway.backends.client import json_of
+from gateway.backends.server import Server
+from gateway.backends.sse import DONE, SseParser
+from gateway.backends.transport import Break, Pool
+
+PATIENCE = 120.0
+_WORDS = "time year people way day man thing life child world school state family group".split()
+
+
+class CallFailed(Exception):
+    pass
+
+
+class Stream:
+    """Notes when each event of one streamed call arrives."""
+
+    def __init__(
+        self, pool: Pool, path: str, body: dict[str, Any], headers: dict[str, str] | None = None
+    ) -> None:
+        self.times: list[float] = []
+        self.last_event = b""
+        self.problem: str | None = None
+        self.done, self.sent = False, monotonic()
+        self._parser = SseParser(2**24)
+        data = msgspec.json.encode(body | {"stream": True})
+        self.close = pool.request("POST", path, data, self, headers).close
+
+    async def events(self, count: int) -> None:
+        """Waits for that many, or for its end."""
+        while len(self.times) < count and not self.done:
+            if monotonic() - (self.times or [self.sent])[-1] > PATIENCE:
+                raise CallFailed("no answer in time")
+            await asyncio.sleep(0.002)
+        if self.problem or not self.times:
+            raise CallFailed(self.problem or "the answer was not a stream")
+
+    def head_came(self, status: int, content_type: bytes) -> None:
+        self.problem = None if status == 200 else f"HTTP {status}"
+
+    def body_came(self, data: bytes) -> None:
+        for event in self._parser.feed(data):
+            self.last_event = event
+            if event != DONE:
+                self.times.append(monotonic())
+
+    def ended(self) -> None:
+        self.done = True
+
+    def broke(self, how: Break) -> None:
+        self.done, self.problem = True, f"the connection was {how}"
+
+
+@dataclass
+class Patient:
+    server: Server
+    # Measured by the chunk check, on what should be an idle backend.
+    step_seconds: float | None = None
+    # A prompt's tokens, and the time to its first token.
+    prefills: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.server.name
+
+    @property
+    def model(self) -> str:
+        return self.server.facts.base_model
+
+    @property
+    def context(self) -> int:
+        return self.server.facts.max_model_len(self.model) or 2048
+
+    def completion(self, tokens: int, output: int) -> dict[str, Any]:
+        """With a prompt that no cache has. It is exact in length where the engine takes ids."""
+        dialect = self.server.facts.dialect
+        ids = [randrange(260, 400) for _ in range(tokens)]
+        exact = dialect.has_seams or dialect.replays
+        prompt = ids if exact else " ".join(_WORDS[i % len(_WORDS)] for i in ids)
+        body = {"model": self.model, "prompt": prompt, "max_tokens": output, "temperature": 0}
+        return body | ({"ignore_eos": True} if exact else {})
+
+    async def post(self, path: str, body: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+        try:
+            response = await self.server.client.post(path, json=body, timeout=PATIENCE, **arguments)
+        except httpx.HTTPError as error:
+            raise CallFailed(str(error)) from None
+        if not (answer := json_of(response)):
+            raise CallFailed(f"HTTP {response.status_code}")
+        return answer
