@@ -9,6 +9,8 @@ import asyncio
 from statistics import median
 from uuid import uuid4
 
+import uvloop
+
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.target import Calling, Target
 from gateway.lab.reports import table
@@ -88,15 +90,13 @@ def main():
         backends = rig.emulators(2, "--speed", "0.8")
         gateway = rig.gateway(backends, "--redis", rig.redis(), tokenizer=args.tokenizer)
         router = rig.router(args.router, backends)
-        print(table(asyncio.run(measure(rig, [gateway, router]))), flush=True)
+        print(table(uvloop.run(measure(rig, [gateway, router]))), flush=True)
     with Rig() as rig:
         # So fast that the backend's own jitter does not hide a millisecond.
         backends = rig.emulators(1, "--speed", "100")
         gateway = rig.gateway(backends, "--redis", rig.redis(), tokenizer=args.tokenizer)
         urls = gateway, rig.router(args.router, backends), backends[0]
-        print(
-            "Added TTFT, ms: gateway {:.2f}, vllm-router {:.2f}".format(*asyncio.run(_ttft(urls)))
-        )
+        print("Added TTFT, ms: gateway {:.2f}, vllm-router {:.2f}".format(*uvloop.run(_ttft(urls))))
 
 
 if __name__ == "__main__":

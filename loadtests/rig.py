@@ -1,12 +1,12 @@
 """What the live benchmarks share: emulated fleets, the two proxies, and their metrics."""
 
 import argparse
-import asyncio
 import subprocess
 from contextlib import suppress
 
 import httpx
 import psutil
+import uvloop
 
 from gateway.backends.metrics_text import samples
 from gateway.lab.bench.runs import Bench
@@ -75,5 +75,5 @@ def metric(url, name, **labels):
 
 def bench(name, url, workload, rate, count, **options):
     run = Bench(workload, rate, count, **options)
-    asyncio.run(run.run([url], Progress()))
+    uvloop.run(run.run([url], Progress()))
     return run.results[0] | {"name": name}

@@ -18,11 +18,12 @@ from time import monotonic, sleep
 from uuid import uuid4
 
 import httpx
+import uvloop
 
 from gateway.doctor.patient import Stream
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.hardware.profile import A100
-from gateway.lab.hardware.store import save_profile
+from gateway.lab.hardware.store import dump_profile
 from gateway.lab.outcomes import percentile
 from gateway.lab.reports import table
 from gateway.lab.workloads import synthetic
@@ -71,7 +72,7 @@ def streams():
                 rig.redis(),
                 tokenizer=TOKENIZER,
             )
-            rows.append(list(map(str, asyncio.run(hold_streams(rig, url, count, tokens)))))
+            rows.append(list(map(str, uvloop.run(hold_streams(rig, url, count, tokens)))))
     print(table(rows), f"\nRatio {float(rows[2][-1]) / float(rows[1][-1]):.2f}")
 
 
@@ -106,7 +107,7 @@ def prompt():
     """Ten prompts of 128,000 tokens, back to back, go to another model's very fast backend."""
     with Rig() as rig, tempfile.TemporaryDirectory() as folder:
         profile = Path(folder, "long.yaml")
-        save_profile(replace(A100, max_model_len=200_000), profile)
+        profile.write_text(dump_profile(replace(A100, max_model_len=200_000)))
         backends = rig.emulators(1) + rig.emulators(
             1, "--model", "long", "--profile", str(profile), "--speed", "500"
         )
@@ -117,7 +118,7 @@ def prompt():
         start = multiprocessing.Event()
         sender = multiprocessing.Process(target=send_huge_prompts, args=(url, bodies, start))
         sender.start()
-        asyncio.run(gaps_beside(url, sender, start))
+        uvloop.run(gaps_beside(url, sender, start))
 
 
 def replicas():

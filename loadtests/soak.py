@@ -21,6 +21,7 @@ from time import monotonic
 from uuid import uuid4
 
 import psutil
+import uvloop
 
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.target import Calling, Target
@@ -164,7 +165,7 @@ def main():
     with Rig() as rig:
         emulator = f"{shlex.quote(sys.executable)} -m gateway emulate --port {{port}}"
         soak = Soak(rig, args.engine or emulator, 2 if args.engine else 4)
-        asyncio.run(soak.run(requests, rate, 60 * args.minutes))
+        uvloop.run(soak.run(requests, rate, 60 * args.minutes))
         soak.check_alive()
         rig.wait_until_up(*soak.backends, within=600)
         for name in ("handoffs_total", "moves_total", "live_requests", "backend_requests"):

@@ -1,6 +1,7 @@
 """httpx on our own transport, for the calls whose answers come in one piece."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 import httpx
@@ -40,27 +41,46 @@ async def try_post(client: httpx.AsyncClient, path: str, **arguments: Any) -> di
         return {}
 
 
+async def fetch(pool: Pool, path: str, timeout: float) -> tuple[int, bytearray]:
+    """A GET without httpx's cost, for the probes of a large fleet. It raises as httpx does."""
+    return await _call(pool, "GET", path, b"", None, timeout)
+
+
+async def _call(
+    pool: Pool,
+    method: str,
+    path: str,
+    body: bytes,
+    headers: Mapping[str, str] | None,
+    timeout: float,
+) -> tuple[int, bytearray]:
+    collector = _Collector()
+    exchange = pool.request(method, path, body, collector, headers)
+    try:
+        async with asyncio.timeout(timeout):
+            await collector.done.wait()
+    except TimeoutError:
+        raise httpx.ReadTimeout("no answer in time") from None
+    finally:
+        exchange.close()
+    if collector.failure is Break.UNREACHABLE:
+        raise httpx.ConnectError(f"cannot connect: {pool.last_error}")
+    if collector.failure:
+        raise httpx.ReadError(f"connection {collector.failure}")
+    return collector.status, collector.body
+
+
 class _PoolTransport(httpx.AsyncBaseTransport):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        collector = _Collector()
-        path = request.url.raw_path.decode()
-        headers = request.extensions.get(WITH_HEADERS)
-        exchange = self._pool.request(request.method, path, request.content, collector, headers)
-        try:
-            async with asyncio.timeout(request.extensions["timeout"]["read"]):
-                await collector.done.wait()
-        except TimeoutError:
-            raise httpx.ReadTimeout("no answer in time") from None
-        finally:
-            exchange.close()
-        if collector.failure is Break.UNREACHABLE:
-            raise httpx.ConnectError(f"cannot connect: {self._pool.last_error}")
-        if collector.failure:
-            raise httpx.ReadError(f"connection {collector.failure}")
-        return httpx.Response(collector.status, content=bytes(collector.body))
+        path, headers = request.url.raw_path.decode(), request.extensions.get(WITH_HEADERS)
+        timeout = request.extensions["timeout"]["read"]
+        status, body = await _call(
+            self._pool, request.method, path, request.content, headers, timeout
+        )
+        return httpx.Response(status, content=bytes(body))
 
 
 class _Collector:

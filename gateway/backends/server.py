@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from gateway.backends.client import http_client
+from gateway.backends.client import fetch, http_client
 from gateway.backends.connectors.base import Lease
 from gateway.backends.connectors.nixl_push import NixlPush, pushes
 from gateway.backends.dialects import discover
@@ -54,7 +54,7 @@ class Server:
         self._connect(backend, settings)
 
     def _connect(self, backend: BackendSettings, settings: Settings) -> None:
-        self.settings, self._interval = backend, settings.timeouts.probe_interval
+        self.settings, self._timeouts = backend, settings.timeouts
         key = backend.key or settings.backend_key
         self.pool = Pool(
             backend.url,
@@ -138,12 +138,14 @@ class Server:
             if self.up:
                 with suppress(httpx.HTTPError, ProbeFailed):
                     await self._refresh()
-            await asyncio.sleep(self._interval if self.up else min(self._interval, 0.25))
+            interval = self._timeouts.probe_interval
+            await asyncio.sleep(interval if self.up else min(interval, max(interval / 4, 0.25)))
 
     async def _refresh(self) -> None:
         facts = self.facts
         if facts.has_metrics and not facts.opaque:
-            self._read_metrics((await self.client.get("/metrics")).text)
+            _, text = await fetch(self.pool, "/metrics", self._timeouts.probe)
+            self._read_metrics(text.decode(errors="replace"))
         self._probes += 1
         if self._probes % _PROBES_PER_MODEL_LIST == 0:
             # LoRA adapters come and go while the server runs.
@@ -168,7 +170,7 @@ class Server:
     async def _probe(self) -> None:
         try:
             path = self.facts.dialect.health_path
-            status = (await self.client.get(path)).status_code
+            status, _ = await fetch(self.pool, path, self._timeouts.probe)
             if status >= 500:
                 return self._failed(f"{path} answers {status}", certain=status == 503)
             if fresh := not (self.up and self._described):

@@ -7,7 +7,7 @@ connection on each request. Legs call this directly; other calls reach it throug
 import asyncio
 import ssl
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any, Protocol, cast
 from urllib.parse import urlsplit
@@ -20,8 +20,9 @@ from gateway.config.tls import client_context
 # vLLM closes a connection that has been idle for 5 s.
 IDLE_LIMIT = 4.0
 MAX_HEAD_BYTES = 64 * 1024
-# asyncio would otherwise allocate 256 KiB for every read. The loop reads one socket at a time.
-_READ_BUFFER = memoryview(bytearray(256 * 1024))
+
+# Takes one chunk of a body, or says no.
+Lane = Callable[[bytes], bool]
 
 
 class Break(StrEnum):
@@ -126,6 +127,8 @@ class Exchange:
 
     def __init__(self, pool: Pool, message: bytes, receiver: Receiver) -> None:
         self.receiver: Receiver | None = receiver
+        # Asked for a quicker way than `body_came`, whenever the last one has said no.
+        self.find_lane: Callable[[], Lane | None] | None = None
         self._pool, self._message = pool, message
         self._connection: _Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
@@ -196,28 +199,29 @@ class Exchange:
     def _detach(self) -> "_Connection | None":
         connection, self._connection = self._connection, None
         if connection:
-            connection.exchange = None
+            connection.exchange = connection.lane = None
         if self._letting_go:
             self._letting_go.cancel()
         return connection
 
 
-class _Connection(asyncio.BufferedProtocol):
+class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
         self.exchange: Exchange | None = None
+        self.lane: Lane | None = None
         self.idle_since = 0.0
         self.is_open = False
         self._parser: Any = httptools.HttpResponseParser(cast(Any, self))
         self._content_type = b""
-        self._in_body = self._framed = False
+        self._in_body = self._framed = self._between_chunks = False
         self._head_bytes = 0
 
     def begin(self, exchange: Exchange, message: bytes) -> None:
         self.exchange = exchange
         self._content_type, self._head_bytes = b"", 0
-        self._in_body = self._framed = False
+        self._in_body = self._framed = self._between_chunks = False
         self.transport.write(message)
 
     def close(self) -> None:
@@ -229,10 +233,13 @@ class _Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.is_open = cast(asyncio.Transport, transport), True
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _READ_BUFFER
-
-    def buffer_updated(self, nbytes: int) -> None:
+    def data_received(self, data: bytes) -> None:
+        if (lane := self.lane) is not None:
+            # One whole chunk leaves the parser as it found it, so the parser need not see it.
+            size, _, rest = data.partition(b"\r\n")
+            if size == b"%x" % (len(rest) - 2) and rest[-2:] == b"\r\n" and lane(rest[:-2]):
+                return
+            self.lane = None
         exchange = self.exchange
         if exchange is None:
             return self.close()
@@ -240,14 +247,21 @@ class _Connection(asyncio.BufferedProtocol):
             exchange.answered()
             if self._head_bytes > MAX_HEAD_BYTES:
                 return exchange.broke(Break.BAD_DATA)
-            self._head_bytes += nbytes
+            self._head_bytes += len(data)
         try:
-            self._parser.feed_data(_READ_BUFFER[:nbytes])
+            self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.close()
             exchange.broke(Break.BAD_DATA)
             if isinstance(error, httptools.HttpParserCallbackError):
                 raise  # Our own bug, which the loop should log.
+        if (
+            exchange.find_lane
+            and self._between_chunks
+            and data.endswith(b"\r\n")
+            and self.exchange is exchange
+        ):
+            self.lane = exchange.find_lane()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open, self._parser = False, None
@@ -270,6 +284,12 @@ class _Connection(asyncio.BufferedProtocol):
         self._in_body = status >= 200
         if self._in_body and self.exchange and self.exchange.receiver:
             self.exchange.receiver.head_came(status, self._content_type)
+
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
 
     def on_body(self, data: bytes) -> None:
         if self.exchange and self.exchange.receiver:

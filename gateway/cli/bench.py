@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import asyncio
+    import uvloop
 
     from gateway.lab.bench.runs import Bench
     from gateway.lab.bench.target import Calling
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     bench.duration, bench.sweep = arguments.duration, arguments.sweep
     bench.warm = arguments.cache == "warm"
     try:
-        asyncio.run(bench.run(urls, progress))
+        uvloop.run(bench.run(urls, progress))
     finally:
         progress.clear()
         if bench.results and arguments.json:
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _fit_profile(url: str, calling: "Calling", path: Path) -> None:
-    import asyncio
+    import uvloop
 
     from gateway.lab.bench.fitting import fit_profile
     from gateway.lab.bench.target import Target
@@ -85,7 +85,7 @@ def _fit_profile(url: str, calling: "Calling", path: Path) -> None:
 
     lab_flags.require_writable(path)
     progress = Progress()
-    text = dump_profile(asyncio.run(fit_profile(Target(url, calling), progress)))
+    text = dump_profile(uvloop.run(fit_profile(Target(url, calling), progress)))
     progress.clear()
     note = (
         "# vLLM does not report kv_bytes_per_token, max_sequences, gpus or the link: check them.\n"

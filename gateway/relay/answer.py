@@ -1,6 +1,7 @@
 """Stitches the legs into one answer: one id, one role chunk, true usage, and nothing of ours."""
 
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 from gateway.relay.progress import Progress
@@ -108,16 +109,16 @@ class Answer:
         track(choice.get("index", 0))
         return out
 
-    def take_plain(self, event: bytes) -> bytes | None:
-        """As `take`, for a raw event of one plain token in mid-leg. `None` if it is not that."""
-        nth = self.usage.in_leg + 1
-        if not self._shortcut or nth == 1 or self.why_uncut or self.progress.pending:
+    def shortcut(self, relay: Callable[[bytes], None]) -> Shortcut | None:
+        """If the next event may skip `take`: in mid-leg, with nothing held back or to rewrite."""
+        if not (self._is_plain and self.started and self.usage.by_choice.get(0)):
             return None
-        if self._kind.startswith("reasoning") or not (found := self._shortcut.rewrite(event, nth)):
+        if self.why_uncut or self._kind.startswith("reasoning"):
             return None
-        self.usage.count(0, 1)
-        self.progress.advance_by_plain_token(found[1])
-        return found[0]
+        self._shortcut = self._shortcut or Shortcut(
+            self._envelope, self.progress, self.usage, relay
+        )
+        return self._shortcut
 
     def take_whole(self, body: Chunk) -> None:
         """Makes an answer that came in one piece fit for the client."""
@@ -195,7 +196,6 @@ class Answer:
     def _start(self, chunk: Chunk) -> None:
         self.started = True
         self._envelope = {key: chunk.get(key) for key in ("id", "object", "created", "model")}
-        self._shortcut = Shortcut(self._envelope) if self._is_plain else None
         if self.progress.prompt_ids is None:
             self.why_uncut = self.why_uncut or "the backend did not give the prompt's token ids"
 

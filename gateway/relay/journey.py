@@ -26,6 +26,7 @@ from gateway.relay.faults import FAILED_FINISHES, MALFORMED, Fault
 from gateway.relay.legs import build_leg, penalty_bias, tokens_left
 from gateway.relay.ports import Ports
 from gateway.relay.request import Request
+from gateway.relay.shortcut import Shortcut
 from gateway.relay.trip import State, Trip
 
 _encode = msgspec.json.Encoder().encode
@@ -38,6 +39,7 @@ class Journey(Trip):
         self._assembly = None if request.body.streamed else Assembly(request.body.is_chat)
         self._first_chunk = False
         self._export = Export()
+        self._shortcut: Shortcut | None = None
         self._move: tuple[str, bool] | None = None
         # The running leg's events that wait while its cut point is checked.
         self._deferred: list[Callable[[], None]] = []
@@ -66,6 +68,8 @@ class Journey(Trip):
 
     def move(self, target: str, with_kv: bool) -> None:
         self._move = target, with_kv
+        if self._shortcut:
+            self._shortcut.is_open = False
         if self.state is State.RUNNING:
             self._try_to_move()
         else:
@@ -73,14 +77,13 @@ class Journey(Trip):
 
     # A leg's events
 
-    def took_plain_event(self, event: bytes) -> bool:
+    def lane(self) -> Callable[[bytes], bool] | None:
         if self.state is not State.RUNNING or self._move:
-            return False
-        if (rewritten := self.answer.take_plain(event)) is None:
-            return False
-        self._ports.tokens_came(1)
-        self._ports.send(rewritten)
-        return True
+            return None
+        if (shortcut := self.answer.shortcut(self._ports.send_token)) is None:
+            return None
+        shortcut.is_open, self._shortcut = True, shortcut
+        return shortcut.take
 
     def chunk_came(self, chunk: Chunk, data: bytes = b"") -> None:
         if self.state is State.CHECKING:

@@ -37,6 +37,9 @@ class Ports(Protocol):
 
     def send(self, events: bytes) -> None: ...
 
+    def send_token(self, event: bytes) -> None:
+        """`tokens_came(1)` and `send`, for a token in mid-leg. One with no text has no event."""
+
     def end(self, body: bytes | None, refusal: Refusal | None) -> None:
         """The last call: with a whole body, with a refusal, or with neither after a stream."""
 

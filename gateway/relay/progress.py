@@ -21,7 +21,7 @@ class Progress:
         # Text came with the last ids, but perhaps not all of theirs: /detokenize can tell.
         self.in_doubt = False
         self._kind = ""
-        self._tail = ""
+        self.tail = ""
         self._last_event_ids = 0
 
     def ids(self) -> list[int]:
@@ -38,13 +38,9 @@ class Progress:
         self.characters += len(text)
         if kind == "reasoning":
             self.reasoning_tokens += len(ids)
-        self._tail = (self._tail + text)[-_TAIL:] if kind == self._kind else text[-_TAIL:]
+        self.tail = (self.tail + text)[-_TAIL:] if kind == self._kind else text[-_TAIL:]
         self._kind, self._last_event_ids = kind, len(ids)
         self.in_doubt = parsed or len(ids) != 1 or text[-1] == "\ufffd"
-
-    def advance_by_plain_token(self, token: int) -> None:
-        self.output_ids.append(token)
-        self._tail, self.in_doubt = "", False
 
     def ids_to_check(self) -> list[int]:
         return self.output_ids[-_IDS_TO_CHECK:].tolist()
@@ -52,7 +48,7 @@ class Progress:
     def confirm(self, detokenized: str) -> bool:
         """Lifts the doubt if the ids' text is just what the client has."""
         self.in_doubt = detokenized.endswith("\ufffd") or not detokenized.endswith(
-            self._tail.lstrip() or self._tail
+            self.tail.lstrip() or self.tail
         )
         return not self.in_doubt
 

@@ -1,5 +1,6 @@
 """Turns one leg's bytes into its trip's events."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -27,13 +28,17 @@ class LegReader:
         if status == 200 and self._streamed and not content_type.startswith(b"application/json"):
             self._events = SseParser(self._limit)
 
+    def lane(self) -> Callable[[bytes], bool] | None:
+        ready = self._events and self._events.between_events and not self.closed
+        return self._trip.lane() if ready else None
+
     def body_came(self, data: bytes) -> None:
         if self._events is None:
             self._whole += data
             if len(self._whole) > self._limit:
                 self._fail(Fault.BAD_DATA)
             return
-        if self._events.between_events and not self.closed and self._trip.took_plain_event(data):
+        if (lane := self.lane()) and lane(data):
             return
         try:
             for event in self._events.feed(data):

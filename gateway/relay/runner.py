@@ -60,6 +60,7 @@ class Runner:
         self._story, self._client, self._on_end = story, client, on_end
         self._driver, self._fleet = driver, services.fleet
         self._scheduler = driver.scheduler
+        self._add_tokens = driver.scheduler.ledger.add_tokens
         stitched = request.dialect.has_seams and request.body.route in CHUNKED
         self._trip: Trip = (
             Journey(request, self) if stitched else Passage(request, self, client.shape)
@@ -72,7 +73,7 @@ class Runner:
         self._reader: LegReader | None = None
         self._exchange: Exchange | None = None
         self._move: Move | None = None
-        # The last sign of life from the leg, or when the client stopped reading.
+        # When the leg was opened, or the client last stopped or began reading.
         self._heard = 0.0
         self._leg_has_tokens = False
         self._failed_on: list[str] = []
@@ -109,6 +110,7 @@ class Runner:
             if silence > timeouts.slow_reader:
                 self._trip.give_up(Refusal(408, "The client stopped reading.", "slow_reader"))
             return
+        silence = min(silence, now - self._job.last_token)
         limit = timeouts.between_tokens if self._leg_has_tokens else timeouts.first_token
         timed_out = self._leg.streamed and silence > limit
         server = self._fleet.servers[self._leg.backend]
@@ -147,6 +149,7 @@ class Runner:
         self._exchange = self._fleet.servers[leg.backend].pool.request(
             "POST", leg.path, leg.body, self._reader, headers, resend=not leg.claims
         )
+        self._exchange.find_lane = self._reader.lane
         self._leg, leg.body = leg, b""
 
     def close_leg(self, ended: bool) -> None:
@@ -194,17 +197,18 @@ class Runner:
             self._scheduler.prompt_counted(self._job, tokens, cached)
 
     def tokens_came(self, count: int) -> None:
-        now = monotonic()
-        self._scheduler.tokens_came(self._job, count, now)
-        if not self._job.paused:
-            self._heard = now
-        elif self._exchange and self._trip.state is State.RUNNING:
+        self._scheduler.tokens_came(self._job, count, monotonic())
+        if self._job.paused and self._exchange and self._trip.state is State.RUNNING:
             self._exchange.pause(True)  # This leg was opened while the client lagged.
         if not self._leg_has_tokens:
             self._leg_has_tokens = True
             if self._trip.state is not State.EXPORTING:
                 self._story.decoding()
             self._driver.stage_changed()
+
+    def send_token(self, event: bytes) -> None:
+        self._add_tokens(self._job, 1, monotonic())
+        self.send(event)
 
     def tokens_dropped(self, kept: int) -> None:
         self._scheduler.tokens_recounted(self._job, kept)

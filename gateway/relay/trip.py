@@ -1,6 +1,7 @@
 """What the two state machines have in common: their states, one leg at a time, and one end."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -66,9 +67,9 @@ class Trip(ABC):
 
     # A leg's events
 
-    def took_plain_event(self, event: bytes) -> bool:
-        """If not, the event has to be decoded and given to `chunk_came`."""
-        return False
+    def lane(self) -> Callable[[bytes], bool] | None:
+        """A quick way for raw events, good until it says no. That one goes to `chunk_came`."""
+        return None
 
     @abstractmethod
     def chunk_came(self, chunk: dict[str, Any], data: bytes) -> None: ...

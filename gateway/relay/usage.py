@@ -14,7 +14,7 @@ class Usage:
         self._legs = 0
         self._prompt_details: Json = {}
         self._reported: Json = {}
-        self._by_choice: dict[int, int] = {}
+        self.by_choice: dict[int, int] = {}
 
     @property
     def in_leg(self) -> int:
@@ -28,7 +28,7 @@ class Usage:
     def begin_leg(self, kept: int) -> None:
         self._legs += 1
         self.before_leg = self.completion_tokens = kept
-        self._reported, self._by_choice = {}, {}
+        self._reported, self.by_choice = {}, {}
 
     def reported(self, usage: Json) -> None:
         self._reported = usage
@@ -40,9 +40,9 @@ class Usage:
 
     def count(self, choice: int, seen: int, running: Json | None = None) -> bool:
         """Adds the tokens `seen` in an event. Returns False if the backend has counted others."""
-        before = self._by_choice.get(choice, 0)
+        before = self.by_choice.get(choice, 0)
         total = max(running["completion_tokens"], before) if running else before + seen
-        self._by_choice[choice] = total
+        self.by_choice[choice] = total
         self.completion_tokens += total - before
         return total == before + seen
 

@@ -1,5 +1,7 @@
 """The lines of the request log, version 1: a request that has ended, or an admin's action."""
 
+from math import isinf
+
 import msgspec
 
 
@@ -40,4 +42,5 @@ class AdminRecord(msgspec.Struct, kw_only=True):
 
 
 def milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None or abs(seconds) == float("inf") else round(seconds * 1000, 2)
+    # Rounding to a whole number is several times quicker than rounding to places.
+    return None if seconds is None or isinf(seconds) else round(seconds * 100_000) / 100

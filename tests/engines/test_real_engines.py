@@ -45,7 +45,7 @@ def llama_cpp(program, processes):
 
 
 @pytest.fixture
-def ollama(program, processes, tmp_path):
+def ollama(request, program, processes, tmp_path):
     def start():
         port = free_port()
         environment = {
@@ -53,10 +53,11 @@ def ollama(program, processes, tmp_path):
             "OLLAMA_NO_CLOUD": "1",
             "HOME": str(tmp_path),
         }
-        # So that its runner, a child process, does not outlive it for long.
-        environment["OLLAMA_KEEP_ALIVE"] = "0"
         url = processes.start_other([program("ollama"), "serve"], port, environment)
         processes.wait_until_up(url, path="/api/version")
+        # Asked to stop, it ends its runner too.
+        request.addfinalizer(processes.children[url].wait)
+        request.addfinalizer(processes.children[url].terminate)
         (tmp_path / "Modelfile").write_text(f"FROM {GGUF}\n")
         command = ["ollama", "create", "m", "-f", tmp_path / "Modelfile"]
         subprocess.run(command, env=os.environ | environment, check=True, capture_output=True)

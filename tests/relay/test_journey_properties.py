@@ -115,12 +115,12 @@ def test_plain_tokens_take_the_shortcut_and_it_writes_the_same_bytes(monkeypatch
         world.finish()
         return world.stream
 
-    rewrite, taken = Shortcut.rewrite, []
+    take, taken = Shortcut.take, []
     for body in ({"prompt": "hi"}, {"messages": [{"role": "user", "content": "hi"}]}):
         taken.clear()
-        monkeypatch.setattr(Shortcut, "rewrite", lambda *a: taken.append(rewrite(*a)) or taken[-1])
+        monkeypatch.setattr(Shortcut, "take", lambda *a: taken.append(take(*a)) or taken[-1])
         quick = stream(body)
-        monkeypatch.setattr(Shortcut, "rewrite", lambda *_: None)
+        monkeypatch.setattr(Shortcut, "take", lambda *_: False)
         assert quick == stream(body) and sum(map(bool, taken)) > 10
 
 

@@ -177,6 +177,10 @@ class World:
         assert not self.ending
         self.stream += events
 
+    def send_token(self, event):
+        self.tokens_came(1)
+        self.send(event)
+
     def end(self, body, refusal):
         assert not self.ending
         self.ending = body, refusal
