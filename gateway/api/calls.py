@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from time import monotonic, time
 
@@ -10,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api import headers as from_headers
 from gateway.api.outlet import Outlet
+from gateway.api.wire import WIRE, Wire
 from gateway.errors import Refusal
 from gateway.live.catalog import ServedModel
 from gateway.prompts.body import Body
@@ -62,8 +64,9 @@ class Call:
         self.ticket: Pass | None = None
         self.model_name = self.slo_class = ""
         # Ends it with an error, whatever it is doing.
-        self.abort: Callable[[Refusal], None] = lambda refusal: None
+        self.abort: Callable[[Refusal], None] = _too_late
         self._door, self._receive = door, receive
+        self._wire: Wire = scope[WIRE]
         self._tenant: Tenant | None = None
 
     def identify(self) -> Tenant:
@@ -77,8 +80,9 @@ class Call:
         declared = int(self.headers.get("content-length") or 0)
         if self.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal(415, "The body must not be compressed.", "unsupported_encoding")
+        patience = settings.timeouts.request_body
         try:
-            async with asyncio.timeout(settings.timeouts.request_body):
+            async with nullcontext() if self._wire.has_whole_body else asyncio.timeout(patience):
                 while max(size, declared) <= limit:
                     message = await self._receive()
                     if message["type"] == "http.disconnect":
@@ -95,7 +99,7 @@ class Call:
         """A backend is given the model's own name, not an alias."""
         catalog, restricted = self._door.services.fleet.catalog, tenant.settings.models is not None
         model = catalog.find(body.model, self._door.model_names(tenant))
-        if restricted and (name := next((n for n in _OTHER_MODELS if body.get(n)), None)):
+        if restricted and (name := body.first_set(_OTHER_MODELS)):
             raise Refusal(403, f"This key may not use {name}.", "model_not_allowed", name)
         if body.model != model.name and (restricted or body.model in catalog.by_name):
             body.model = model.name
@@ -110,19 +114,15 @@ class Call:
 
     async def answer(self, client_left: Callable[[], None]) -> None:
         """Runs until the answer has been sent, or the client has gone."""
-
-        async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
+        self._wire.on_hang_up = client_left
+        if self._wire.hung_up:
             client_left()
-
-        watcher = asyncio.create_task(watch())
         self._door.calls.add(self)
         try:
             await self.outlet.run()
         finally:
             self._door.calls.discard(self)
-            watcher.cancel()
+            self._wire.on_hang_up, self.abort = None, _too_late
             client_left()
 
     async def refuse(self, refusal: Refusal) -> None:
@@ -161,3 +161,7 @@ class Call:
 
 def shutting_down() -> Refusal:
     return Refusal(503, "The gateway is shutting down.", "shutting_down", retry_after=1)
+
+
+def _too_late(refusal: Refusal) -> None:
+    """There is nothing to abort."""

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
-from secrets import token_hex
+from random import getrandbits
 
 from gateway.errors import bad_request
 from gateway.scheduling.types import Slo
@@ -16,7 +15,7 @@ _MILLISECONDS = re.compile(r"(\d{1,12}\.?\d{0,20})\s*(?:ms)?", re.IGNORECASE | r
 def request_id(headers: Mapping[str, str]) -> str:
     """The client's own, where it is fit to put in a header and a log."""
     given = headers.get("x-request-id", "")
-    return given if _REQUEST_ID.fullmatch(given) else token_hex(16)
+    return given if _REQUEST_ID.fullmatch(given) else f"{getrandbits(128):032x}"
 
 
 def requested_slo(headers: Mapping[str, str], classes: Mapping[str, Slo], default: str) -> Slo:
@@ -28,7 +27,7 @@ def requested_slo(headers: Mapping[str, str], classes: Mapping[str, Slo], defaul
     tpot = _seconds(headers, "X-SLO-TPOT-Ms", "x-llm-d-slo-tpot-ms")
     if not (name or ttft or tpot):
         return slo
-    return replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True)
+    return Slo(slo.name, ttft or slo.ttft, tpot or slo.tpot, slo.stall, True, slo.shed)
 
 
 def _seconds(headers: Mapping[str, str], *names: str) -> float | None:

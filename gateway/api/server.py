@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
 from typing import Any, cast
@@ -17,10 +17,9 @@ import uvloop
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gateway.api.wire import WIRE, Turn, Wire
 from gateway.errors import Refusal, UsageError
 
-# A scope key: a function that writes body bytes at once, or returns False if they must wait.
-DIRECT_WRITE = "taichi.direct_write"
 MAX_HEAD_BYTES = 64 * 1024
 _HEAD_TOO_LARGE = Refusal(431, f"The headers are over {MAX_HEAD_BYTES} bytes.", "headers_too_large")
 _BACKLOG = 4096
@@ -29,12 +28,15 @@ log = logging.getLogger(__name__)
 
 
 class _Protocol(HttpToolsProtocol):
-    """Waking a task for every event would cost about half as much again as relaying it."""
+    """Adds limits on a request's head, and gives each request a `Wire`."""
 
     # The bytes of a request's head so far, or `None` once the head is whole.
     _head_bytes: int | None = 0
     _head_timer: asyncio.TimerHandle | None = None
-    head_seconds = 30.0
+    # Several only when a client pipelines its requests.
+    _wires: Sequence[Wire] = ()
+    head_seconds: float
+    turn: Turn
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -43,6 +45,10 @@ class _Protocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_head_timer()
         super().connection_lost(exc)
+        for wire in self._wires:
+            if wire.on_hang_up:
+                wire.on_hang_up()
+        self._wires = ()
 
     def data_received(self, data: bytes) -> None:
         """httptools would buffer a header of any size."""
@@ -71,12 +77,19 @@ class _Protocol(HttpToolsProtocol):
             self._head_timer = None
 
     def _refuse(self, refusal: Refusal) -> None:
+        for wire in self._wires:
+            wire.flush()
         if not self.transport.is_closing():
             body, status = msgspec.json.encode(refusal.body()), HTTPStatus(refusal.status)
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\nconnection: close\r\n"
             head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
             self.transport.write(head.encode() + body)
             self.transport.close()
+
+    def shutdown(self) -> None:
+        for wire in self._wires:
+            wire.flush()
+        super().shutdown()
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(Refusal(400, "The request is not valid HTTP.", "invalid_request"))
@@ -96,15 +109,9 @@ class _Protocol(HttpToolsProtocol):
         self._head_bytes = None
         self._stop_head_timer()
         super().on_headers_complete()
-        cycle, transport, flow = self.cycle, self.transport, self.flow
-
-        def write(data: bytes) -> bool:
-            if flow.write_paused or not cycle.chunked_encoding or transport.is_closing():
-                return False
-            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-            return True
-
-        cast(dict[str, Any], self.scope)[DIRECT_WRITE] = write
+        self.cycle.transport = wire = Wire(self.cycle, self.turn)  # type: ignore[assignment]
+        cast(dict[str, Any], self.scope)[WIRE] = wire
+        self._wires = [*(each for each in self._wires if not each.is_done), wire]
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
@@ -160,6 +167,7 @@ class HttpServer(uvicorn.Server):
         wait where our clock cannot see them. This accepts all that are waiting.
         """
         await super().startup([])
+        self._turn = Turn()
         self._listeners = sockets or []
         for listener in self._listeners:
             listener.setblocking(False)
@@ -196,7 +204,7 @@ class HttpServer(uvicorn.Server):
 
     async def _open(self, connection: socket.socket) -> None:
         protocol = _Protocol(self.config, self.server_state, {})
-        protocol.head_seconds = self._head_seconds
+        protocol.head_seconds, protocol.turn = self._head_seconds, self._turn
         patience = self._head_seconds if self._tls else None
         with suppress(OSError):  # A client that fails the TLS handshake.
             await asyncio.get_running_loop().connect_accepted_socket(

@@ -6,6 +6,7 @@ from time import monotonic
 from gateway.live.fleet import Fleet
 
 TICK = 0.25
+_SWEEPS_PER_JUDGEMENT = 4
 
 log = logging.getLogger(__name__)
 
@@ -14,17 +15,18 @@ class Upkeep:
     """One sweep over the requests' timeouts costs less than a timer for every token."""
 
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+        self._fleet, self._sweeps = fleet, 0
         self._warned: set[tuple[str, str, str]] = set()
         self._broken: set[tuple[str, str]] = set()
 
     def sweep(self) -> None:
         now, broken = monotonic(), set()
+        self._sweeps += 1
         for driver in list(self._fleet.drivers.values()):
             for request in list(driver.requests.values()):
                 request.check_clocks(now)
             broken.update(driver.scheduler.view.links.broken(now))
-            for found in driver.unmeetable():
+            for found in driver.unmeetable() if self._sweeps % _SWEEPS_PER_JUDGEMENT == 0 else ():
                 if (key := (driver.name, found.slo_class, found.slo)) not in self._warned:
                     self._warned.add(key)
                     log.warning(

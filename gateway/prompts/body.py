@@ -68,10 +68,17 @@ class Body:
 
     def get(self, name: str) -> Any:
         """A field's value, or `None` if it is absent."""
-        raw = self.fields.get(name)
-        if raw is not None and name not in self._values:
-            self._values[name] = _decode_value(name, raw)
-        return self._values.get(name)
+        if name not in self.fields:
+            return None
+        if name not in self._values:
+            self._values[name] = _decode_value(name, self.fields[name])
+        return self._values[name]
+
+    def first_set(self, names: tuple[str, ...]) -> str | None:
+        """The first of these fields that is there, and not null, false or empty."""
+        if self.fields.keys().isdisjoint(names):
+            return None
+        return next((name for name in names if self.get(name)), None)
 
     def set(self, name: str, value: Any) -> None:
         self._values[name], self.fields[name] = value, msgspec.Raw(json.dumps(value).encode())
@@ -99,8 +106,8 @@ class Body:
         return value
 
     def _drop_engine_fields(self) -> None:
-        for name in OURS_ALONE:
-            self.fields.pop(name, None)
+        for name in self.fields.keys() & OURS_ALONE:
+            del self.fields[name]
         extra = self.get("vllm_xargs")
         if isinstance(extra, dict) and any(name in extra for name in OURS_ALONE):
             self.set("vllm_xargs", {k: v for k, v in extra.items() if k not in OURS_ALONE})

@@ -108,8 +108,7 @@ def _why_bound(body: Body) -> str | None:
     limit = body.get("max_tokens" if body.route is Route.MESSAGES else "max_output_tokens")
     if limit is not None and (type(limit) is not int or limit < 2):
         return "its token limit"
-    names = ("previous_response_id", "background", "conversation")
-    return next((name for name in names if body.get(name)), None)
+    return body.first_set(("previous_response_id", "background", "conversation"))
 
 
 def _why_not_replayed(body: Body, text: PromptText) -> str | None:
@@ -133,7 +132,7 @@ def _why_pinned(body: Body, text: PromptText) -> str | None:
         return "prompt_logprobs"
     if _has_odd_values(body):
         return "values that only the backend can judge"
-    return next((name for name in _PINS if body.get(name)), None)
+    return body.first_set(_PINS)
 
 
 def _has_odd_values(body: Body) -> bool:
@@ -156,7 +155,7 @@ def _has_odd_values(body: Body) -> bool:
 
 
 def _why_uncut(body: Body, has_tools: bool, speculative: bool) -> str | None:
-    if name := next((name for name in _STATEFUL if body.get(name)), None):
+    if name := body.first_set(_STATEFUL):
         return name
     if body.get("response_format") not in (None, {"type": "text"}):
         return "response_format"

@@ -74,6 +74,8 @@ def _strings(value: Any, text: PromptText, depth: int) -> list[str]:
     kind = value.get("type") or ("text" if "role" in value or "text" in value else "media")
     if "role" not in value and str(kind) not in _TEXT_KINDS:
         return [_count_media(value, str(kind), text)]
+    if len(value) == 2 and type(value.get("content")) is type(value.get("role")) is str:
+        return [value["role"], value["content"]]
     strings = []
     for name in _TEXT_FIELDS:
         if (part := value.get(name)) is not None:

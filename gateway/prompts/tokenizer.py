@@ -51,6 +51,7 @@ class ModelTokenizer:
         # This tag only marks the assistant's turns for training.
         template = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template or "")
         self._template = environment.from_string(template) if template else None
+        self._globals = {**environment.globals, **self._special_tokens}
 
     def count(self, body: Body, cache: str = "") -> int | None:
         """`None` when only the backend can tell."""
@@ -63,14 +64,16 @@ class ModelTokenizer:
         if self._template is None or body.get("chat_template"):
             return None
         variables = {
-            **self._special_tokens,
+            **self._globals,
             **(body.get("chat_template_kwargs") or {}),
             "messages": [_plain_message(message) for message in body.get("messages")],
             "tools": body.get("tools"),
             "documents": body.get("documents"),
             "add_generation_prompt": body.get("add_generation_prompt") is not False,
         }
-        return self._length(self._template.render(variables), bool(add_special), cache)
+        # As `render`, without its slow copy of the globals.
+        parts = self._template.root_render_func(self._template.new_context(variables, shared=True))
+        return self._length("".join(parts), bool(add_special), cache)
 
     def count_text(self, pieces: list[bytes], cache: str = "") -> int:
         return sum([self._length(piece.decode(), False, cache) for piece in pieces])

@@ -121,10 +121,12 @@ class Runner:
         self._trip.give_up(refusal)
 
     def client_left(self) -> None:
+        if self._trip.state is State.DONE:
+            return
         backend = self._scheduler.ledger.backends.get(self._job.backend)
         ends_soon = backend is not None and backend.backlog(monotonic()) < _LINGER
         self._trip.hang_up(linger=ends_soon)
-        if self._trip.state is not State.DONE:
+        if self._trip.state is State.EXPORTING:
             asyncio.get_running_loop().call_later(2 * _LINGER, self._trip.hang_up)
 
     def client_lags(self, lagging: bool) -> None:

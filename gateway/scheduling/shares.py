@@ -1,6 +1,6 @@
 """Fair shares: under contention, tenants get the fleet's tokens in proportion to their weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import exp, inf
 
@@ -53,7 +53,7 @@ class Shares:
             account.asked = max(account.asked + owed, 0.0)
             account.mean_output += (job.generated - account.mean_output) / 20
 
-    def in_turn(self, tenants: Iterable[str]) -> list[str]:
+    def in_turn(self, tenants: Collection[str]) -> list[str]:
         """The least served for its weight comes first, and hogs come last."""
 
         def place(tenant: str) -> tuple[bool, float]:
@@ -61,7 +61,7 @@ class Shares:
             served = account.served if account else 0.0
             return tenant in self.hogs, served / self.weights.get(tenant, 1.0)
 
-        return sorted(tenants, key=place)
+        return sorted(tenants, key=place) if len(tenants) > 1 else list(tenants)
 
     def update(self, now: float, waiting: Mapping[str, int]) -> None:
         """`waiting` has the number of each tenant's requests in the queue."""

@@ -2,22 +2,20 @@
 
 import asyncio
 from collections import deque
-from typing import Any
 
 from starlette.types import Send
 
+from gateway.api.wire import Wire
 from gateway.lab.emulator.apis import Translation
 from gateway.lab.emulator.params import Rejected
 from gateway.lab.emulator.response import Response, event
 
 
 class Feed:
-    def __init__(
-        self, response: Response, direct_write: Any, translation: Translation | None
-    ) -> None:
+    def __init__(self, response: Response, wire: Wire, translation: Translation | None) -> None:
         self._translation = translation
         self.error: Rejected | None = None
-        self._response, self._direct_write = response, direct_write
+        self._response, self._wire = response, wire
         self._events: deque[bytes] = deque()
         self._wake = asyncio.Event()
         self._closed = False
@@ -30,9 +28,10 @@ class Feed:
         if self._translation:
             events = [each for each in map(self._translation.events, events) if each]
         for each in events:
-            if self._events or not (self._direct_write and self._direct_write(each)):
+            if self._events or not self._wire.write_chunk(each):
                 self._events.append(each)
                 self._wake.set()
+            self._wire.flush()  # vLLM writes each event by itself.
         if self.error or self._response.finished:
             self.close()
 

@@ -11,7 +11,8 @@ from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.replies import json_response
-from gateway.api.server import DIRECT_WRITE, HttpServer
+from gateway.api.server import HttpServer
+from gateway.api.wire import WIRE
 from gateway.lab.emulator import apis, connectors, metrics, pooling, vocabulary
 from gateway.lab.emulator.core import SIDE_CHANNEL, Call, Core, Options
 from gateway.lab.emulator.feed import Feed
@@ -169,7 +170,7 @@ class Emulator:
                 body = event(rejected.body) + b"data: [DONE]\n\n"
                 return HttpResponse(body, media_type="text/event-stream")
             raise
-        feed = Feed(response, request.scope.get(DIRECT_WRITE), api)
+        feed = Feed(response, request.scope[WIRE], api)
         call = Call(response, feed.deliver)
         hang_up = asyncio.ensure_future(request.receive())
         hang_up.add_done_callback(lambda _: feed.close())

@@ -1,0 +1,86 @@
+"""A client's connection as one request sees it: short cuts past ASGI for the commonest steps."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+# The scope's key for a `Wire`.
+WIRE = "taichi.wire"
+
+
+class Turn:
+    """The wires that were written to in this turn of the loop. They are sent at its end.
+
+    That makes one system call of a response's head and first event, or of its last few. Nothing
+    waits for a later event, or for a timer.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._wires: list[Wire] = []
+
+    def add(self, wire: "Wire") -> None:
+        if not self._wires:
+            self._loop.call_soon(self._end)
+        self._wires.append(wire)
+
+    def _end(self) -> None:
+        wires, self._wires = self._wires, []
+        for wire in wires:
+            wire.flush()
+
+
+class Wire:
+    """It stands in for the transport of uvicorn's request cycle, so writes keep their order."""
+
+    __slots__ = ("_cycle", "_flow", "_transport", "_turn", "_unsent", "on_hang_up")
+
+    def __init__(self, cycle: Any, turn: Turn) -> None:
+        self.on_hang_up: Callable[[], None] | None = None
+        self._cycle, self._flow, self._transport, self._turn = (
+            cycle,
+            cycle.flow,
+            cycle.transport,
+            turn,
+        )
+        self._unsent = b""
+
+    @property
+    def has_whole_body(self) -> bool:
+        return not self._cycle.more_body
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._cycle.response_complete)
+
+    @property
+    def hung_up(self) -> bool:
+        return bool(self._transport.is_closing())
+
+    def write_chunk(self, data: bytes) -> bool:
+        """Writes a part of the body, or returns False if that must wait. Waking a task for every
+        event would cost about half as much again as relaying it.
+        """
+        if self._flow.write_paused or not self._cycle.chunked_encoding:
+            return False
+        if not self._unsent:
+            self._turn.add(self)
+        self._unsent += b"%x\r\n%b\r\n" % (len(data), data)
+        return True
+
+    def write(self, data: bytes) -> None:
+        if not self._unsent:
+            self._turn.add(self)
+        self._unsent += data
+
+    def flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
