@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # An example. Only `version` and one backend are needed; docs/reference.md lists every key.
 version: 1
 policy: taichi

@@ -87,7 +87,9 @@ def send_huge_prompts(url, bodies, start):
 async def gaps_beside(url, sender, start):
     (target,) = await prepared(url)
     await asyncio.sleep(3)
-    running = [Stream(target.pool, CHAT, body(20, 5000), SLOS) for _ in range(50)]
+    # Every token is a word, so that each gap is one step.
+    words = {"allowed_token_ids": [270]}
+    running = [Stream(target.pool, CHAT, body(20, 5000) | words, SLOS) for _ in range(50)]
     await asyncio.sleep(3)
     marks = [monotonic()]
     await asyncio.sleep(8)

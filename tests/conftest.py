@@ -1,11 +1,13 @@
 import asyncio
 import os
 import shutil
+import subprocess
 
 import pytest
 import uvloop
 
 from gateway.lab.processes import Processes, free_port
+from tests.support.collector import is_listening, wait_for
 from tests.support.stack import Stack
 
 
@@ -42,12 +44,39 @@ def program():
 
 
 @pytest.fixture
+def certificate(program, tmp_path):
+    """A certificate for 127.0.0.1 that is its own authority, and its key."""
+    files = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = [program("openssl"), *request.split(), "-out", files[0], "-keyout", files[1]]
+    subprocess.run(command, check=True, capture_output=True)
+    return files
+
+
+@pytest.fixture
+def start_nginx(program, processes, tmp_path):
+    def start(http):
+        """`http` is its http block, with PORT for the port to listen on."""
+        port, config = free_port(), tmp_path / "nginx.conf"
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        paths = "".join(f"{kind}_temp_path {tmp_path};" for kind in kinds)
+        head = f"daemon off; master_process off; pid {tmp_path}/pid; events {{}}"
+        http = http.replace("PORT", f"127.0.0.1:{port}")
+        config.write_text(f"{head} http {{ access_log off; {paths}\n{http}\n}}")
+        url = processes.start_other([program("nginx"), "-e", "stderr", "-c", str(config)], port)
+        wait_for(lambda: is_listening(port))
+        return url
+
+    return start
+
+
+@pytest.fixture
 def start_redis(program, processes, tmp_path):
-    def start(port=None):
+    def start(port=None, *more):
         port = port or free_port()
         flags = ["--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", str(tmp_path)]
         url = processes.start_other(
-            [program("redis-server"), *flags, "--loglevel", "warning"], port
+            [program("redis-server"), *flags, "--loglevel", "warning", *more], port
         )
         return f"redis://127.0.0.1:{port}/0", processes.children[url]
 

@@ -77,8 +77,8 @@ class Scheduled:
             rules.why_pinned and model.dialect.has_seams and route in CHUNKED
         )
 
-        def ended(record: RequestRecord) -> None:
-            if record.status == 200 and teaches and runner.counted_prompt:
+        def ended(record: RequestRecord, counted: bool) -> None:
+            if record.status == 200 and teaches and counted:
                 model.counter.reported(size, record.input_tokens)
             call.ended(record)
 

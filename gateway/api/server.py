@@ -48,6 +48,7 @@ class _Protocol(HttpToolsProtocol):
         for wire in self._wires:
             if wire.on_hang_up:
                 wire.on_hang_up()
+            wire.release()
         self._wires = ()
 
     def data_received(self, data: bytes) -> None:
@@ -77,8 +78,7 @@ class _Protocol(HttpToolsProtocol):
             self._head_timer = None
 
     def _refuse(self, refusal: Refusal) -> None:
-        for wire in self._wires:
-            wire.flush()
+        self.turn.end()
         if not self.transport.is_closing():
             body, status = msgspec.json.encode(refusal.body()), HTTPStatus(refusal.status)
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\nconnection: close\r\n"
@@ -86,9 +86,14 @@ class _Protocol(HttpToolsProtocol):
             self.transport.write(head.encode() + body)
             self.transport.close()
 
+    def on_response_complete(self) -> None:
+        if self._wires:
+            done, *self._wires = self._wires
+            done.release()
+        super().on_response_complete()
+
     def shutdown(self) -> None:
-        for wire in self._wires:
-            wire.flush()
+        self.turn.end()
         super().shutdown()
 
     def send_400_response(self, msg: str) -> None:
@@ -111,7 +116,7 @@ class _Protocol(HttpToolsProtocol):
         super().on_headers_complete()
         self.cycle.transport = wire = Wire(self.cycle, self.turn)  # type: ignore[assignment]
         cast(dict[str, Any], self.scope)[WIRE] = wire
-        self._wires = [*(each for each in self._wires if not each.is_done), wire]
+        self._wires = [*self._wires, wire]
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:

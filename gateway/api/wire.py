@@ -2,10 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 # The scope's key for a `Wire`.
 WIRE = "taichi.wire"
+
+
+_ENDED: Any = SimpleNamespace(more_body=False, chunked_encoding=False)
 
 
 class Turn:
@@ -21,10 +25,10 @@ class Turn:
 
     def add(self, wire: "Wire") -> None:
         if not self._wires:
-            self._loop.call_soon(self._end)
+            self._loop.call_soon(self.end)
         self._wires.append(wire)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         wires, self._wires = self._wires, []
         for wire in wires:
             wire.flush()
@@ -48,10 +52,6 @@ class Wire:
     @property
     def has_whole_body(self) -> bool:
         return not self._cycle.more_body
-
-    @property
-    def is_done(self) -> bool:
-        return bool(self._cycle.response_complete)
 
     @property
     def hung_up(self) -> bool:
@@ -81,6 +81,11 @@ class Wire:
     def close(self) -> None:
         self.flush()
         self._transport.close()
+
+    def release(self) -> None:
+        """So that the request is freed without the garbage collector."""
+        self._cycle.transport = self._transport
+        self._cycle = _ENDED
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

@@ -12,6 +12,7 @@ A secret can be in a file: TAICHI_ADMIN_KEY_FILE=/run/secrets/admin. SIGHUP relo
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -105,11 +106,6 @@ def _read_secret(path: Path) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import signal
-
-    # Until it can reload, it must not die of being asked to.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-
     from gateway.api import server
     from gateway.app import workers
     from gateway.app.preflight import preflight
@@ -117,6 +113,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     load, file = partial(settings_from, arguments, os.environ), config_file(arguments, os.environ)
     settings = load()
+    # Until it can reload, it must not die of being asked to.
+    signal.signal(signal.SIGHUP, lambda *_: None)
     if inherited := workers.inherited(settings):
         return server.run(serve(settings, inherited[0], load, file, inherited[1]))
     preflight(settings)

@@ -14,7 +14,9 @@ def read_gauges(status: Status) -> Iterator[Reading]:
     yield "replicas", (), len(state["other_replicas"]) + 1
     yield "kv_in_transfer_tokens", (), state["kv_in_transfer_tokens"]
     for fleet in state["fleets"]:
-        yield "backends_needed", (fleet["name"],), fleet["backends_needed"]
+        for name in ("backends_needed", "backends_usable", "idle_backends"):
+            yield name, (fleet["name"],), fleet[name]
+        yield "fleet_queued_requests", (fleet["name"],), fleet["queued_requests"]
         for slider, value in fleet["sliders"].items():
             yield "slider", (fleet["name"], slider), inf if value is None else value
         for tenant in fleet["tenants_over_share"]:

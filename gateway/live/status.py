@@ -96,6 +96,8 @@ class Status:
                 "transfer_cap_tokens": None if cap == float("inf") else round(cap),
             },
             "backends_usable": len(usable),
+            "idle_backends": sum(not (b.requests or b.foreign) for b in usable),
+            "queued_requests": sum(driver.scheduler.policy.waiting_by_tenant().values()),
             "backends_needed": round(view.capacity.backends_needed(), 2),
             "tenants_over_share": sorted(view.shares.hogs),
         }

@@ -1,12 +1,10 @@
 """Stitches the legs into one answer: one id, one role chunk, true usage, and nothing of ours."""
 
 from array import array
-from collections.abc import Callable
 from typing import Any
 
 from gateway.relay.progress import Progress
 from gateway.relay.request import Request
-from gateway.relay.shortcut import Shortcut
 from gateway.relay.stops import StopMatcher
 from gateway.relay.usage import Usage
 
@@ -39,8 +37,7 @@ class Answer:
         extras = rules.stops or rules.has_tools or self.shows_every_token
         self._is_plain = body.streamed and not (extras or self._wants_running_usage)
 
-        self._envelope: Chunk = {}
-        self._shortcut: Shortcut | None = None
+        self.envelope: Chunk = {}
         self._open_choices: set[int] = set()
         # The delta's field that text last came in.
         self._kind = "content" if body.is_chat else "text"
@@ -109,16 +106,15 @@ class Answer:
         track(choice.get("index", 0))
         return out
 
-    def shortcut(self, relay: Callable[[bytes], None]) -> Shortcut | None:
-        """If the next event may skip `take`: in mid-leg, with nothing held back or to rewrite."""
-        if not (self._is_plain and self.started and self.usage.by_choice.get(0)):
-            return None
-        if self.why_uncut or self._kind.startswith("reasoning"):
-            return None
-        self._shortcut = self._shortcut or Shortcut(
-            self._envelope, self.progress, self.usage, relay
+    @property
+    def is_between_plain_tokens(self) -> bool:
+        """Whether the next event may skip `take`: in mid-leg, with nothing to rewrite."""
+        in_mid_leg = self.started and self.usage.by_choice.get(0)
+        return bool(
+            in_mid_leg
+            and self._is_plain
+            and not (self.why_uncut or self._kind.startswith("reasoning"))
         )
-        return self._shortcut
 
     def take_whole(self, body: Chunk) -> None:
         """Makes an answer that came in one piece fit for the client."""
@@ -129,12 +125,12 @@ class Answer:
         if not self._wants_usage:
             return []
         usage = self.usage.final(self.progress.reasoning_tokens, bool(self._usage_chunk))
-        return [(self._usage_chunk or self._envelope) | {"choices": [], "usage": usage}]
+        return [(self._usage_chunk or self.envelope) | {"choices": [], "usage": usage}]
 
     def _make_ours(self, chunk: Chunk) -> None:
         chunk["id"] = self._id
         if self.started:
-            chunk["created"] = self._envelope["created"]
+            chunk["created"] = self.envelope["created"]
         if chunk.get("kv_transfer_params"):
             chunk["kv_transfer_params"] = None
 
@@ -195,7 +191,7 @@ class Answer:
 
     def _start(self, chunk: Chunk) -> None:
         self.started = True
-        self._envelope = {key: chunk.get(key) for key in ("id", "object", "created", "model")}
+        self.envelope = {key: chunk.get(key) for key in ("id", "object", "created", "model")}
         if self.progress.prompt_ids is None:
             self.why_uncut = self.why_uncut or "the backend did not give the prompt's token ids"
 

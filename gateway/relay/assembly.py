@@ -10,7 +10,10 @@ _NULLS = ("kv_transfer_params", "ec_transfer_params", "metrics")
 
 
 class Assembly:
-    """For one choice with no tool calls; any other answer is asked for in one piece."""
+    """For one choice with no tool calls; any other answer is asked for in one piece.
+
+    It leaves out the few nulls of vLLM's that OpenAI's specification does not allow.
+    """
 
     def __init__(self, is_chat: bool) -> None:
         self._is_chat = is_chat
@@ -36,7 +39,7 @@ class Assembly:
         texts = {kind: "".join(parts) for kind, parts in self._texts.items()}
         choice: Chunk = {"index": 0}
         if self._is_chat:
-            extras = dict.fromkeys(("refusal", "audio", "function_call", "reasoning"))
+            extras = dict.fromkeys(("refusal", "audio", "reasoning"))
             choice["message"] = {"role": "assistant", "content": "", **extras, **texts}
             if any(texts.values()) and not texts.get("content"):
                 choice["message"]["content"] = None
@@ -53,11 +56,9 @@ class Assembly:
         )
 
         body = dict(self._body)
-        for key in ("service_tier", "system_fingerprint", *_CHAT_NULLS * self._is_chat, *_NULLS):
+        for key in ("service_tier", *_CHAT_NULLS * self._is_chat, *_NULLS):
             body.setdefault(key, None)
-        usage = body["usage"]
-        usage.setdefault("completion_tokens_details", None)
-        if details := usage.setdefault("prompt_tokens_details", None):
+        if details := body["usage"].get("prompt_tokens_details"):
             details.setdefault("created_cache_tokens", None)
             details.setdefault("multimodal_tokens", None)
         kind = "chat.completion" if self._is_chat else "text_completion"

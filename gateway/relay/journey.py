@@ -80,10 +80,13 @@ class Journey(Trip):
     def lane(self) -> Callable[[bytes], bool] | None:
         if self.state is not State.RUNNING or self._move:
             return None
-        if (shortcut := self.answer.shortcut(self._ports.send_token)) is None:
+        if not (answer := self.answer).is_between_plain_tokens:
             return None
-        shortcut.is_open, self._shortcut = True, shortcut
-        return shortcut.take
+        if self._shortcut is None:
+            relay = self._ports.send_token
+            self._shortcut = Shortcut(answer.envelope, answer.progress, answer.usage, relay)
+        self._shortcut.is_open = True
+        return self._shortcut.take
 
     def chunk_came(self, chunk: Chunk, data: bytes = b"") -> None:
         if self.state is State.CHECKING:
@@ -286,7 +289,7 @@ class Journey(Trip):
 
     def _start_over(self) -> None:
         """Nothing has reached the client, so nothing binds the next try."""
-        self.answer = Answer(self._request)
+        self.answer, self._shortcut = Answer(self._request), None
         if self._assembly:
             self._assembly = Assembly(self._request.body.is_chat)
 
@@ -302,5 +305,5 @@ class Journey(Trip):
         self._end(None, None)
 
     def _end(self, body: bytes | None, refusal: Refusal | None) -> None:
-        self._deferred = []
+        self._deferred, self._shortcut = [], None
         super()._end(body, refusal)

@@ -22,6 +22,7 @@ from gateway.relay.replay import Replay
 from gateway.relay.request import Request
 from gateway.relay.shapes import Json, Shape
 from gateway.relay.trip import State, Trip
+from gateway.relay.usage import token_count
 
 # Events before the first token wait for it, up to this many.
 _MOST_HELD = 64
@@ -203,7 +204,7 @@ class Passage(Trip):
 
     def _counts(self, usage: Json) -> list[int | None]:
         counts = self._shape.counts(usage)
-        return [n if type(n) is int and 0 <= n < 2**31 else None for n in counts]
+        return [None if count is None else token_count(count) for count in counts]
 
     def _pass_resumed(self, chunk: Json) -> None:
         self._note(chunk)

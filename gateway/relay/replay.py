@@ -10,6 +10,7 @@ import msgspec
 
 from gateway.prompts.seams import REPLAYED
 from gateway.relay.request import Request
+from gateway.relay.usage import token_count
 
 Json = dict[str, Any]
 
@@ -61,7 +62,7 @@ class Replay:
             text = choice.pop("text", "")
             choice["delta"] = {"content": text} if text else {}
         if usage := chunk.get("usage"):
-            chunk["usage"] = self._usage(int(usage["completion_tokens"]))
+            chunk["usage"] = self._usage(token_count(usage["completion_tokens"]))
         return chunk
 
     def last_chunks(self) -> list[Json]:

@@ -52,8 +52,9 @@ class Runner:
         job: Job,
         story: Story,
         client: Client,
-        on_end: Callable[[RequestRecord], None],
+        on_end: Callable[[RequestRecord, bool], None],
     ) -> None:
+        """`on_end` is also told whether a backend counted the prompt."""
         self.request_id = request.request_id
         self.send = client.write
         self._services, self._request, self._job = services, request, job
@@ -83,10 +84,6 @@ class Runner:
     def why_unmovable(self) -> str | None:
         return self._trip.why_uncut
 
-    @property
-    def counted_prompt(self) -> bool:
-        return bool(self._trip.tokens[0])
-
     # From the driver and the client
 
     def obey(self, decision: Decision) -> None:
@@ -104,6 +101,9 @@ class Runner:
     def check_clocks(self, now: float) -> None:
         self._client.keep_alive(now)
         if self._leg is None:
+            # Only an error half way through a step leaves it so, and that must not be a hang.
+            if self._trip.state in (State.RUNNING, State.EXPORTING):
+                self._trip.give_up(Fault.BAD_DATA.refusal())
             return
         timeouts, silence = self._services.settings.timeouts, now - self._heard
         if self._job.paused:
@@ -195,7 +195,7 @@ class Runner:
         self._services.responses.remember(response_id, self._job)
 
     def prompt_counted(self, tokens: int, cached: int | None) -> None:
-        if 0 < tokens < 2**31:
+        if tokens:
             self._scheduler.prompt_counted(self._job, tokens, cached)
 
     def tokens_came(self, count: int) -> None:
@@ -294,7 +294,7 @@ class Runner:
         job.generated = job.generated if output_tokens is None else output_tokens
         self._client.end(body, refusal)
         route, model = self._request.body.route, self._request.model
-        self._on_end(self._story.ended(self.request_id, route, model, status))
+        self._on_end(self._story.ended(self.request_id, route, model, status), bool(prompt_tokens))
 
 
 def _new_id() -> str:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
+from typing import Any, cast
 
 from gateway.backends.connectors.base import Lease
 from gateway.errors import Refusal
@@ -24,6 +24,15 @@ class State(Enum):
     CHECKING = auto()
     VERIFYING = auto()
     DONE = auto()
+
+
+class _Gone:
+    """The ports of a trip that has ended. Letting go of the real ones frees the request at once,
+    where a cycle would wait minutes for the garbage collector.
+    """
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_: None
 
 
 class Trip(ABC):
@@ -115,4 +124,5 @@ class Trip(ABC):
             self.state = State.DONE
             self._close_leg(ended=False)
             self._free_lease()
-            self._ports.end(body, refusal)
+            ports, self._ports = self._ports, cast(Ports, _Gone())
+            ports.end(body, refusal)

@@ -5,6 +5,13 @@ from typing import Any
 Json = dict[str, Any]
 
 
+def token_count(value: Any) -> int:
+    """A backend's figure goes into the ledger and the bill, so a wrong one is a fault."""
+    if type(value) is not int or not 0 <= value < 2**31:
+        raise ValueError("not a count of tokens")
+    return value
+
+
 class Usage:
     def __init__(self) -> None:
         self.prompt_tokens: int | None = None
@@ -23,7 +30,7 @@ class Usage:
     @property
     def cached_tokens(self) -> int | None:
         cached = self._prompt_details.get("cached_tokens")
-        return cached if isinstance(cached, int) else None
+        return cached if type(cached) is int and 0 <= cached < 2**31 else None
 
     def begin_leg(self, kept: int) -> None:
         self._legs += 1
@@ -31,9 +38,13 @@ class Usage:
         self._reported, self.by_choice = {}, {}
 
     def reported(self, usage: Json) -> None:
+        prompt_tokens, _ = (
+            token_count(usage["prompt_tokens"]),
+            token_count(usage["completion_tokens"]),
+        )
         self._reported = usage
         if not self.before_leg:
-            self.prompt_tokens = int(usage["prompt_tokens"])
+            self.prompt_tokens = prompt_tokens
             # A later leg counts the KV that it was sent as cached.
             if self._legs == 1 and usage.get("prompt_tokens_details"):
                 self._prompt_details = dict(usage["prompt_tokens_details"])
@@ -63,12 +74,12 @@ class Usage:
 
     def final(self, reasoning_tokens: int, reported_last: bool) -> Json:
         if self._legs == 1 and reported_last and self._reported:
-            return self._reported
+            return {name: value for name, value in self._reported.items() if value is not None}
         return self.so_far(reasoning_tokens, with_details=True)
 
     def correct_whole(self, usage: Json) -> None:
         """For an answer that came in one piece."""
-        self.prompt_tokens = int(usage.get("prompt_tokens") or 0)
-        self.completion_tokens = int(usage.get("completion_tokens") or 0)
+        self.prompt_tokens = token_count(usage.get("prompt_tokens") or 0)
+        self.completion_tokens = token_count(usage.get("completion_tokens") or 0)
         if usage.get("prompt_tokens_details") and self._legs > 1:
             usage["prompt_tokens_details"] |= self._prompt_details or {"cached_tokens": 0}

@@ -3,7 +3,6 @@
 import atexit
 import logging
 import queue
-import sys
 import threading
 
 _MOST_WAITING = 10_000
@@ -26,7 +25,7 @@ class _Background(logging.Handler):
 
     def _write_all(self) -> None:
         # Not through sys.stderr, whose lock a blocked write would hold past the process's end.
-        with open(sys.stderr.fileno(), "wb", buffering=0, closefd=False) as stream:
+        with open(2, "wb", buffering=0, closefd=False) as stream:
             while (line := self._lines.get()) is not None:
                 try:
                     stream.write(line.encode(errors="replace") + b"\n")

@@ -30,6 +30,9 @@ _IN_A_WORKER = "PROMETHEUS_MULTIPROC_DIR" in os.environ
 GAUGES = {
     "slider": ("The three sliders.", "fleet", "slider"),
     "backends_needed": ("The backends that the present load needs.", "fleet"),
+    "backends_usable": ("Its backends that are up and not drained.", "fleet"),
+    "idle_backends": ("Usable backends with no request from anywhere.", "fleet"),
+    "fleet_queued_requests": ("Requests waiting, on any replica.", "fleet"),
     "tenant_over_share": ("1 while it is held to its share.", "fleet", "tenant"),
     "slo_unmeetable": ("The best seconds possible, if over the SLO.", "fleet", "slo_class", "slo"),
     "kv_in_transfer_tokens": ("KV on its way between backends.",),

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from pathlib import Path
 from random import Random
 
 import httpx
@@ -9,19 +10,7 @@ import openai
 import pytest
 
 from gateway.lab.hardware.profile import A100
-from gateway.lab.processes import free_port
 from tests.support.stack import chat, eventually, path_of, streamed
-
-NGINX = """
-daemon off; master_process off; pid {dir}/pid; error_log {dir}/log;
-events {{}}
-http {{
-  access_log off;
-  client_body_temp_path {dir}; proxy_temp_path {dir}; fastcgi_temp_path {dir};
-  uwsgi_temp_path {dir}; scgi_temp_path {dir};
-  server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {upstream}; {version} }} }}
-}}
-"""
 
 
 async def in_lockstep(stack, backend, url):
@@ -52,12 +41,18 @@ async def test_nothing_is_buffered(stack):
 
 
 @pytest.mark.parametrize("version", ["", "proxy_http_version 1.1;"], ids=["http1.0", "http1.1"])
-async def test_nothing_is_buffered_behind_nginx(stack, program, processes, tmp_path, version):
+async def test_nothing_is_buffered_behind_nginx(stack, start_nginx, version):
     (backend,) = await stack.fleet(1)
-    port, config = free_port(), tmp_path / "nginx.conf"
-    config.write_text(NGINX.format(dir=tmp_path, port=port, upstream=stack.url, version=version))
-    url = processes.start_other([program("nginx"), "-e", "stderr", "-c", str(config)], port)
-    await asyncio.to_thread(processes.wait_until_up, url)
+    url = start_nginx(
+        f"server {{ listen PORT; location / {{ proxy_pass {stack.url}; {version} }} }}"
+    )
+    await in_lockstep(stack, backend, url)
+
+
+async def test_nothing_is_buffered_by_the_example_nginx_config(stack, start_nginx):
+    (backend,) = await stack.fleet(1)
+    example = (Path(__file__).parents[2] / "config/nginx.conf").read_text()
+    url = start_nginx(example.replace("8443", "PORT").replace("8080", str(stack.port)))
     await in_lockstep(stack, backend, url)
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import ssl
-import subprocess
 
 import httpx
 import pytest
@@ -68,22 +67,6 @@ async def test_a_broken_answer_is_an_error(serve, answer):
 async def test_other_framings(serve, answer):
     client, _ = await serve([answer])
     assert (await client.get("/")).text == "ok"
-
-
-@pytest.fixture
-def certificate(program, tmp_path):
-    files = ["-keyout", tmp_path / "key", "-out", tmp_path / "cert", "-subj", "/CN=test"]
-    request = [
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-addext",
-        "subjectAltName=IP:127.0.0.1",
-    ]
-    subprocess.run([program("openssl"), *request, *files], check=True, capture_output=True)
-    return tmp_path / "cert", tmp_path / "key"
 
 
 async def test_tls_is_verified(serve, certificate, monkeypatch):

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 import tiktoken
@@ -128,3 +129,22 @@ def test_a_later_turn_shares_its_marks_unless_the_salt_differs():
     later = [*first, {"role": "assistant", "content": "yes"}, {"role": "user", "content": "more"}]
     assert marks(later)[:4] == marks(first) and len(marks(later)) == 6
     assert not set(marks(first)) & set(marks(first, cache_salt="other"))
+
+
+def test_a_new_turn_costs_only_its_own_tokens_and_the_count_is_exact(model):
+    path = model / "tokenizer.json"
+    flags = dict.fromkeys(("lstrip", "rstrip", "single_word", "normalized"), False)
+    added = [{"id": 1, "content": "<s>", "special": True, **flags}]
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens": added}))
+    tokenizer, encoded = ModelTokenizer(str(model)), []
+    inner = tokenizer._tokenizer
+    tokenizer._tokenizer = SimpleNamespace(
+        encode=lambda text, **k: encoded.append(text) or inner.encode(text, **k)
+    )
+    turns = [{"role": "user", "content": f"{n} " * 500} for n in range(21)]
+    tokenizer.count(body_of(turns[:20]))
+    encoded.clear()
+    assert tokenizer.count(body_of(turns)) == 21 * 502 + 1
+    assert sum(map(len, encoded)) < 3200
+    tokenizer.count(body_of(turns), cache="another tenant's")
+    assert sum(map(len, encoded)) > 21_000

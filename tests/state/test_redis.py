@@ -7,6 +7,8 @@ import signal
 import pytest
 from redis.asyncio import Redis
 
+from gateway.lab.processes import free_port
+from tests.support.collector import is_listening
 from tests.support.stack import chat, eventually
 
 
@@ -74,3 +76,43 @@ async def test_redis_failing_fails_no_request_and_shows(stack, start_redis, how)
         await eventually(lambda: server.poll() is not None)
         start_redis(int(url.rpartition(":")[2].removesuffix("/0")))
     await until_degraded(0)
+
+
+async def test_tls_and_a_password(stack, start_redis, certificate):
+    port, (cert, key) = free_port(), map(str, certificate)
+    tls = ["--tls-port", str(port), "--tls-cert-file", cert, "--tls-key-file", key]
+    start_redis(None, *tls, "--tls-auth-clients", "no", "--requirepass", "p@ss")
+    url = f"rediss://:p%40ss@127.0.0.1:{port}?ssl_ca_certs={cert}"
+    await stack.replicas([await stack.backend()], url)
+    await stack.start_gateway([stack.backends[0].url], redis=url.replace("p%40ss", "wrong"))
+    await eventually(lambda: [g.store.degraded for g in stack.gateways] == [False, False, True])
+
+
+async def test_sentinel_leads_to_the_new_master(stack, start_redis, processes, program, tmp_path):
+    first, second, watcher, nobody = (free_port() for _ in range(4))
+    secured = ["--requirepass", "pw", "--masterauth", "pw", "--repl-diskless-sync-delay", "0"]
+    _, master = start_redis(first, *secured)
+    start_redis(second, *secured, "--replicaof", "127.0.0.1", str(first))
+    async with Redis(port=second, password="pw") as replica, asyncio.timeout(30):
+        await eventually(lambda: is_listening(second))
+        while (await replica.info("replication"))["master_link_status"] != "up":
+            await asyncio.sleep(0.1)
+    lines = [
+        f"port {watcher}",
+        "bind 127.0.0.1",
+        "requirepass own",
+        f"sentinel monitor main 127.0.0.1 {first} 1",
+    ]
+    lines += ["sentinel auth-pass main pw", "sentinel down-after-milliseconds main 1000"]
+    (config := tmp_path / "sentinel.conf").write_text("\n".join(lines))
+    processes.start_other([program("redis-server"), str(config), "--sentinel"], watcher)
+    url = (
+        f"redis+sentinel://:pw@127.0.0.1:{nobody},127.0.0.1:{watcher}/main/1?sentinel_password=own"
+    )
+    await stack.replicas([await stack.backend()], url)
+    await eventually(lambda: "known-replica" in config.read_text())
+    master.kill()
+    await eventually(lambda: all(gateway.store.degraded for gateway in stack.gateways))
+    await eventually(
+        lambda: all(not g.store.degraded and g.peers.names for g in stack.gateways), 60
+    )

@@ -7,6 +7,7 @@ import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,9 @@ def read_records(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = _read_at_most(file)
         if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+            data = _read_at_most(gzip.GzipFile(fileobj=io.BytesIO(data)))
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
@@ -49,6 +50,12 @@ def _read_text(path: Path) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only ASCII matters in a trace, so text in another code page does no harm.
     return data.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\x1a")
+
+
+def _read_at_most(file: io.BufferedIOBase) -> bytes:
+    """In pieces, because asking for the limit at once would reserve that much memory."""
+    pieces = iter(lambda: file.read(2**20), b"")
+    return b"".join(islice(pieces, (MAX_BYTES >> 20) + 1))
 
 
 def _json_records(path: Path, lines: list[str]) -> Iterator[Record]:

@@ -25,11 +25,14 @@ def test_it_is_valid_with_pinned_images_and_ports_on_loopback(program, files):
     command = [
         program("docker-compose"),
         *(part for file in files for part in ("-f", file)),
-        "config",
+        *("--profile", "monitoring", "config"),
     ]
     services = yaml.safe_load(subprocess.check_output(command, cwd=ROOT))["services"]
     assert ("vllm-1" in services) == (len(files) == 2)
+    assert {"prometheus", "grafana"} <= services.keys()
     for service in services.values():
+        mounts = [each["source"] for each in service.get("volumes", ()) if each["type"] == "bind"]
+        assert all(Path(source).exists() for source in mounts)
         assert "build" in service or re.search(r":v?\d+\.\d+\.\d+", service["image"])
         assert all("127.0.0.1" in str(port) for port in service.get("ports", ()))
     for flag in services.get("vllm-1", {}).get("command", ()):

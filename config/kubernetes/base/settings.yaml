@@ -1,0 +1,8 @@
+version: 1
+host: 0.0.0.0
+redis: redis://taichi-redis:6379/0
+discovery:
+  dns: [http://vllm:8000]
+api_keys: [{file: /etc/taichi-keys/api-key}]
+admin_key: {file: /etc/taichi-keys/admin-key}
+backend_key: {file: /etc/taichi-keys/backend-key}

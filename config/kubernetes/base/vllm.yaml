@@ -1,0 +1,92 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: vllm}
+spec:
+  replicas: 4
+  strategy:
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels: {app: vllm}
+    spec:
+      # Longer than drain.py waits.
+      terminationGracePeriodSeconds: 300
+      automountServiceAccountToken: false
+      # The Service named vllm would set VLLM_PORT, which vLLM reads.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.35.0
+          args:
+            - Qwen/Qwen2.5-7B-Instruct
+            - --port=8000
+            - --enable-prompt-tokens-details
+            - '--kv-transfer-config={"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: VLLM_NIXL_SIDE_CHANNEL_HOST, value: $(POD_IP)}
+            - {name: VLLM_NIXL_SIDE_CHANNEL_PORT, value: "5600"}
+            - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: taichi-keys, key: backend-key}}}
+            - {name: VLLM_NO_USAGE_STATS, value: "1"}
+            # Its user is in no passwd file.
+            - {name: HOME, value: /home/vllm}
+            - {name: USER, value: vllm}
+            # For drain.py
+            - {name: VLLM_HTTP_PORT, value: "8000"}
+            - {name: GATEWAY_URL, value: "http://taichi-admin:8080"}
+            - {name: TAICHI_ADMIN_KEY, valueFrom: {secretKeyRef: {name: taichi-keys, key: admin-key}}}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: nixl, containerPort: 5600}
+          resources:
+            requests: {cpu: "4", memory: 32Gi}
+            limits: {nvidia.com/gpu: 1}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              exec: {command: [python3, /etc/drain/drain.py]}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: drain, mountPath: /etc/drain}
+            - {name: home, mountPath: /home/vllm}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: drain, configMap: {name: vllm-drain}}
+        - {name: home, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory}}
+---
+# Headless, so that its name gives the gateways each ready pod's own address.
+apiVersion: v1
+kind: Service
+metadata: {name: vllm}
+spec:
+  clusterIP: None
+  selector: {app: vllm}
+  ports:
+    - {name: http, port: 8000}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: vllm}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: vllm}

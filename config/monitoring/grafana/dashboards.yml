@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: taichi, type: file, options: {path: /etc/taichi/grafana}}

@@ -1,0 +1,173 @@
+"""Real processes: reload, workers, TLS, secrets and shutdown."""
+
+import signal
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from gateway.backends.metrics_text import samples
+from gateway.lab.processes import Processes, free_port
+from tests.support import answers
+from tests.support.collector import is_listening, wait_for
+from tests.support.stack import ADMIN, chat, streamed
+
+CHAT = "/v1/chat/completions"
+LONG = streamed(chat(max_tokens=1200, ignore_eos=True))
+SHORT = chat(max_tokens=2)
+
+
+@pytest.fixture(scope="module")
+def backends():
+    with Processes() as processes:
+        urls = [processes.start("emulate", "--speed", "5") for _ in range(2)]
+        processes.wait_until_up(*urls)
+        yield urls
+
+
+@pytest.fixture
+def http():
+    """Each call has a connection of its own, so that it may reach any worker."""
+    limits = httpx.Limits(max_keepalive_connections=0)
+    with httpx.Client(timeout=60, limits=limits, trust_env=False) as client:
+        yield client
+
+
+def serve(processes, *flags, **options):
+    url = processes.start("serve", "--tokenizer", "none", "--admin-key", "admin", *flags, **options)
+    processes.wait_until_up(url, path="/ready")
+    return url
+
+
+def metric(http, url, name, **labels):
+    found = samples(http.get(f"{url}/metrics").text, f"taichi_{name}")
+    return sum(value for have, value in found if labels.items() <= have.items())
+
+
+def test_a_reload_cuts_no_stream_and_a_bad_config_changes_nothing(
+    processes, backends, http, tmp_path
+):
+    (config := tmp_path / "config.yaml").write_text(f"version: 1\nbackends: [{backends[0]}]")
+    url = serve(processes, "--config", str(config))
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(http.post, url + CHAT, json=LONG)
+        wait_for(lambda: metric(http, url, "live_requests"))
+        config.write_text(f"version: 1\npolicy: aggregated\napi_keys: k\nbackends: [{backends[1]}]")
+        wait_for(lambda: metric(http, url, "config_reloads_total", outcome="applied") == 1)
+        config.write_text("version: 1\npolicy: fastest")
+        processes.children[url].send_signal(signal.SIGHUP)
+        wait_for(lambda: metric(http, url, "config_reloads_total", outcome="failed"))
+        direct = http.post(backends[1] + CHAT, json=LONG)
+        assert answers.from_response(running.result()) == answers.from_response(direct)
+    status = http.get(f"{url}/admin/status", headers=ADMIN).json()
+    assert (status["policy"], [b["url"] for b in status["backends"]]) == (
+        "aggregated",
+        backends[1:],
+    )
+    assert http.post(url + CHAT, json=SHORT).status_code == 401
+
+
+@pytest.mark.parametrize("with_redis", [False, True])
+def test_workers_share_a_port_a_limit_and_their_metrics(
+    processes, backends, http, tmp_path, start_redis, with_redis
+):
+    (config := tmp_path / "config.yaml").write_text(
+        "version: 1\ntenants: {red: {keys: k, requests_per_minute: 4}, blue: {keys: b}}"
+    )
+    flags = ["--redis", start_redis()[0]] if with_redis else []
+    url = serve(
+        processes, "--backend", backends[0], "--workers", "2", "--config", str(config), *flags
+    )
+    ready = set()
+
+    def both_are_ready():
+        status = http.get(f"{url}/admin/status", headers=ADMIN).json()
+        ready.update([status["replica"]] * (status["ready"] and len(status["other_replicas"])))
+        return len(ready) == 2
+
+    wait_for(both_are_ready)
+    codes = [
+        http.post(url + CHAT, json=SHORT, headers={"x-api-key": "k"}).status_code for _ in range(20)
+    ]
+    assert codes == [200] * 4 + [429] * 16
+    parent = processes.children[url]
+    psutil.Process(parent.pid).children()[0].kill()
+    ready.clear()
+    wait_for(both_are_ready)
+    assert {metric(http, url, "requests_total") for _ in range(10)} == {20}
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(http.post, url + CHAT, json=LONG, headers={"x-api-key": "b"})
+        wait_for(lambda: metric(http, url, "live_requests"))
+        parent.terminate()
+        assert answers.from_response(running.result()).finish_reason == "length"
+    assert parent.wait(30) == 0
+
+
+def test_workers_end_with_their_parent(processes, backends):
+    url = serve(processes, "--backend", backends[0], "--workers", "2")
+    processes.kill(url)
+    wait_for(lambda: not is_listening(int(url.rpartition(":")[2])))
+
+
+def test_tls_on_both_sides_with_a_client_certificate(
+    processes, backends, http, tmp_path, certificate
+):
+    """The inner gateway stands for a backend that speaks TLS."""
+    files = "{{cert: {0}, key: {1}, ca: {0}}}".format(*certificate)
+    (inner := tmp_path / "inner.yaml").write_text(
+        f"version: 1\ntls: {files}\nbackends: [{backends[0]}]"
+    )
+    port = free_port()
+    processes.start("serve", "--config", str(inner), "--tokenizer", "none", port=port)
+    (outer := tmp_path / "outer.yaml").write_text(f"version: 1\nbackend_tls: {files}")
+    url = serve(processes, "--config", str(outer), "--backend", f"https://127.0.0.1:{port}")
+    assert answers.from_response(http.post(url + CHAT, json=streamed(SHORT))).finish_reason
+    without_one = ssl.create_default_context(cafile=certificate[0])
+    with pytest.raises(httpx.TransportError):
+        httpx.get(f"https://127.0.0.1:{port}/health", verify=without_one, trust_env=False)
+
+
+def test_secrets_come_from_files_and_variables_and_show_nowhere(http, tmp_path, start_redis):
+    (tmp_path / "backend").write_text("\ufeffhunter1\r\n")
+    (tmp_path / "admin").write_text("hunter2\n")
+    redis = start_redis(None, "--requirepass", "hunter3")[0].replace("//", "//:hunter3@")
+    text = f"version: 1\nbackend_key: {{file: {tmp_path}/backend}}\napi_keys: [{{env: KEY}}]"
+    (config := tmp_path / "config.yaml").write_text(
+        f"{text}\nredis: {{env: STORE}}\nrequest_log: {tmp_path}/log"
+    )
+    environment = {
+        "TAICHI_ADMIN_KEY_FILE": str(tmp_path / "admin"),
+        "KEY": "hunter4",
+        "STORE": redis,
+    }
+    with (tmp_path / "output").open("wb") as output, Processes(output) as processes:
+        backend = processes.start("emulate", "--api-key", "hunter1")
+        url = processes.start(
+            "serve", "--config", str(config), "--backend", backend, environment=environment
+        )
+        processes.wait_until_up(url, path="/ready")
+        assert http.post(
+            url + CHAT, json=chat("hunter5", max_tokens=2), headers={"x-api-key": "hunter4"}
+        ).is_success
+        pages = [
+            http.get(url + path, headers={"x-api-key": "hunter2"})
+            for path in ("/admin/status", "/admin/dashboard", "/metrics")
+        ]
+        assert pages[0].json()["state_degraded"] is False
+        processes.children[url].terminate()
+        processes.children[url].wait(30)
+    shown = [page.text for page in pages] + [
+        (tmp_path / name).read_text() for name in ("output", "log")
+    ]
+    assert all(shown) and "hunter" not in "".join(shown)
+
+
+def test_a_log_that_nobody_reads_stops_no_request(backends, http):
+    with Processes(subprocess.PIPE) as processes:
+        url = serve(processes, "--backend", backends[0], "--request-log", "/dev/stdout")
+        for _ in range(400):
+            http.post(url + CHAT, content=b"{", headers={"x-request-id": "x" * 200})
+        assert http.post(url + CHAT, json=SHORT).is_success

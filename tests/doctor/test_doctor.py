@@ -1,0 +1,83 @@
+import asyncio
+import json
+import os
+import sys
+
+from gateway.lab.hardware.profile import A100
+from gateway.lab.processes import free_port
+from tests.support.collector import collector
+
+BUFFERS = "proxy_ignore_headers X-Accel-Buffering; proxy_buffer_size 64k; proxy_buffers 8 64k;"
+
+
+async def doctor(*flags, **environment):
+    command = [sys.executable, "-m", "gateway", "doctor", "--json", "--tokenizer", "none", *flags]
+    process = await asyncio.create_subprocess_exec(
+        *command, stdout=asyncio.subprocess.PIPE, env=os.environ | environment
+    )
+    report = json.loads((await process.communicate())[0])
+    assert process.returncode == (not report["ok"])
+    assert all(
+        each["fix"] for each in report["findings"] if each["status"] in ("failed", "warning")
+    )
+    return report["findings"]
+
+
+def listed(*backends):
+    return [part for backend in backends for part in ("--backend", backend.url)]
+
+
+def failures(findings):
+    return {
+        each["check"]: f"{each['detail']} {each['fix']}"
+        for each in findings
+        if each["status"] == "failed"
+    }
+
+
+async def test_a_good_pair_passes_and_kv_is_seen_to_move(stack, start_redis):
+    pair = [await stack.backend(chunk_size=size, profile=A100.slowed(0.5)) for size in (256, 1024)]
+    redis, _ = start_redis()
+    await stack.replicas(pair[:1], redis, count=1)
+    with collector() as (endpoint, exports):
+        flags = [*listed(*pair), "--redis", redis, "--through", stack.url]
+        findings = await doctor(*flags, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
+    assert {each["status"] for each in findings} == {"ok"} and len(exports) == 1
+    details = {(each["check"], each["subject"]): each["detail"] for each in findings}
+    assert "1024 tokens moved" in details["transfer", f"{pair[1].name} to {pair[0].name}"]
+    assert "GB/s" in details["transfer", f"{pair[0].name} to {pair[1].name}"]
+    for backend, size in zip(pair, (256, 1024), strict=True):
+        assert size / 1.5 < int(details["chunk", backend.name].split()[1]) < size * 1.5
+
+
+async def test_each_fault_is_named_with_its_fix(stack):
+    backends = [
+        await stack.backend(),
+        await stack.backend(connector=None),
+        await stack.backend(version="0.36.0"),
+        await stack.backend(api_key="other"),
+    ]
+    nobody = f"127.0.0.1:{free_port()}"
+    flags = [*listed(*backends), "--backend", nobody, "--redis", f"redis://:hunter2@{nobody}"]
+    findings = await doctor(
+        *flags, "--tpot-slo", "0.1ms", OTEL_EXPORTER_OTLP_ENDPOINT=f"http://{nobody}"
+    )
+    found = failures(findings)
+    assert found.keys() == {"reach", "key", "version", "connector", "slo", "redis", "traces"}
+    assert '--kv-transfer-config \'{"kv_connector":"NixlConnector"' in found["connector"]
+    assert "--backend-key" in found["key"] and "--tpot-slo" in found["slo"]
+    assert "hunter2" not in str(findings)
+
+
+async def test_a_link_that_does_not_work(stack):
+    pair = [await stack.backend(lease_seconds=0.0001), await stack.backend()]
+    assert "VLLM_NIXL_SIDE_CHANNEL_HOST" in failures(await doctor(*listed(*pair)))["transfer"]
+
+
+async def test_a_proxy_that_buffers(stack, start_nginx):
+    (backend,) = await stack.fleet(1, api_keys=["k"])
+    url = start_nginx(
+        f"server {{ listen PORT; location / {{ proxy_pass {stack.url}; {BUFFERS} }} }}"
+    )
+    found = failures(await doctor(*listed(backend), "--api-key", "k", "--through", f"{url}/v1/"))
+    assert found.keys() == {"proxy"} and "proxy_buffering off" in found["proxy"]
