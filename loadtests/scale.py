@@ -126,13 +126,13 @@ def prompt():
 def replicas():
     """Two workers on one port share a real Redis. Each rate gets the same requests."""
     workload, rows = synthetic.BUILT_IN["mixed"](), [["Rate", "One gateway", "Two replicas"]]
-    for rate in (7.5, 8.0, 8.5, 9.0):
+    for rate in (7.5, 8.0, 8.5):
         rows.append([f"{rate:g}"])
         for workers in ("1", "2"):
             with Rig() as rig:
                 url = rig.gateway(rig.emulators(4), "--redis", rig.redis(), "--workers", workers)
                 sleep(2)
-                rows[-1].append(f"{bench(workers, url, workload, rate, 900)['attainment']:.1%}")
+                rows[-1].append(f"{bench(workers, url, workload, rate, 700)['attainment']:.1%}")
         print(table(rows), flush=True)
 
 

@@ -186,7 +186,8 @@ class Server:
             why = self.facts.why_no_transfer
             pins = f"; it pins its requests because {why}" if why else ""
             if self.rank is not None or len(self.facts.engines) < 2:
-                log.info("%s is up, running %s%s", self.name, self.facts.dialect.name, pins)
+                engine = "an emulator" if self.facts.emulated else self.facts.dialect.name
+                log.info("%s is up, running %s%s", self.name, engine, pins)
             self._on_change(self)
 
     def _failed(self, problem: str, certain: bool) -> None:

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8080, help="default 8080")
     add("--load", action="store_true", help="send it a mix of chat, code and long summaries")
     add("--compare", action="store_true", help="send that load to plain routing too, side by side")
-    add("--rate", type=values.positive, default=6.0, help="requests a second; default 6")
+    add("--rate", type=values.positive, default=7.0, help="requests a second; default 7")
     add(
         "--duration",
         type=values.duration,

@@ -1,5 +1,6 @@
 """Says in plain words what limits goodput now."""
 
+from collections import Counter
 from math import ceil
 from typing import Any
 
@@ -19,11 +20,14 @@ def verdict(state: dict[str, Any], recent: list[RequestRecord]) -> str:
         waiting = "Requests are running, and none has ended in the last minute."
         busy = state["queue"] or any(b["prefills"] or b["decodes"] for b in usable)
         return (waiting if busy else "Nothing: there has been no traffic for a minute.") + absent
-    missed = [record for record in recent if record.outcome != "met"]
+    totals = Counter(record.slo_class for record in recent)
+    misses = Counter(record.slo_class for record in recent if record.outcome != "met")
+    poor = {name for name in misses if misses[name] > (1 - _GOOD) * totals[name]}
+    missed = [r for r in recent if r.outcome != "met" and r.slo_class in poor]
     needed = sum(fleet["backends_needed"] for fleet in state["fleets"])
-    if len(missed) <= (1 - _GOOD) * len(recent):
-        room = f"The load needs about {needed:.1f} of {len(usable)} backends."
-        return f"Nothing: nine requests in ten, or more, meet their SLOs. {room}{absent}"
+    if not missed:
+        room = f"The load needs about {needed:.1f} backends, and has {len(usable)}."
+        return f"Nothing: in each class, nine requests in ten or more are in SLO. {room}{absent}"
     return _cause(state, usable, missed, needed) + absent
 
 

@@ -8,6 +8,8 @@ from gateway.doctor.findings import Finding
 from gateway.doctor.patient import CallFailed, Patient, Stream
 
 _TOKENS = 48
+# OpenAI's clients accept gzip, and a proxy that compresses is the commonest that buffers.
+_AS_A_CLIENT = {"accept-encoding": "gzip"}
 # Events that are this close together came in one piece.
 _TOGETHER = 0.001
 _MOST_IN_A_PIECE = 4
@@ -25,7 +27,7 @@ async def check(url: str | None, key: str | None, patients: list[Patient]) -> Fi
     try:
         with (
             closing(Pool(url, key)) as pool,
-            closing(Stream(pool, "/v1/completions", body)) as stream,
+            closing(Stream(pool, "/v1/completions", body, _AS_A_CLIENT)) as stream,
         ):
             await stream.events(2 * _TOKENS)
     except CallFailed as error:

@@ -1,6 +1,8 @@
 """A backend that has answered, and the timed calls that the checks make."""
 
 import asyncio
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import randrange
 from time import monotonic
@@ -15,6 +17,7 @@ from gateway.backends.sse import DONE, SseParser
 from gateway.backends.transport import Break, Pool
 
 PATIENCE = 120.0
+_GZIP = b"\x1f\x8b"
 _WORDS = "time year people way day man thing life child world school state family group".split()
 
 
@@ -33,6 +36,7 @@ class Stream:
         self.problem: str | None = None
         self.done, self.sent = False, monotonic()
         self._parser = SseParser(2**24)
+        self._unzip: Callable[[bytes], bytes] = bytes
         data = msgspec.json.encode(body | {"stream": True})
         self.close = pool.request("POST", path, data, self, headers).close
 
@@ -49,7 +53,9 @@ class Stream:
         self.problem = None if status == 200 else f"HTTP {status}"
 
     def body_came(self, data: bytes) -> None:
-        for event in self._parser.feed(data):
+        if not self.times and data.startswith(_GZIP):
+            self._unzip = zlib.decompressobj(wbits=31).decompress
+        for event in self._parser.feed(self._unzip(data)):
             self.last_event = event
             if event != DONE:
                 self.times.append(monotonic())
@@ -84,7 +90,7 @@ class Patient:
     def completion(self, tokens: int, output: int) -> dict[str, Any]:
         """With a prompt that no cache has. It is exact in length where the engine takes ids."""
         dialect = self.server.facts.dialect
-        ids = [randrange(260, 400) for _ in range(tokens)]
+        ids = [randrange(300, 400) for _ in range(tokens)]
         exact = dialect.has_seams or dialect.replays
         prompt = ids if exact else " ".join(_WORDS[i % len(_WORDS)] for i in ids)
         body = {"model": self.model, "prompt": prompt, "max_tokens": output, "temperature": 0}

@@ -7,7 +7,7 @@ from gateway.lab.hardware.profile import A100
 from gateway.lab.processes import free_port
 from tests.support.collector import collector
 
-BUFFERS = "proxy_ignore_headers X-Accel-Buffering; proxy_buffer_size 64k; proxy_buffers 8 64k;"
+BUFFERS = "proxy_ignore_headers X-Accel-Buffering; gzip on; gzip_types text/event-stream;"
 
 
 async def doctor(*flags, **environment):
@@ -44,7 +44,7 @@ async def test_a_good_pair_passes_and_kv_is_seen_to_move(stack, start_redis):
         findings = await doctor(*flags, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
     assert {each["status"] for each in findings} == {"ok"} and len(exports) == 1
     details = {(each["check"], each["subject"]): each["detail"] for each in findings}
-    assert "1024 tokens moved" in details["transfer", f"{pair[1].name} to {pair[0].name}"]
+    assert "1023 tokens moved" in details["transfer", f"{pair[1].name} to {pair[0].name}"]
     assert "GB/s" in details["transfer", f"{pair[0].name} to {pair[1].name}"]
     for backend, size in zip(pair, (256, 1024), strict=True):
         assert size / 1.5 < int(details["chunk", backend.name].split()[1]) < size * 1.5

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import re
 import secrets
@@ -31,6 +32,7 @@ class Script:
 
 
 def run_demo(listener: socket.socket, script: Script) -> None:
+    logging.getLogger("gateway").setLevel(logging.ERROR)
     admin_key = secrets.token_hex(8)
     with Processes() as processes:
         sides = [Side("taichi", "taichi", listener, processes, admin_key)]
