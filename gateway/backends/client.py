@@ -16,7 +16,7 @@ WITH_HEADERS = "taichi.headers"
 
 def http_client(pool: Pool, timeout: float) -> httpx.AsyncClient:
     # The pool knows the address; httpx only needs some base for its paths.
-    return httpx.AsyncClient(
+    return _Client(
         transport=_PoolTransport(pool), base_url="http://backend", timeout=timeout, trust_env=False
     )
 
@@ -68,6 +68,14 @@ async def _call(
     if collector.failure:
         raise httpx.ReadError(f"connection {collector.failure}")
     return collector.status, collector.body
+
+
+class _Client(httpx.AsyncClient):
+    async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        response = await super().send(request, **options)
+        # httpx leaves a cycle here, which would keep a whole prompt until the next full collection.
+        response.stream = httpx.ByteStream(b"")
+        return response
 
 
 class _PoolTransport(httpx.AsyncBaseTransport):

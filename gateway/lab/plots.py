@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from pathlib import Path
 
-from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
-
 from gateway.errors import UsageError
 from gateway.lab.outcomes import GOODPUT_SHARE, Outcome
+
+try:
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Rectangle
+except ImportError:
+    raise UsageError("--plot needs matplotlib, which the Docker image leaves out") from None
 
 Curve = Sequence[tuple[float, float]]
 _MOST_POINTS = 1500

@@ -111,7 +111,7 @@ class Ledger:
         backend.prefills[job] = Prefill(tokens, cached, seconds, work, instructive, hands_off)
         backend.prefill_tokens += tokens
         backend.prefill_kv += job.context
-        backend.prefixes.wrote(tokens)
+        backend.prefixes.wrote(tokens, backend.kv_capacity)
         self._remember_prefix(job, backend)
         job.stage, job.backend = Stage.PREFILLING, backend.name
         self.stirred[backend] = None
@@ -189,7 +189,7 @@ class Ledger:
         self.transfers[job] = Transfer(source, job.context, now)
         source.leased_kv += job.context
         self.kv_in_transfer += job.context
-        target.prefixes.wrote(job.context)
+        target.prefixes.wrote(job.context, target.kv_capacity)
         self._remember_prefix(job, target)
         job.stage, job.backend = Stage.LANDING, target.name
 
@@ -243,7 +243,7 @@ class Ledger:
         backend.decode_kv -= job.context
         self._dismiss_witness(job)
         if backend.up:
-            backend.prefixes.wrote(job.generated)
+            backend.prefixes.wrote(job.generated, backend.kv_capacity)
             backend.prefixes.remember(job.prefix, job.generated)
 
     def _dismiss_witness(self, job: Job) -> None:

@@ -39,8 +39,11 @@ class PrefixIndex:
         # A prompt that extends an earlier one usually goes on with that one's answer.
         return min(prefix[low - 1][1] + output, prefix[-1][1])
 
-    def wrote(self, tokens: int) -> None:
+    def wrote(self, tokens: int, capacity: float) -> None:
         self._written += tokens
+        marks = self._marks
+        while marks and next(iter(marks.values()))[0] < self._written - capacity:
+            marks.popitem(last=False)
 
     def remember(self, prefix: Sequence[PrefixMark], output_tokens: int = 0) -> None:
         marks, entry = self._marks, (self._written, 0)

@@ -6,6 +6,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from gateway.api.calls import Call
@@ -200,7 +201,13 @@ async def test_a_request_is_freed_without_the_garbage_collector(stack):
     gc.collect()
     gc.disable()
     try:
-        for body in (chat(), streamed(chat()), chat(n=2), chat(temperature=-1), chat(model="no")):
+        for body in (
+            chat(),
+            streamed(chat()),
+            chat("word " * 2000, n=2),
+            chat(temperature=-1),
+            chat(model="no"),
+        ):
             await stack.post(body, **key)
         for path in ("/v1/messages", "/tokenize"):
             await stack.http.post(stack.url + path, json=chat(stream=True), **key)
@@ -209,5 +216,7 @@ async def test_a_request_is_freed_without_the_garbage_collector(stack):
         await eventually(lambda: not stack.gateway.door.calls)
         await asyncio.sleep(0.05)
         assert not [each for each in gc.get_objects() if type(each) in (Body, Call, Outlet)]
+        sent = [each for each in gc.get_objects() if type(each) is httpx.Request]
+        assert not [each for each in sent if each.url.host == "backend" and each.content]
     finally:
         gc.enable()

@@ -171,7 +171,7 @@ def test_a_later_turn_waits_for_its_prefix_and_is_pinned_there():
 def test_a_prefix_is_forgotten_as_kv_turns_over_or_when_the_backend_reports_misses():
     index, marks = Fleet().backends["a"].prefixes, [(1, 500), (2, 1000)]
     index.remember(marks)
-    index.wrote(600)
+    index.wrote(600, capacity=10**6)
     assert (index.match(marks, 1000), index.match(marks, 500)) == (1000, 0)
     for _ in range(10):
         index.correct(predicted=1000, reported=0)

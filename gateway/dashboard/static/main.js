@@ -26,19 +26,20 @@ function complain(message) {
 }
 
 async function refresh() {
-  const signedIn = Boolean(sessionStorage.getItem("key"));
-  byId("sign-in").hidden = signedIn;
-  if (!signedIn || paused) return;
+  const key = sessionStorage.getItem("key");
+  if (!key) byId("sign-in").hidden = false;
+  if (!key || paused) return;
   try {
     const response = await admin(`dashboard?after=${requests.at(-1)?.number ?? 0}`);
     const body = await response.json();
-    if (response.status === 401) sessionStorage.removeItem("key");
+    if (response.status === 401 && key === sessionStorage.getItem("key")) sessionStorage.removeItem("key");
     if (!response.ok) return complain(body.error.message);
     // Each replica numbers its own requests.
     const known = state?.replica === body.replica || !requests.length;
     const last = requests.at(-1)?.number ?? 0;
     requests = known ? [...requests, ...body.recent.filter((each) => each.number > last)].slice(-KEPT) : [];
     state = body;
+    byId("sign-in").hidden = true;
   } catch {
     return complain("The gateway does not answer. This is the last that it showed.");
   }
