@@ -34,6 +34,9 @@ class Scheduled:
             runner = await self._admit(route, call)
         except Refusal as refusal:
             return await call.refuse(refusal)
+        except Exception:
+            await call.refuse(Refusal(500, "The gateway could not take this request.", "internal"))
+            raise
         await call.answer(runner.client_left)
 
     async def _admit(self, route: Route, call: Call) -> Runner:

@@ -196,5 +196,5 @@ class Server:
             return
         if problem != self.problem:
             log.warning("%s is down, and will be waited for: %s", self.name, problem)
-        self.probed, self.up, self.problem = True, False, problem
-        self._on_change(self)
+            self.probed, self.up, self.problem = True, False, problem
+            self._on_change(self)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -15,6 +16,9 @@ from gateway.errors import Refusal, UsageError, bad_request
 from gateway.live.fleet import Fleet
 from gateway.state.base import Store
 from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, Edits
+
+# Other replicas may go on finding a backend for as long as DNS is cached.
+_ALL_HAVE_NOTICED = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,7 @@ class Membership:
         self._found: dict[str, list[BackendSettings]] = {}
         self._problems: dict[str, str] = {}
         self._from_sources: set[str] = set()
+        self._gone: dict[str, float] = {}
         self._listed: dict[str, BackendSettings] = {}
 
     def reconfigure(self, settings: Settings) -> None:
@@ -38,11 +43,10 @@ class Membership:
     def apply(self) -> None:
         sources = [*self._settings.backends, *(b for each in self._found.values() for b in each)]
         labels = {backend.label for backend in sources}
-        # An address that comes back may be another pod's, so a drain must not stick to it.
-        for label in self._from_sources - labels:
-            if label in self.edits.by_name:
-                self.edits.change(label, drained=False, removed=False)
-        self._from_sources, edits = labels, self.edits.by_name
+        self._gone |= dict.fromkeys(self._from_sources - labels, monotonic())
+        self._from_sources = labels
+        self._forget_edits_of_the_gone()
+        edits = self.edits.by_name
         for edit in edits.values():
             with suppress(UsageError):  # A later release may have written it.
                 sources += [_without_key(edit.backend)] if edit.backend else []
@@ -53,6 +57,15 @@ class Membership:
                 self._listed.setdefault(backend.label, backend)
                 urls.add(backend.url)
         self._fleet.follow(self._listed, {name for name, edit in edits.items() if edit.drained})
+
+    def _forget_edits_of_the_gone(self) -> None:
+        """An address that comes back may be another pod's, so a drain must not stick to it."""
+        for label, since in list(self._gone.items()):
+            long_gone = monotonic() - since > _ALL_HAVE_NOTICED and not self._fleet.named(label)
+            if long_gone or label in self._from_sources:
+                del self._gone[label]
+                if label in self.edits.by_name:
+                    self.edits.change(label, drained=False, removed=False)
 
     # /admin
 
@@ -101,6 +114,7 @@ class Membership:
             with suppress(msgspec.DecodeError):
                 self.heard(msgspec.json.decode(value, type=Edits))
         self.has_read_edits = True
+        self._forget_edits_of_the_gone()
         if self.edits.by_name:
             self._store.put(EDITS_KEY, msgspec.json.encode(self.edits), KEPT_SECONDS)
 

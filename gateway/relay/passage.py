@@ -42,6 +42,9 @@ class Passage(Trip):
         )
         # A background response's id is needed at once, and it must not be started twice.
         self._holds = not (body.route is Route.RESPONSES and body.get("background"))
+        self._has_one_choice = body.get("n") in (None, 1) and not isinstance(
+            body.get("prompt"), list
+        )
         self._started = False
         self._start_over()
 
@@ -164,8 +167,8 @@ class Passage(Trip):
         fault = cause if isinstance(cause, Fault) else Fault.ERROR
         if self.client_left:
             self._end(None, None)
-        elif self._finished and not self.why_uncut:
-            self._complete()  # Only its usage is missing.
+        elif self._finished and self._has_one_choice:
+            self._complete()  # Only its usage is missing, or its engine sends no [DONE].
         elif isinstance(cause, Refusal) and not self._started:
             self._end(None, cause)
         elif self._started and self.why_uncut:

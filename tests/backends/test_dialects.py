@@ -60,6 +60,13 @@ async def test_an_answer_that_cannot_be_replayed_ends_in_an_error(stack, name, e
     assert cause in seen.error["message"] and not seen.finish_reason
 
 
+async def test_a_finished_answer_is_whole_even_with_no_done(stack):
+    engine = await start_engine(stack, "tgi")
+    engine.closing = ""
+    await stack.start_gateway([engine.url])
+    assert (await stack.ask(streamed(chat(model="m", max_tokens=3)))).finish_reason == "length"
+
+
 async def test_on_one_slot_a_short_prompt_passes_long_ones(stack):
     engine = await start_engine(stack, "ollama")
     await stack.start_gateway([engine.url], classes={"chat": {"ttft": "1ms"}})

@@ -47,6 +47,7 @@ class Engine(Served):
         super().__init__()
         self.engine, self.legs, self.running, self.most_running = name, [], 0, 0
         self.seconds_per_token, self.open = 0.005, asyncio.Event()
+        self.closing = "data: [DONE]\n\n"
         self.open.set()
 
     async def __call__(self, scope, receive, send):
@@ -99,7 +100,7 @@ class Engine(Served):
                 yield f": keepalive\n\ndata: {json.dumps(chunk)}\n\n"
         finally:
             self.running -= 1
-        yield "data: [DONE]\n\n"
+        yield self.closing
 
 
 async def start_engine(stack, name):
