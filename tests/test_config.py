@@ -94,3 +94,9 @@ def test_only_a_users_own_slo_counts_as_chosen(tmp_path):
         True,
         False,
     )
+
+
+def test_a_pasted_no_break_space_is_a_space_and_mixed_tabs_are_named(tmp_path):
+    assert load(tmp_path, "version:\u00a01\nport:\u00a09").port == 9
+    with pytest.raises(UsageError, match="tabs"):
+        load(tmp_path, "version: 1\nclasses:\n  chat:\n\tttft: 1s\n\t  tpot: 1s")

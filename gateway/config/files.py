@@ -83,10 +83,11 @@ def read_text(path: Path) -> str:
 
 def parse_yaml(path: Path, text: str) -> Any:
     try:
-        return yaml.load(text.expandtabs(2), _Loader)
+        return yaml.load(text.expandtabs(2).replace("\u00a0", " "), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: {error.problem}") from None
+        hint = "; indent with spaces, not a mix of tabs and spaces" if "\n\t" in text else ""
+        raise UsageError(f"{path}, line {line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, TypeError):
         raise UsageError(f"{path} is not a YAML file") from None
 

@@ -39,7 +39,7 @@ async def check(url: str | None, key: str | None, patients: list[Patient]) -> Fi
         return Finding("failed", "proxy", url, f"a streamed request failed: {error}", fix)
     events = len(stream.times)
     pieces = 1 + sum(b - a > _TOGETHER for a, b in pairwise(stream.times))
-    detail = f"{events} events came in {pieces} pieces"
+    detail = f"{events} events came in {pieces} piece" + "s" * (pieces > 1)
     if events > _MOST_IN_A_PIECE * pieces:
         fix = "In nginx: proxy_buffering off; proxy_http_version 1.1; and no gzip of events."
         return Finding("failed", "proxy", url, f"it buffers streams: {detail}", fix)
