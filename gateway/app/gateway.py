@@ -68,6 +68,12 @@ class Gateway:
     def settings(self) -> Settings:
         return self._services.settings
 
+    @property
+    def has_looked_around(self) -> bool:
+        """It has read the drains and its sources of backends, and has probed each backend."""
+        probed = all(server.probed for server in self.fleet.servers.values())
+        return probed and self.membership.has_read_edits and self.membership.has_discovered
+
     def reconfigure(self, settings: Settings) -> None:
         """Running requests go on. If this raises, nothing has changed."""
         self.request_log.reopen(settings.request_log)
@@ -80,7 +86,10 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         self.membership.apply()
         rounds = [
-            self.store.run(self.peers.heard),
+            # In a callback of its own, so that a message that raises cannot end the listening.
+            self.store.run(
+                lambda data: asyncio.get_running_loop().call_soon(self.peers.heard, data)
+            ),
             self.door.limiter.vouch_for_streams(),
             repeat(Upkeep(self.fleet).sweep, lambda: TICK),
             repeat(self._sample, lambda: 1.0),

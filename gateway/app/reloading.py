@@ -68,8 +68,14 @@ class Reloader:
         if changed := [name for name in kept if getattr(new, name) != kept[name]]:
             log.warning("A change of %s takes a restart", ", ".join(changed))
         log.info("Reloaded the config; the policy is %s", new.policy)
+        warn_if_open(gateway.settings)
         gateway.metrics.reloads.labels("applied").inc()
         gateway.request_log.add(AdminRecord(timestamp=round(time(), 4), action="reload"))
+
+
+def warn_if_open(settings: Settings) -> None:
+    if settings.is_open_to_anyone:
+        log.warning("Listening beyond loopback with no --api-key: anyone who can connect is served")
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

@@ -115,8 +115,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings = load()
     # Until it can reload, it must not die of being asked to.
     signal.signal(signal.SIGHUP, lambda *_: None)
-    if inherited := workers.inherited(settings):
-        return server.run(serve(settings, inherited[0], load, file, inherited[1]))
+    if worker := workers.as_worker(settings):
+        return server.run(serve(settings, worker, load, file))
     preflight(settings)
     listener = server.listen(settings.host, settings.port)
     announce(settings, listener)
@@ -125,5 +125,4 @@ def run(arguments: argparse.Namespace) -> None:
     # Listening alone first has shown that the port is free, which a shared listener would not.
     with listener:
         port = listener.getsockname()[1]
-    listeners = [server.listen(settings.host, port, shared=True) for _ in range(settings.workers)]
-    server.run(workers.Supervisor(listeners, sys.argv[1:]).run())
+    server.run(workers.Supervisor(settings.workers, settings.host, port, sys.argv[1:]).run())

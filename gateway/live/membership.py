@@ -29,6 +29,7 @@ class Membership:
         self.on_edit: Callable[[], None] = lambda: None
         # Until then, a backend that was drained could be sent work.
         self.has_read_edits = False
+        self.has_discovered = False
         self._settings, self._fleet, self._store = settings, fleet, store
         self._found: dict[str, list[BackendSettings]] = {}
         self._problems: dict[str, str] = {}
@@ -139,6 +140,7 @@ class Membership:
         if found != self._found:
             self._found = found
             self.apply()
+        self.has_discovered = True
 
 
 def _without_key(values: Any) -> BackendSettings:

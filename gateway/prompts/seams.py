@@ -138,7 +138,7 @@ def _why_pinned(body: Body, text: PromptText) -> str | None:
 def _has_odd_values(body: Body) -> bool:
     """Legs rewrite these fields, which would hide a mistake in them until a token was out."""
     limit, least = body.token_limit, body.get("min_tokens")
-    counts = (limit, least, body.get("thinking_token_budget"))
+    counts = (limit, least, body.get("thinking_token_budget"), body.get("max_completion_tokens"))
     if any(count is not None and (type(count) is not int or count < 0) for count in counts):
         return True
     if limit is not None and (limit == 0 or (least or 0) > limit):

@@ -1,7 +1,7 @@
 """Connects one trip to the sockets, the scheduler and the clock."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from random import getrandbits
 from time import monotonic, time
 from typing import Any, Protocol
@@ -178,7 +178,7 @@ class Runner:
             if isinstance(self._trip, Journey):
                 self._trip.detokenized(text)
 
-        self._fleet.background.start(ask())
+        self._fleet.background.start(self._or_give_up(ask()))
 
     def retokenize(self, backend: str, text: str) -> None:
         client = self._fleet.servers[backend].client
@@ -188,7 +188,15 @@ class Runner:
             if isinstance(self._trip, Passage):
                 self._trip.retokenized(*counted)
 
-        self._fleet.background.start(ask())
+        self._fleet.background.start(self._or_give_up(ask()))
+
+    async def _or_give_up(self, asking: Awaitable[None]) -> None:
+        """No clock watches a trip that waits for such an answer, so an error must end it."""
+        try:
+            await asking
+        except Exception:
+            self._trip.give_up(Fault.BAD_DATA.refusal())
+            raise
 
     def stored(self, response_id: str) -> None:
         self._response_id = response_id

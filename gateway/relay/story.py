@@ -91,7 +91,7 @@ class Story:
         else:
             outcome = "failed" if status >= 500 or status == 429 else "left"
         timed = job.observed
-        record = RequestRecord(
+        return RequestRecord(
             timestamp=round(time() - (now - job.arrived), 4),
             request_id=request_id,
             route=route,
@@ -112,7 +112,6 @@ class Story:
             outcome=outcome,
             stall_limit_met=job.stall <= job.slo.stall,
         )
-        return record
 
     def _await(self, what: str, predicted: float) -> None:
         self._awaiting, self._since, self._predicted = what, monotonic(), predicted

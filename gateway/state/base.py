@@ -17,7 +17,7 @@ class Store(Protocol):
     # Whether other replicas can reach it.
     shared: bool
 
-    async def run(self, on_message: Callable[[bytes], None]) -> None:
+    async def run(self, on_message: Callable[[bytes], object]) -> None:
         """Keeps its connections up until it is cancelled. A sender hears its own messages."""
 
     def broadcast(self, message: bytes) -> None: ...

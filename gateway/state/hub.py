@@ -63,7 +63,7 @@ class HubStore:
         self._writer: asyncio.StreamWriter | None = None
         self._asked: deque[asyncio.Future[Any]] = deque()
 
-    async def run(self, on_message: Callable[[bytes], None]) -> None:
+    async def run(self, on_message: Callable[[bytes], object]) -> None:
         with suppress(OSError, EOFError):
             reader, self._writer = await asyncio.open_unix_connection(self._path)
             self.degraded = False

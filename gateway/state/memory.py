@@ -26,7 +26,7 @@ class MemoryStore:
         self._values: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
         self._quotas = Quotas()
 
-    async def run(self, on_message: Callable[[bytes], None]) -> None:
+    async def run(self, on_message: Callable[[bytes], object]) -> None:
         """There is nobody to hear from."""
 
     def broadcast(self, message: bytes) -> None:

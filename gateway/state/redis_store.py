@@ -40,7 +40,7 @@ class RedisStore:
         self._sent_at: float | None = None
         self._deaf = False
 
-    async def run(self, on_message: Callable[[bytes], None]) -> None:
+    async def run(self, on_message: Callable[[bytes], object]) -> None:
         await asyncio.gather(self._send_all(), self._listen(on_message))
 
     def broadcast(self, message: bytes) -> None:
@@ -113,7 +113,7 @@ class RedisStore:
             self._sent_at = None
             _resolve(batch, replies)
 
-    async def _listen(self, on_message: Callable[[bytes], None]) -> None:
+    async def _listen(self, on_message: Callable[[bytes], object]) -> None:
         while True:
             try:
                 async with self._redis.pubsub() as channel:

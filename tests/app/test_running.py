@@ -42,6 +42,12 @@ def serve(processes, *flags, **options):
     return url
 
 
+def kill_a_worker(parent):
+    worker = psutil.Process(parent.pid).children()[0]
+    worker.kill()
+    worker.wait(30)
+
+
 def metric(http, url, name, **labels):
     found = samples(http.get(f"{url}/metrics").text, f"taichi_{name}")
     return sum(value for have, value in found if labels.items() <= have.items())
@@ -94,7 +100,7 @@ def test_workers_share_a_port_a_limit_and_their_metrics(
     ]
     assert codes == [200] * 4 + [429] * 16
     parent = processes.children[url]
-    psutil.Process(parent.pid).children()[0].kill()
+    kill_a_worker(parent)
     ready.clear()
     wait_for(both_are_ready)
     assert {metric(http, url, "requests_total") for _ in range(10)} == {20}
@@ -104,6 +110,29 @@ def test_workers_share_a_port_a_limit_and_their_metrics(
         parent.terminate()
         assert answers.from_response(running.result()).finish_reason == "length"
     assert parent.wait(30) == 0
+
+
+def test_a_worker_that_is_dead_or_starting_gets_no_request(processes, backends, http, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("version: 1")
+    url = serve(processes, "--backend", backends[0], "--workers", "2", "--config", str(config))
+
+    def status():
+        return http.get(f"{url}/admin/status", headers=ADMIN).json()
+
+    seen = set()
+
+    def one_more_has_answered(count):
+        assert http.post(url + CHAT, json=SHORT, timeout=10).is_success
+        seen.add(status()["replica"])
+        return len(seen) == count
+
+    wait_for(lambda: one_more_has_answered(2))
+    config.write_text("version: 1\npolicy: fastest")  # Its replacement cannot start.
+    kill_a_worker(processes.children[url])
+    for _ in range(20):
+        assert one_more_has_answered(2)
+    config.write_text("version: 1")
+    wait_for(lambda: one_more_has_answered(3))
 
 
 def test_workers_end_with_their_parent(processes, backends):

@@ -60,6 +60,20 @@ async def test_an_answer_that_cannot_be_replayed_ends_in_an_error(stack, name, e
     assert cause in seen.error["message"] and not seen.finish_reason
 
 
+async def test_an_error_while_a_replay_is_prepared_ends_the_answer(stack, monkeypatch):
+    async def broken(*_):
+        raise RuntimeError
+
+    monkeypatch.setattr("gateway.relay.runner.retokenize", broken)
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)
+    engines = [await start_engine(stack, "llama.cpp") for _ in range(2)]
+    await stack.start_gateway([engine.url for engine in engines])
+    asking = asyncio.create_task(stack.ask(streamed(chat(model="m", max_tokens=300))))
+    await eventually(lambda: stack.jobs and stack.jobs[0].generated > 2)
+    await next(engine for engine in engines if engine.legs).kill()
+    assert (await asking).error["code"] == "backend_failed"
+
+
 async def test_a_finished_answer_is_whole_even_with_no_done(stack):
     engine = await start_engine(stack, "tgi")
     engine.closing = ""

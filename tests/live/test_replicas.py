@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from redis.asyncio import Redis
 
-from gateway.live.peers import Message
+from gateway.live.peers import Message, Peers
 from tests.support.stack import ADMIN, chat, eventually, streamed
 
 ENDLESS = streamed(chat("Go on " * 300, ignore_eos=True))
@@ -127,6 +127,21 @@ async def test_two_fleets_on_one_redis_do_not_hear_each_other(stack, start_redis
     for fleet in ("blue", "green", "green"):
         await stack.start_gateway([backend.url], redis=redis, fleet=fleet)
     await eventually(lambda: [g.peers.count() for g in stack.gateways] == [1, 2, 2])
+
+
+async def test_a_message_that_raises_does_not_leave_a_replica_deaf(stack, start_redis, monkeypatch):
+    heard, calls = Peers.heard, []
+
+    def raises_once(peers, data):
+        calls.append(data)
+        if len(calls) == 1:
+            raise RuntimeError
+        heard(peers, data)
+
+    monkeypatch.setattr(Peers, "heard", raises_once)
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)
+    await stack.replicas([await stack.backend()], start_redis()[0])
+    await eventually(lambda: [gateway.peers.count() for gateway in stack.gateways] == [2, 2])
 
 
 async def test_a_later_releases_message_is_read_and_rubbish_is_ignored(stack, start_redis):
