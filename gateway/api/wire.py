@@ -7,7 +7,8 @@ from typing import Any
 
 # The scope's key for a `Wire`.
 WIRE = "taichi.wire"
-
+# More than this goes to the transport at once, which is what notices a slow client.
+_MOST_UNSENT = 64 * 1024
 
 _ENDED: Any = SimpleNamespace(more_body=False, chunked_encoding=False)
 
@@ -63,15 +64,15 @@ class Wire:
         """
         if self._flow.write_paused or not self._cycle.chunked_encoding:
             return False
-        if not self._unsent:
-            self._turn.add(self)
-        self._unsent += b"%x\r\n%b\r\n" % (len(data), data)
+        self.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
 
     def write(self, data: bytes) -> None:
         if not self._unsent:
             self._turn.add(self)
         self._unsent += data
+        if len(self._unsent) > _MOST_UNSENT:
+            self.flush()
 
     def flush(self) -> None:
         data, self._unsent = self._unsent, b""
