@@ -12,7 +12,8 @@ from gateway.lab.reports import comparison
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
-from gateway.lab.workloads.base import Recorded, Request, mix
+from gateway.lab.workloads.base import Recorded, Request
+from loadtests.one_server import long_and_short
 from loadtests.rig import Rig, bench, metric, parser_with_router
 
 ROUTER_POLICIES = ("round_robin", "power_of_two", "cache_aware")
@@ -55,10 +56,7 @@ def predicted(url, *load):
 
 
 def real(router, backends, rate):
-    target, outputs = synthetic.slo("cpu", 6, 350), synthetic.lognormal(16, 0.4, 8, 40)
-    short = synthetic.independent("short", synthetic.lognormal(70, 0.3, 45, 150), outputs, target)
-    long = synthetic.independent("long", synthetic.lognormal(500, 0.3, 300, 900), outputs, target)
-    workload = mix("long and short", [(0.7, short), (0.3, long)])
+    workload = long_and_short(synthetic.slo("cpu", 6, 350))
     with Rig() as rig:
         url = rig.gateway(backends, tokenizer="auto")
         bench("settling", url, workload, rate, 24, seed=1)

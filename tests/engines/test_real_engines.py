@@ -98,7 +98,7 @@ def test_answers_equal_a_direct_calls(request, processes, http, engine):
         assert through == direct and through.text
 
 
-@pytest.mark.parametrize("body", map(streamed, BODIES), ids=["chat", "completion"])
+@pytest.mark.parametrize("body", [*map(streamed, BODIES)], ids=["chat", "completion"])
 def test_killing_one_llama_cpp_of_two_still_gives_the_whole_answer(
     processes, llama_cpp, http, body
 ):

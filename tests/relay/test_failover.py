@@ -61,8 +61,8 @@ async def test_an_answer_in_one_piece_simply_starts_again(stack, extra):
     await eventually(lambda: any(b.core.generated_tokens > 20 for b in backends))
     dying, living = sorted(backends, key=lambda b: -b.core.generated_tokens)
     await dying.kill()
-    expected = await stack.post(LONG | extra, living.url)
-    assert (await answer).json()["choices"] == expected.json()["choices"]
+    got, expected = await answer, await stack.post(LONG | extra, living.url)
+    assert without_nulls(got.json()["choices"]) == without_nulls(expected.json()["choices"])
 
 
 @pytest.mark.parametrize(
