@@ -62,7 +62,10 @@ async def test_an_answer_in_one_piece_simply_starts_again(stack, extra):
     dying, living = sorted(backends, key=lambda b: -b.core.generated_tokens)
     await dying.kill()
     got, expected = await answer, await stack.post(LONG | extra, living.url)
-    assert without_nulls(got.json()["choices"]) == without_nulls(expected.json()["choices"])
+    for ours, theirs in zip(got.json()["choices"], expected.json()["choices"], strict=True):
+        # OpenAI's specification forbids this null, so we may leave it out.
+        ours["message"].setdefault("function_call", None)
+        assert ours == theirs
 
 
 @pytest.mark.parametrize(
