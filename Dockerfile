@@ -2,7 +2,7 @@ FROM python:3.12.8-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY gateway gateway
-# Only --plot needs matplotlib and these others, which are two fifths of the size.
+# Only --plot needs matplotlib and these others, which are a third of the size.
 RUN python -m venv /opt/gateway \
  && /opt/gateway/bin/pip install --no-cache-dir -c constraints.txt . \
  && /opt/gateway/bin/pip uninstall -y matplotlib pillow fonttools contourpy kiwisolver pip

@@ -8,7 +8,7 @@ import msgspec
 from starlette.types import Scope, Send
 
 from gateway.api.replies import refusal_headers
-from gateway.api.wire import WIRE
+from gateway.api.wire import WIRE, Wire
 from gateway.config import Settings
 from gateway.errors import Refusal
 from gateway.relay.shapes import shape_of
@@ -32,7 +32,7 @@ class Outlet:
         self.server_timing: Callable[[], str] | None = None
         self.on_lag: Callable[[bool], None] | None = None
         self._send, self._request_id = send, request_id
-        self._write_chunk: Callable[[bytes], bool] = scope[WIRE].write_chunk
+        self._wire: Wire = scope[WIRE]
         self._keep_alive, self._limit = (
             settings.timeouts.keep_alive,
             settings.limits.reader_buffer_bytes,
@@ -45,11 +45,18 @@ class Outlet:
         self._lagging = self._ended = self._wrote = False
         self._quiet_since = monotonic()
 
+    def write_token(self, event: bytes) -> None:
+        """As `write`, for a token in mid-answer."""
+        if event and self._caught_up and self._wire.write_lone_chunk(event):
+            self._wrote = True
+        else:
+            self.write(event)
+
     def write(self, events: bytes) -> None:
         if not events:
             return  # An empty chunk would end the response.
         self._wrote = True
-        if self._caught_up and self._write_chunk(events):
+        if self._caught_up and self._wire.write_chunk(events):
             return
         if not self._status:
             self._begin(200, _STREAM_HEADERS)

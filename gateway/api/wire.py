@@ -58,6 +58,14 @@ class Wire:
     def hung_up(self) -> bool:
         return bool(self._transport.is_closing())
 
+    def write_lone_chunk(self, data: bytes) -> bool:
+        """As `write_chunk`, for one that nothing will follow in this turn. It costs less."""
+        if self._unsent or self._flow.write_paused or not self._cycle.chunked_encoding:
+            return False
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
     def write_chunk(self, data: bytes) -> bool:
         """Writes a part of the body, or returns False if that must wait. Waking a task for every
         event would cost about half as much again as relaying it.

@@ -39,6 +39,7 @@ class Client(Protocol):
     shape: Shape
 
     def write(self, events: bytes) -> None: ...
+    def write_token(self, event: bytes) -> None: ...
     def keep_alive(self, now: float) -> None: ...
     def end(self, body: bytes | None, refusal: Refusal | None) -> None: ...
 
@@ -218,7 +219,7 @@ class Runner:
 
     def send_token(self, event: bytes) -> None:
         self._add_tokens(self._job, 1, monotonic())
-        self.send(event)
+        self._client.write_token(event)
 
     def tokens_dropped(self, kept: int) -> None:
         self._scheduler.tokens_recounted(self._job, kept)
