@@ -18,7 +18,7 @@ from gateway.lab.workloads.base import Request
 from loadtests.rig import Rig, parser_with_router
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STREAMS, TOKENS, ROUNDS = 200, 300, 3
+STREAMS, TOKENS, ROUNDS = 200, 300, 5
 # Loose enough that no request is held back or handed off: this measures the relay.
 SLOS = {"x-slo-ttft-ms": "10000", "x-slo-tpot-ms": "1000"}
 
@@ -69,11 +69,12 @@ async def measure(rig, urls):
     rows = [["", "gateway", "vllm-router", "ratio"]]
     for label, cost in (("event", cpu_per_event), ("short request", cpu_per_request)):
         # The two take turns, so that a change in the machine's speed touches both.
-        rounds = [[await cost(rig, target) for target in targets] for _ in range(ROUNDS)]
+        rounds = [[await cost(rig, target) for target in targets] for _ in range(ROUNDS + 1)]
+        del rounds[0]  # It opens the connections, and the tokenizer may still be loading.
+        ratios = [ours / theirs for ours, theirs in rounds]
         ours, theirs = (median(each) for each in zip(*rounds, strict=True))
-        rows.append(
-            [f"CPU per {label}, us", f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"]
-        )
+        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([f"CPU per {label}, us", f"{ours:.1f}", f"{theirs:.1f}", spread])
     return rows
 
 

@@ -115,7 +115,7 @@ class Call:
     async def answer(self, client_left: Callable[[], None]) -> None:
         """Runs until the answer has been sent, or the client has gone."""
         self._wire.on_hang_up = client_left
-        if self._wire.hung_up:
+        if self._wire.is_closing():
             client_left()
         self._door.calls.add(self)
         try:

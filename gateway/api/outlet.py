@@ -39,7 +39,8 @@ class Outlet:
         )
         self._status, self._headers = 0, dict[str, str]()
         self._backlog = bytearray()
-        self._wake = asyncio.Event()
+        # Done when `run` has something to send. An `Event` would cost several times as much.
+        self._wake: asyncio.Future[None] = self._wire.loop.create_future()
         # Everything so far has gone to the socket, so the next event may go straight there.
         self._caught_up = False
         self._lagging = self._ended = self._wrote = False
@@ -62,7 +63,7 @@ class Outlet:
             self._begin(200, _STREAM_HEADERS)
         self._caught_up = False
         self._backlog += events
-        self._wake.set()
+        self._wake_up()
         if len(self._backlog) > self._limit and not self._lagging:
             self._set_lagging(True)
 
@@ -85,16 +86,16 @@ class Outlet:
             self._begin(refusal.status if refusal else 200, headers)
         self._ended, self._caught_up = True, False
         self.on_lag = self.server_timing = None
-        self._wake.set()
+        self._wake_up()
 
     async def run(self) -> None:
-        await self._wake.wait()
+        await self._wake
         headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
         await self._send(
             {"type": "http.response.start", "status": self._status, "headers": headers}
         )
         while True:
-            self._wake.clear()
+            self._wake = self._wire.loop.create_future()
             body, more = bytes(self._backlog), not self._ended
             self._backlog.clear()
             await self._send({"type": "http.response.body", "body": body, "more_body": more})
@@ -102,8 +103,12 @@ class Outlet:
                 return
             if self._lagging:
                 self._set_lagging(False)
-            self._caught_up = not self._wake.is_set()
-            await self._wake.wait()
+            self._caught_up = not self._wake.done()
+            await self._wake
+
+    def _wake_up(self) -> None:
+        if not self._wake.done():
+            self._wake.set_result(None)
 
     def _begin(self, status: int, headers: dict[str, str]) -> None:
         self._status = status

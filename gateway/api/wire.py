@@ -21,12 +21,12 @@ class Turn:
     """
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._wires: list[Wire] = []
 
     def add(self, wire: "Wire") -> None:
         if not self._wires:
-            self._loop.call_soon(self.end)
+            self.loop.call_soon(self.end)
         self._wires.append(wire)
 
     def end(self) -> None:
@@ -38,24 +38,19 @@ class Turn:
 class Wire:
     """It stands in for the transport of uvicorn's request cycle, so writes keep their order."""
 
-    __slots__ = ("_cycle", "_flow", "_transport", "_turn", "_unsent", "on_hang_up")
+    __slots__ = ("_cycle", "_flow", "_transport", "_turn", "_unsent", "loop", "on_hang_up")
 
     def __init__(self, cycle: Any, turn: Turn) -> None:
         self.on_hang_up: Callable[[], None] | None = None
-        self._cycle, self._flow, self._transport, self._turn = (
-            cycle,
-            cycle.flow,
-            cycle.transport,
-            turn,
-        )
+        self._cycle, self._flow, self._transport = cycle, cycle.flow, cycle.transport
+        self._turn, self.loop = turn, turn.loop
         self._unsent = b""
 
     @property
     def has_whole_body(self) -> bool:
         return not self._cycle.more_body
 
-    @property
-    def hung_up(self) -> bool:
+    def is_closing(self) -> bool:
         return bool(self._transport.is_closing())
 
     def write_lone_chunk(self, data: bytes) -> bool:
@@ -95,6 +90,3 @@ class Wire:
         """So that the request is freed without the garbage collector."""
         self._cycle.transport = self._transport
         self._cycle = _ENDED
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)

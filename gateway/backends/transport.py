@@ -9,6 +9,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable, Mapping
 from enum import StrEnum
+from time import monotonic
 from typing import Any, Protocol, cast
 from urllib.parse import urlsplit
 
@@ -98,7 +99,7 @@ class Pool:
         if self._closed:
             connection.close()
         else:
-            connection.idle_since = asyncio.get_running_loop().time()
+            connection.idle_since = monotonic()
             self._idle.append(connection)
 
     def close(self) -> None:
@@ -107,7 +108,7 @@ class Pool:
             self._idle.pop().close()
 
     def _close_expired(self) -> None:
-        oldest = asyncio.get_running_loop().time() - IDLE_LIMIT
+        oldest = monotonic() - IDLE_LIMIT
         while self._idle and self._idle[0].idle_since < oldest:
             self._idle.popleft().close()
 

@@ -39,6 +39,7 @@ class Driver:
         self.serving: dict[str, set[str]] = {}
         self.requests: dict[Job, LiveRequest] = {}
         self._recent: deque[Job] = deque(maxlen=_RECENT_JOBS)
+        self._loop = asyncio.get_running_loop()
         self._soon = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
@@ -99,7 +100,7 @@ class Driver:
         """On the loop's next turn, so that no decision re-enters the request that caused it."""
         if not self._soon:
             self._soon = True
-            asyncio.get_running_loop().call_soon(self._decide)
+            self._loop.call_soon(self._decide)
 
     def _tick(self) -> None:
         self._timer, self._timer_due = None, inf
@@ -118,5 +119,5 @@ class Driver:
             if due < self._timer_due:
                 if self._timer:
                     self._timer.cancel()
-                self._timer = asyncio.get_running_loop().call_later(due - now, self._tick)
+                self._timer = self._loop.call_later(due - now, self._tick)
                 self._timer_due = due

@@ -14,6 +14,8 @@ from gateway.scheduling.types import BackendSpec
 FEW = 16
 # A backend's own count is stale, so only an excess that lasts this many reports is believed.
 _REPORTS = 3
+# Looking up a member of an enum shows in the cost of a token.
+_DECODING = Stage.DECODING
 
 
 @dataclass(slots=True)
@@ -151,7 +153,7 @@ class Ledger:
         job.stage, job.backend = Stage.DECODING, backend.name
 
     def add_tokens(self, job: Job, count: int, now: float) -> None:
-        if job.stage is not Stage.DECODING:
+        if job.stage is not _DECODING:
             self.start_decode(job, now)
         if job.first_token is None:
             job.first_token = now
