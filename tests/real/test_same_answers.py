@@ -96,9 +96,11 @@ def test_same_answer(fleet, gateway, case, stream):
 
 
 def test_whole_body_has_vllms_own_shape(fleet, gateway):
+    forbidden_by_openai = [("function_call", None), ("completion_tokens_details", None)]
+
     def shape(value):
         if isinstance(value, dict):
-            return {key: shape(each) for key, each in value.items()}
+            return {k: shape(v) for k, v in value.items() if (k, v) not in forbidden_by_openai}
         return [shape(each) for each in value] if isinstance(value, list) else None
 
     for path, case in (("chat/completions", "logprobs"), ("completions", "completion")):
