@@ -1,6 +1,6 @@
 """Long and short prompts on one real llama.cpp server, with and without the gateway.
 
-    python -m loadtests.one_server --gguf FILE
+    python -m loadtests.one_server --gguf FILE [--slots 4]
 
 The rate is 85% of what the server does when it is given one request at a time.
 """
@@ -39,20 +39,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gguf", required=True)
     parser.add_argument("--requests", type=int, default=100)
+    parser.add_argument("--slots", default="1")
     args = parser.parse_args()
-    workload, rate = long_and_short(synthetic.slo("laptop", 5, 200)), None
-    for slots in ("1", "4"):
-        with Rig() as rig:
-            port = free_port()
-            flags = ["--host", "127.0.0.1", "--port", str(port), "--offline", "-t", "1"]
-            url = rig.start_other(["llama-server", "-m", args.gguf, "-np", slots, *flags], port)
-            rig.wait_until_up(url)
-            rate = rate or 0.85 / uvloop.run(seconds_each(url, workload.sample(1.0, 20, 0)))
-            results = [bench("direct", url, workload, rate, args.requests)]
-            gateway = rig.gateway([url])
-            bench("settling", gateway, workload, rate, 15, seed=1)
-            results.append(bench("gateway", gateway, workload, rate, args.requests))
-        print(f"Slots: {slots}", comparison(results), "", sep="\n", flush=True)
+    workload, port = long_and_short(synthetic.slo("laptop", 5, 200)), free_port()
+    flags = ["--host", "127.0.0.1", "--port", str(port), "--offline", "-t", "1", "-np", args.slots]
+    with Rig() as rig:
+        url = rig.start_other(["llama-server", "-m", args.gguf, *flags], port)
+        rig.wait_until_up(url)
+        rate = 0.85 / uvloop.run(seconds_each(url, workload.sample(1.0, 20, 0)))
+        results = [bench("direct", url, workload, rate, args.requests)]
+        gateway = rig.gateway([url])
+        bench("settling", gateway, workload, rate, 15, seed=1)
+        results.append(bench("gateway", gateway, workload, rate, args.requests))
+    print(comparison(results))
 
 
 if __name__ == "__main__":
