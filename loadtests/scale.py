@@ -123,10 +123,10 @@ def prompt():
         uvloop.run(gaps_beside(url, sender, start))
 
 
-def replicas(rates=(7.5, 8.0, 8.5, 9.0, 9.5)):
+def replicas():
     """Two workers on one port share a real Redis. Each rate gets the same requests."""
     workload, rows = synthetic.BUILT_IN["mixed"](), [["Rate", "One gateway", "Two replicas"]]
-    for rate in rates:
+    for rate in (7.5, 8.0, 8.5, 9.0, 9.5):
         rows.append([f"{rate:g}"])
         for workers in ("1", "2"):
             with Rig() as rig:

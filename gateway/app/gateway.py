@@ -71,8 +71,8 @@ class Gateway:
     @property
     def has_looked_around(self) -> bool:
         """It has read the drains and its sources of backends, and has probed each backend."""
-        probed = all(server.probed for server in self.fleet.servers.values())
-        return probed and self.membership.has_read_edits and self.membership.has_discovered
+        membership = self.membership
+        return self.fleet.probed and membership.has_read_edits and membership.has_discovered
 
     def reconfigure(self, settings: Settings) -> None:
         """Running requests go on. If this raises, nothing has changed."""

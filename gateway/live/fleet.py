@@ -39,9 +39,13 @@ class Fleet:
         self._was_ready = False
 
     @property
+    def probed(self) -> bool:
+        return all(server.probed for server in self.servers.values())
+
+    @property
     def ready(self) -> bool:
         """Only start-up waits for every probe: a backend added later must not fail readiness."""
-        probed = self._was_ready or all(s.probed for s in self.servers.values())
+        probed = self._was_ready or self.probed
         usable = any(driver.scheduler.ledger.usable for driver in self.drivers.values())
         self._was_ready = probed and bool(self.servers)
         return probed and usable
