@@ -1,6 +1,7 @@
 """Opt-in tests against real vLLM servers. See docs/development.md."""
 
 import os
+import subprocess
 import time
 
 import httpx
@@ -46,13 +47,32 @@ class RealFleet:
             assert time.monotonic() < deadline, "KV blocks are still held"
             time.sleep(0.2)
 
-    def backends(self, gateway):
-        return self.http.get(f"{gateway}/admin/status", headers=ADMIN).json()["backends"]
+    def status(self, gateway):
+        return self.http.get(f"{gateway}/admin/status", headers=ADMIN).json()
 
-    def start_gateway(self, processes, policy):
+    def backends(self, gateway):
+        return self.status(gateway)["backends"]
+
+    def serving(self, gateway):
+        """The backend of the gateway's only request."""
+        status = self.status(gateway)
+        return next(b for b in status["backends"] if b["name"] == status["requests"][0]["backend"])
+
+    def drain(self, gateway):
+        """Empties the serving backend, puts it back to use, and returns it."""
+        backend = self.serving(gateway)
+        route = f"{gateway}/admin/backends/{backend['name']}"
+        assert self.http.post(f"{route}/drain?wait=60s", headers=ADMIN).json()["empty"]
+        self.http.post(f"{route}/undrain", headers=ADMIN)
+        return backend
+
+    def wait_until_healthy(self):
         for each in URLS:
-            wait_for(lambda url=each: is_healthy(self.http, url), 600)  # One may be restarting.
+            wait_for(lambda url=each: is_healthy(self.http, url), 600)
+
+    def start_gateway(self, processes, policy, *more_flags):
         flags = ["--prefill", URLS[0], *(part for url in URLS[1:] for part in ("--decode", url))]
+        flags += more_flags
         url = processes.start("serve", *flags, "--policy", policy, "--admin-key", "admin")
         processes.wait_until_up(url, path="/ready")
         wait_for(lambda: all(b["cuts_probed"] for b in self.backends(url)), 120)
@@ -63,6 +83,15 @@ class RealFleet:
 def fleet():
     assert len(URLS) >= 2, "TAICHI_TEST_BACKENDS needs two URLs or more"
     return RealFleet()
+
+
+@pytest.fixture
+def kill(fleet):
+    """Kills a gateway's serving backend. The command gets its URL, and has it started again."""
+    if not (command := os.environ.get("TAICHI_TEST_KILL")):
+        pytest.skip("TAICHI_TEST_KILL is not set")
+    yield lambda gateway: subprocess.run([command, fleet.serving(gateway)["url"]], check=True)
+    fleet.wait_until_healthy()
 
 
 @pytest.fixture(scope="module")

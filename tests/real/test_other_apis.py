@@ -68,3 +68,25 @@ def test_a_stored_response_is_found_and_continued(fleet, gateway):
     for _ in range(2):
         second = fleet.http.post(f"{gateway}/v1/responses", json=body).json()
         assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+
+
+@pytest.mark.timeout(900)
+def test_a_response_is_rescued_in_plain_text(fleet, processes, kill):
+    gateway = fleet.start_gateway(processes, "aggregated")
+    body = {"model": fleet.model, "input": "Write a long story about a lighthouse keeper."}
+    body |= {"temperature": 0, "max_output_tokens": 50, "store": False, "stream": True}
+    direct = events(fleet.http.post(f"{fleet.urls[0]}/v1/responses", json=body).text)
+    if direct[-1]["response"]["output"][0]["type"] != "message":
+        pytest.skip("the backends begin with reasoning")
+    lines = []
+    with fleet.http.stream("POST", f"{gateway}/v1/responses", json=body) as reply:
+        for line in reply.iter_lines():
+            lines.append(line)
+            if len(lines) == 40:
+                kill(gateway)
+    rescued = events("\n".join(lines))
+    assert fleet.metric(gateway, "taichi_moves_total", reason="failover") == 1
+    assert [each["type"] for each in rescued] == [each["type"] for each in direct]
+    assert comparable(rescued[-1]["response"]["output"]) == comparable(
+        direct[-1]["response"]["output"]
+    )

@@ -1,8 +1,6 @@
 """Streams that move between real vLLM servers."""
 
 import json
-import os
-import subprocess
 import uuid
 
 import pytest
@@ -59,11 +57,6 @@ def stream(fleet, url, name, actions=()):
     return seen
 
 
-def serving(fleet, gateway):
-    status = fleet.http.get(f"{gateway}/admin/status", headers=fleet.admin).json()
-    return next(b for b in status["backends"] if b["name"] == status["requests"][0]["backend"])
-
-
 @pytest.mark.parametrize("name", BODIES)
 def test_there_and_back_by_drains_with_kv(fleet, gateway, name):
     expected = stream(fleet, fleet.urls[0], name)
@@ -71,34 +64,22 @@ def test_there_and_back_by_drains_with_kv(fleet, gateway, name):
     visited = []
 
     def drain():
-        visited.append(backend := serving(fleet, gateway))
-        route = f"{gateway}/admin/backends/{backend['name']}"
-        assert fleet.http.post(f"{route}/drain?wait=60s", headers=fleet.admin).json()["empty"]
-        fleet.http.post(f"{route}/undrain", headers=fleet.admin)
+        visited.append(fleet.drain(gateway)["url"])
 
     assert stream(fleet, gateway, name, [drain, drain]) == expected
     assert fleet.metric(gateway, "taichi_moves_total", reason="drain", way="kv") == 2
-    assert fleet.imported_tokens(visited[1]["url"]) - before[visited[1]["url"]] >= expected.usage[0]
+    assert fleet.imported_tokens(visited[1]) - before[visited[1]] >= expected.usage[0]
     fleet.assert_no_block_is_pinned()
 
 
-if os.environ.get("TAICHI_TEST_KILL"):
-
-    @pytest.mark.parametrize("name", ["chat", *LIMITED])
-    def test_kill_in_mid_answer(fleet, gateway, name):
-        """The command gets the URL of the backend to kill, and has it started again."""
-        expected = stream(fleet, fleet.urls[0], name)
-        if expected.error or (name == "the server's cap" and expected.usage[1] == UNCAPPED):
-            pytest.skip("the backends have no such limit")
-
-        def kill():
-            subprocess.run(
-                [os.environ["TAICHI_TEST_KILL"], serving(fleet, gateway)["url"]], check=True
-            )
-
-        seen = stream(fleet, gateway, name, [kill])
-        assert (seen.reasoning, seen.text) == (expected.reasoning, expected.text)
-        assert (seen.finish_reason, seen.usage[:2]) == (expected.finish_reason, expected.usage[:2])
-        assert fleet.metric(gateway, "taichi_moves_total", reason="failover") == 1
-        if name == "a thinking budget":
-            assert seen.reasoning and seen.text
+@pytest.mark.parametrize("name", ["chat", *LIMITED])
+def test_kill_in_mid_answer(fleet, gateway, kill, name):
+    expected = stream(fleet, fleet.urls[0], name)
+    if expected.error or (name == "the server's cap" and expected.usage[1] == UNCAPPED):
+        pytest.skip("the backends have no such limit")
+    seen = stream(fleet, gateway, name, [lambda: kill(gateway)])
+    assert (seen.reasoning, seen.text) == (expected.reasoning, expected.text)
+    assert (seen.finish_reason, seen.usage[:2]) == (expected.finish_reason, expected.usage[:2])
+    assert fleet.metric(gateway, "taichi_moves_total", reason="failover") == 1
+    if name == "a thinking budget":
+        assert seen.reasoning and seen.text
