@@ -49,6 +49,26 @@ _EVERYTHING = {
         },
     ],
 }
+_LOAD = {"type": "tool_use", "id": "abcdefghi", "name": "load", "input": {}}
+_REFERENCE = {"type": "tool_reference", "tool_name": "look"}
+_ADDED = {"type": "tool_definition", "definition": {"name": "hear", "input_schema": {}}}
+_LOADED = {
+    "tools": [
+        {"name": "load", "input_schema": {}},
+        {"name": "look", "input_schema": {}, "defer_loading": True},
+    ],
+    "messages": [
+        *_HELLO,
+        {"role": "assistant", "content": [_LOAD]},
+        {
+            "role": "user",
+            "content": [
+                {"type": "tool_result", "tool_use_id": "abcdefghi", "content": [_REFERENCE]}
+            ],
+        },
+        {"role": "system", "content": [{"type": "tool_addition", "tool": _ADDED}]},
+    ],
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,12 +127,15 @@ async def _examine(servers: list[Server], model: ServedModel) -> Finding | None:
         effort = await samples.matches(
             {"messages": _HELLO, "thinking": {"type": "disabled"}}, efforts
         )
+        loads = await samples.matches(_LOADED, [Habits(merges_system=True, loads_tools=True)])
     except httpx.HTTPError:
         return None
     return Finding(
         True,
         Habits(
-            merges.merges_system if merges else None, effort.disabled_effort if effort else None
+            merges.merges_system if merges else None,
+            effort.disabled_effort if effort else None,
+            loads is not None,
         ),
     )
 

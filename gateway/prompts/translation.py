@@ -32,29 +32,14 @@ class Untranslatable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Habits:
-    """The two steps that depend on a server's chat template. `None` means unknown."""
+    """The steps that depend on a server's chat template or version. `None` means unknown."""
 
     # System messages in mid-conversation join the first.
     merges_system: bool | None = None
     # The `reasoning_effort` that stands for thinking that is turned off.
     disabled_effort: str | None = None
-
-
-class _Block(msgspec.Struct):
-    type: Literal["text", "image", "tool_use", "tool_result", "thinking", "redacted_thinking"]
-    text: str | None = None
-    source: Json | None = None
-    id: str | None = None
-    tool_use_id: str | None = None
-    name: str | None = None
-    input: Json | None = None
-    content: "str | list[_Block] | None" = None
-    thinking: str | None = None
-
-
-class _Message(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    # It takes the blocks with which Claude Code loads a tool in mid-conversation.
+    loads_tools: bool = False
 
 
 class _Tool(msgspec.Struct):
@@ -66,13 +51,52 @@ class _Tool(msgspec.Struct):
     defer_loading: bool | None = None
 
 
+class _NamedTool(msgspec.Struct, tag="tool_reference"):
+    name: str
+
+
+class _NewTool(msgspec.Struct, tag="tool_definition"):
+    definition: _Tool
+
+
+class _Block(msgspec.Struct):
+    type: Literal[
+        "text",
+        "image",
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+        "tool_result",
+        "tool_reference",
+        "tool_addition",
+        "tool_removal",
+    ]
+    text: str | None = None
+    source: Json | None = None
+    id: str | None = None
+    tool_use_id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    content: "str | list[_Block] | None" = None
+    thinking: str | None = None
+    tool_name: str | None = None
+    tool: _NamedTool | _NewTool | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
 def as_chat(body: Body, habits: Habits) -> Body:
     if unknown := body.fields.keys() - TRANSLATED - _IGNORED:
         raise Untranslatable(f"{min(unknown):.60} is not supported")
     if not body.model or type(body.get("max_tokens")) is not int:
         raise Untranslatable("model and max_tokens are required")
     try:
-        chat = {"messages": _conversation(body, habits)} | _tools(body) | _effort(body, habits)
+        messages = _field(body, "messages", list[_Message])
+        chat = {"messages": _conversation(body, messages, habits)} | _effort(body, habits)
+        chat |= _tools(_tools_in_effect(body, messages, habits), body.get("tool_choice"))
         chat |= {"stop": stops} if (stops := _field(body, "stop_sequences", list[str])) else {}
         chat |= {"stream_options": {"include_usage": True}} if body.streamed else {}
         fields = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in chat.items()}
@@ -91,13 +115,15 @@ def _field(body: Body, name: str, kind: Any) -> Any:
         raise Untranslatable(f"{name}: {error!s:.200}") from None
 
 
-def _conversation(body: Body, habits: Habits) -> list[Json]:
+def _conversation(body: Body, messages: list[_Message], habits: Habits) -> list[Json]:
     system = _field(body, "system", str | list[_Block]) or ""
+    if _tool_changes(system):
+        raise Untranslatable("system adds or removes a tool")
     system = system if isinstance(system, str) else _system_text(system)
     chat: list[Json] = []
-    for message in _field(body, "messages", list[_Message]):
+    for message in messages:
         if message.role != "system":
-            _add_turn(message, chat)
+            _add_turn(message, chat, habits)
         elif habits.merges_system is None:
             raise Untranslatable("a system message is in mid-conversation")
         elif habits.merges_system:
@@ -112,14 +138,14 @@ def _system_text(content: str | list[_Block]) -> str:
     return "".join([text for text in texts if text and not text.startswith(_BILLING)])
 
 
-def _add_turn(message: _Message, chat: list[Json]) -> None:
+def _add_turn(message: _Message, chat: list[Json], habits: Habits) -> None:
     if isinstance(message.content, str):
         return chat.append({"role": message.role, "content": message.content})
     turn: Json = {"role": message.role}
     parts: list[Json] = []
     for block in message.content:
         if block.type == "tool_result" and message.role == "user":
-            _add_result(block, chat)  # Before the user's own text.
+            _add_result(block, chat, habits)  # Before the user's own text.
         elif block.type == "tool_use" and block.id:
             function = {"name": block.name or "", "arguments": json.dumps(block.input or {})}
             call = {"id": block.id, "type": "function", "function": function}
@@ -138,11 +164,17 @@ def _add_turn(message: _Message, chat: list[Json]) -> None:
         chat.append(turn)
 
 
-def _add_result(result: _Block, chat: list[Json]) -> None:
-    content, images = result.content or "", []
-    if not isinstance(content, str):
-        images = [_image(block.source or {}) for block in content if block.type == "image"]
-        content = "\n".join([block.text or "" for block in content if block.type == "text"])
+def _add_result(result: _Block, chat: list[Json], habits: Habits) -> None:
+    content: Any = result.content or ""
+    images = []
+    if not isinstance(blocks := content, str):
+        images = [_image(block.source or {}) for block in blocks if block.type == "image"]
+        content = "\n".join([block.text or "" for block in blocks if block.type == "text"])
+        if names := [b.tool_name or b.name for b in blocks if b.type == "tool_reference"]:
+            if not (habits.loads_tools and all(names)):
+                raise Untranslatable("a tool_reference is not supported")
+            text = [{"type": "text", "text": content}] if content else []
+            content = [{"type": "tool_reference", "name": name} for name in names] + text
     chat.append({"role": "tool", "tool_call_id": result.tool_use_id or "", "content": content})
     if images:
         chat.append({"role": "user", "content": images})
@@ -155,8 +187,36 @@ def _image(source: Json) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _tools(body: Body) -> Json:
-    tools, choice = _field(body, "tools", list[_Tool]), body.get("tool_choice")
+def _tool_changes(content: str | list[_Block]) -> list[_Block]:
+    blocks = () if isinstance(content, str) else content
+    return [block for block in blocks if block.type in ("tool_addition", "tool_removal")]
+
+
+def _tools_in_effect(body: Body, messages: list[_Message], habits: Habits) -> list[_Tool]:
+    """A template sees one list of tools, so it gets the one that the conversation ends with."""
+    listed: list[_Tool] = _field(body, "tools", list[_Tool]) or []
+    changes = [c for m in messages if m.role == "system" for c in _tool_changes(m.content)]
+    if not changes:
+        return listed
+    if not habits.loads_tools:
+        raise Untranslatable(f"a {changes[0].type} is not supported")
+    tools, is_kept = {tool.name: tool for tool in listed}, dict[str, bool]()
+    for change in changes:
+        adds = change.type == "tool_addition"
+        if isinstance(change.tool, _NewTool) and adds:
+            tool = tools[change.tool.definition.name] = change.tool.definition
+        elif isinstance(change.tool, _NamedTool) and change.tool.name in tools:
+            tool = tools[change.tool.name]
+            tool.defer_loading = None if adds else tool.defer_loading
+        else:
+            raise Untranslatable(f"a {change.type} names no known tool")
+        is_kept[tool.name] = adds
+    if not (kept := [tool for tool in tools.values() if is_kept.get(tool.name, True)]):
+        raise Untranslatable("every tool is removed")
+    return kept
+
+
+def _tools(tools: list[_Tool], choice: Any) -> Json:
     if not tools:
         if choice:
             raise Untranslatable("tool_choice needs tools")

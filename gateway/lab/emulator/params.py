@@ -117,7 +117,8 @@ class Params(msgspec.Struct):
         parts = [
             p for m in self.messages if isinstance(m.get("content"), list) for p in m["content"]
         ]
-        ignores_ids = self.echo or self.return_prompt_text or any("text" not in p for p in parts)
+        has_media = any(vocabulary.text_of(part) is None for part in parts)
+        ignores_ids = self.echo or self.return_prompt_text or has_media
         if (ids := self.transfer.get("prompt_token_ids")) and not ignores_ids:
             return msgspec.convert(ids, list[int])
         ids = vocabulary.render_chat(self.messages, self.tools)

@@ -33,12 +33,16 @@ def decode(ids: Iterable[int]) -> str:
     return b"".join([PIECES[token] for token in ids]).decode(errors="replace")
 
 
+def text_of(part: dict[str, Any]) -> str | None:
+    return part.get("name" if part.get("type") == "tool_reference" else "text")
+
+
 def render_chat(messages: list[dict[str, Any]], tools: Any) -> list[int]:
     ids = [START, *encode(json.dumps(tools)), EOS] if tools else []
     for message in messages:
         content = message.get("content") or ""
         if isinstance(content, list):
-            content = "\n".join(part.get("text", "[media]") for part in content)
+            content = "\n".join("[media]" if t is None else t for t in map(text_of, content))
         if message.get("tool_calls"):
             content += json.dumps(message["tool_calls"])
         role = message["role"]
