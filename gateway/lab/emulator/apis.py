@@ -94,7 +94,7 @@ class Messages(Translation):
         body = Body(
             Route.MESSAGES, msgspec.json.encode({"model": "-", "max_tokens": 2**20} | known)
         )
-        chat: Json = msgspec.json.decode(as_chat(body, Habits(False, "none")).encoded())
+        chat: Json = msgspec.json.decode(as_chat(body, Habits(False, "none", True)).encoded())
         return chat | {name: self.body.get(name) for name in ("model", "max_tokens")}
 
     def _events(self, chunk: Json) -> bytes:
@@ -166,17 +166,22 @@ class Responses(Translation):
         return events
 
     def _add_item(self, item: Json) -> list[Json]:
-        place = {"output_index": len(self._items)}
+        events, place = self._end_item(), {"output_index": len(self._items)}
         self._items.append(item)
         begun: Json = (
             item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
         )
-        events = [{"type": "response.output_item.added", "item": begun, **place}]
+        events.append({"type": "response.output_item.added", "item": begun, **place})
         if item["type"] == "message":
             place |= {"item_id": item["id"], "content_index": 0}
             part = dict(item["content"][0])
             events.append({"type": "response.content_part.added", "part": part, **place})
         return events
+
+    def _end_item(self) -> list[Json]:
+        """Codex keeps an item from this event on, even if the response then fails."""
+        done = {"type": "response.output_item.done", "output_index": len(self._items) - 1}
+        return [done | {"item": item} for item in self._items[-1:]]
 
     def _delta(self, kind: str, text: str) -> Json:
         place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
@@ -194,12 +199,8 @@ class Responses(Translation):
 
     def _closing(self, chunk: Json) -> list[Json]:
         answer = self._answer(chunk)
-        done = [
-            {"type": "response.output_item.done", "output_index": index, "item": item}
-            for index, item in enumerate(answer["output"])
-        ]
         kind = "incomplete" if answer["status"] == "incomplete" else "completed"
-        return [*done, {"type": f"response.{kind}", "response": answer}]
+        return [*self._end_item(), {"type": f"response.{kind}", "response": answer}]
 
     def _answer(self, chunk: Json) -> Json:
         statuses = {"": "in_progress", "length": "incomplete", "abort": "cancelled"}
