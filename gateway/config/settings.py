@@ -72,6 +72,8 @@ class BackendSettings(Section):
     tls_name: Name | None = None
     chunk_size: Count | None = None
     max_sequences: Count | None = None
+    # The tokens of KV that its CPU offload tier holds.
+    offload_tokens: Count | None = None
     # The directions in which its connector may move KV.
     transfer: Annotated[
         Literal["both", "export", "import", "none"] | None, BeforeValidator(lower)

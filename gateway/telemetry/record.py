@@ -1,5 +1,6 @@
 """The lines of the request log, version 1: a request that has ended, or an admin's action."""
 
+from collections.abc import Sequence
 from math import isinf
 
 import msgspec
@@ -30,6 +31,26 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     # not scheduled, or the client hung up)
     outcome: str
     stall_limit_met: bool = True
+    # The code of the error that its client got.
+    error_code: str | None = None
+    # Its key's name, or a fingerprint of a key that has none.
+    key: str | None = None
+    # The client's own word for its user.
+    user: str | None = None
+    trace_id: str | None = None
+    session: str | None = None
+    # What it adds to its session.
+    added_tokens: int = 0
+    # Of `input_tokens`: the backend's count if it is reported, and otherwise our prediction.
+    cached_tokens: int = 0
+    cached_is_reported: bool = False
+    # Why its context was not cached: new, evicted, elsewhere or backend_gone.
+    cold: str | None = None
+    # If it missed or failed after it was queued: the main cause, and where its time went.
+    cause: str | None = None
+    spent_ms: dict[str, float] | None = None
+    # Some points of its prompt: an id for all the text up to there, and the tokens of that text.
+    prefix: Sequence[tuple[int, int]] = ()
 
 
 class AdminRecord(msgspec.Struct, kw_only=True):
