@@ -10,7 +10,7 @@ from random import Random
 from typing import Generic, TypeVar
 
 from gateway.lab.hardware.profile import Profile
-from gateway.lab.kv_cache import KvCache
+from gateway.lab.kv_cache import KvCache, Offload, OffloadTier
 
 Owner = TypeVar("Owner")
 
@@ -25,7 +25,11 @@ class Sequence(Generic[Owner]):
         self.tokens = tokens
         self.blocks = blocks
         self.remote_tokens = remote_tokens
+        # The tokens that its first prefill found, and those of them that the offload tier had.
         self.cached: int | None = None
+        self.offloaded = 0
+        # While it imports from the offload tier rather than from another engine: up to where.
+        self.loading = 0
         self.computed = 0
         self.held = 0
         self.shared: list[int] = []
@@ -39,11 +43,13 @@ class Engine(Generic[Owner]):
         block_size: int,
         random: Random,
         imports_first: bool = False,
+        offload: Offload | None = None,
     ) -> None:
         """`imports_first` lets imports pass running prefills, which stock vLLM does not."""
         self.profile = profile
         self.chunk_size = chunk_size
         self.cache = KvCache(profile.kv_tokens, block_size)
+        self.tier = OffloadTier(offload, block_size) if offload else None
         self.waiting: deque[Sequence[Owner]] = deque()
         self.prefilling: list[Sequence[Owner]] = []
         self.decoding: dict[Sequence[Owner], None] = {}
@@ -53,6 +59,8 @@ class Engine(Generic[Owner]):
         self._imports_first = imports_first
         self._decode_context = 0
         self._chunks: dict[Sequence[Owner], int] = {}
+        # The last sequence that had no room, `cache.changes` then, and the tokens that it needed.
+        self._blocked: tuple[Sequence[Owner] | None, int, int] = None, 0, 0
 
     def add(self, sequence: Sequence[Owner]) -> None:
         if sequence.remote_tokens and self._imports_first:
@@ -60,11 +68,18 @@ class Engine(Generic[Owner]):
         else:
             self.waiting.append(sequence)
 
+    def import_seconds(self, sequence: Sequence[Owner]) -> float:
+        if self.tier and sequence.loading:
+            size = (sequence.loading - sequence.computed) * self.profile.kv_bytes_per_token
+            return size / (self.tier.gb_per_s * 1e9)
+        return self.profile.transfer_seconds(max(sequence.remote_tokens - sequence.computed, 0))
+
     def imported(self, sequence: Sequence[Owner]) -> None:
         if sequence in self.importing:
             del self.importing[sequence]
-            sequence.computed = min(sequence.remote_tokens, sequence.tokens - 1)
-            sequence.remote_tokens = 0
+            arrived = min(sequence.loading or sequence.remote_tokens, sequence.tokens - 1)
+            sequence.computed = max(sequence.computed, arrived)
+            sequence.remote_tokens = sequence.loading = 0
             self.waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence[Owner], keep_kv: bool = False) -> None:
@@ -85,6 +100,8 @@ class Engine(Generic[Owner]):
             self.release(sequence)
 
     def release(self, sequence: Sequence[Owner]) -> None:
+        if self.tier:
+            self.tier.store(sequence.shared)
         self.cache.release(sequence.shared, sequence.held)
         sequence.shared, sequence.held, sequence.computed = [], 0, 0
 
@@ -107,7 +124,7 @@ class Engine(Generic[Owner]):
             sequence = self.waiting[0]
             if not self._admit(imports):
                 break
-            if not sequence.remote_tokens:
+            if sequence not in self.importing:
                 budget = self._take_chunk(sequence, budget)
         if not self._chunks and not self.decoding:
             return 0.0, imports
@@ -120,6 +137,21 @@ class Engine(Generic[Owner]):
         )
         return seconds * max(self._random.gauss(1.0, profile.jitter), 0.5), imports
 
+    def like_steps(self) -> int:
+        """How many steps, from the one begun, only decode, unless a sequence comes or goes."""
+        if self._chunks or self.profile.draft_tokens or not self.decoding:
+            return 1
+        return (self.cache.capacity - self.cache.used) // len(self.decoding)
+
+    def decode(self, count: int) -> list[Sequence[Owner]]:
+        """Gives every decoding sequence that many tokens."""
+        decoded = list(self.decoding)
+        for sequence in decoded:
+            sequence.tokens += count
+        self.cache.used += count * len(decoded)
+        self._decode_context += count * len(decoded)
+        return decoded
+
     def end_step(self) -> tuple[list[Sequence[Owner]], list[Sequence[Owner]], int]:
         """Returns the sequences whose prefill ended, those that decoded, and the tokens of each.
 
@@ -131,11 +163,7 @@ class Engine(Generic[Owner]):
                 if self._random.random() >= self.profile.draft_acceptance:
                     break
                 count += 1
-        decoded = list(self.decoding)
-        for sequence in decoded:
-            sequence.tokens += count
-        self.cache.used += count * len(decoded)
-        self._decode_context += count * len(decoded)
+        decoded = self.decode(count)
         prefilled: list[Sequence[Owner]] = []
         for sequence, chunk in self._chunks.items():
             sequence.computed += chunk
@@ -159,27 +187,41 @@ class Engine(Generic[Owner]):
 
     def _admit(self, imports: list[Sequence[Owner]], front: bool = False) -> bool:
         """Admits the first waiting sequence, if there is KV for its whole prompt."""
-        sequence, cache = self.waiting[0], self.cache
+        sequence = self.waiting[0]
         if len(self.decoding) + len(self.prefilling) >= self.profile.max_sequences:
             return False
-        if not sequence.held:
-            blocks = sequence.blocks((sequence.tokens - 1) // cache.block_size)
-            hits, held = cache.lookup(blocks)
-            needed = sequence.tokens - held * cache.block_size
-            if cache.used + needed + len(self.decoding) > cache.capacity:
-                return False
-            cache.used += sequence.tokens
-            sequence.held, sequence.shared = sequence.tokens, blocks[:hits]
-            cache.share(sequence.shared)
-            sequence.computed = hits * cache.block_size
-            if sequence.cached is None:
-                sequence.cached = sequence.computed
+        if not (sequence.held or self._allocate(sequence)):
+            return False
         self.waiting.popleft()
-        if sequence.remote_tokens:
+        if sequence.remote_tokens or sequence.loading:
             self.importing[sequence] = None
             imports.append(sequence)
         else:
             self.prefilling.insert(0 if front else len(self.prefilling), sequence)
+        return True
+
+    def _allocate(self, sequence: Sequence[Owner]) -> bool:
+        cache, size = self.cache, self.cache.block_size
+        room = cache.capacity - cache.used - len(self.decoding)
+        blocked, changes, needed = self._blocked
+        if blocked is sequence and changes == cache.changes and needed > room:
+            cache.evict()
+            return False  # Looking a long prompt up again in every step would be slow.
+        blocks = sequence.blocks((sequence.tokens - 1) // size)
+        hits, held = cache.lookup(blocks)
+        if (needed := sequence.tokens - held * size) > room:
+            self._blocked = sequence, cache.changes, needed
+            return False
+        cache.used += sequence.tokens
+        sequence.held, sequence.shared = sequence.tokens, blocks[:hits]
+        cache.share(sequence.shared)
+        sequence.computed, found = hits * size, hits
+        if self.tier and not sequence.remote_tokens:
+            found = self.tier.lookup(blocks, hits)
+            self.tier.store(blocks[:found])
+        sequence.loading = found * size if found > hits else 0
+        if sequence.cached is None:
+            sequence.cached, sequence.offloaded = found * size, (found - hits) * size
         return True
 
     def _share_computed(self, sequence: Sequence[Owner]) -> None:
