@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from math import ceil
 from statistics import fmean
 
+from gateway.lab.goodput import GOODPUT_SHARE
 from gateway.lab.hardware.profile import A100, Profile
-from gateway.lab.outcomes import GOODPUT_SHARE
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads import synthetic

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from gateway.errors import Refusal
 from gateway.live.catalog import Catalog
+from gateway.scheduling.types import LONGEST_RETRY_AFTER
 
-# OpenAI's and Anthropic's clients ignore a longer Retry-After.
-LONGEST_RETRY_AFTER = 60.0
 # So each wait is three times the last, and a client's five retries outlast a restart of vLLM.
 _WAIT_PER_SECOND_DOWN = 2
 

@@ -30,6 +30,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     add("--arrivals", type=str.lower, choices=("real", "poisson"), help="a trace's own by default")
     add("--ttft-slo", type=values.duration, metavar="TIME", help="for every request, such as 1s")
     add("--tpot-slo", type=values.duration, metavar="TIME", help="for every request, such as 100ms")
+    add("--patience", type=values.duration, metavar="TIME", help="clients leave if no token comes")
     add("--seed", type=int, default=0, help="0 starts a trace at its first row")
     add("--json", action="store_true", help="print the result as JSON")
 
@@ -66,6 +67,8 @@ def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workloa
         changed = replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True, shed=shed)
         return replace(request, slo=changed)
 
+    if patience := arguments.patience:
+        workload = Adjusted(workload, lambda request: replace(request, patience=patience))
     return Adjusted(workload, with_slos) if ttft or tpot or shed else workload
 
 

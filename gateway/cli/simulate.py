@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backends", type=values.count, default=4, metavar="N", help="they take --profile in turn")
     add("--policy", action="append", type=str.lower, help="repeatable; all of them by default")
     add("--rate", type=values.positive, help="run at these requests/s, and do not search")
-    add("--requests", type=values.count, metavar="N", help="in each run; default 2000")
+    add("--requests", type=values.count, metavar="N", help="in a run, at least; default 2000")
     add("--chunk-size", type=values.count, metavar="N", help="fix it, and tune no baseline")
     add("--no-connector", action="store_true", help="no KV can move between backends")
     add("--shed", action="store_true", help="taichi refuses what would be late")

@@ -108,6 +108,7 @@ class ClassSettings(Section):
     ttft: DurationOrOff | None = None
     tpot: DurationOrOff | None = None
     stall: DurationOrOff | None = None
+    queue_timeout: DurationOrOff | None = None
     shed: bool | None = None
     whole_tool_calls: bool | None = None
 

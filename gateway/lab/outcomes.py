@@ -8,9 +8,7 @@ from typing import Any, TypeVar
 
 from gateway.lab.workloads.base import Request
 
-GOODPUT_SHARE = 0.9
-# A policy may not buy attainment by leaving its misses unserved.
-LATEST_FIRST_TOKEN = 60.0
+HUNG_UP = "hung_up"
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -23,6 +21,19 @@ class Outcome:
     stall: float = 0.0
     end_to_end: float = inf
     error: str | None = None
+    # When it came, and when it ended or failed, in seconds from the start of the run.
+    arrived: float = 0.0
+    ended: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.request.prompt + self.request.output
+
+    @property
+    def lateness(self) -> float:
+        """How long past its TTFT SLO it waited, for its first token or in vain."""
+        waited = self.ended - self.arrived if self.error == HUNG_UP else self.ttft
+        return max(waited - self.request.slo.ttft, 0.0) if waited < inf else 0.0
 
     @property
     def met(self) -> bool:
@@ -45,15 +56,6 @@ def attainment_by(outcomes: Sequence[Outcome], key: Callable[[Request], Key]) ->
     return {name: attainment(group) for name, group in groups.items()}
 
 
-def score(outcomes: Sequence[Outcome]) -> float:
-    """The attainment that decides goodput: the worst phase's, and a failure if any starved."""
-    worst = min(attainment_by(outcomes, lambda r: r.phase).values(), default=0.0)
-    starved = any(
-        o.ttft > max(LATEST_FIRST_TOKEN, 2 * o.request.slo.ttft) for o in outcomes if not o.error
-    )
-    return min(worst, GOODPUT_SHARE - 0.01) if starved else worst
-
-
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     served = [o for o in outcomes if not o.error]
     errors: defaultdict[str, int] = defaultdict(int)
@@ -61,6 +63,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         if outcome.error:
             errors[outcome.error] += 1
     longest = sorted(outcomes, key=lambda o: -o.request.prompt)[: ceil(len(outcomes) / 10)]
+    tokens = sum(o.tokens for o in outcomes)
     decoded = [o for o in served if o.request.output > 1]
 
     def spread(values: list[float]) -> dict[str, float | None]:
@@ -72,6 +75,8 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "attainment": attainment(outcomes),
         "attainment_by_class": attainment_by(outcomes, lambda r: r.slo.name),
         "attainment_longest_tenth": attainment(longest),
+        "attainment_by_tokens": sum(o.tokens for o in outcomes if o.met) / max(tokens, 1),
+        "worst_lateness_s": max([o.lateness for o in outcomes], default=0.0),
         "ttft_s": spread([o.ttft for o in served]),
         "tpot_s": spread([o.tpot for o in decoded]),
         "stall_s": spread([o.stall for o in decoded]),

@@ -5,7 +5,8 @@ from math import inf
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.lab.outcomes import GOODPUT_SHARE, Outcome
+from gateway.lab.goodput import GOODPUT_SHARE
+from gateway.lab.outcomes import Outcome
 
 try:
     from matplotlib.figure import Figure

@@ -29,6 +29,10 @@ def comparison(results: Sequence[Result]) -> str:
             rows.append([label, *cells])
 
     add("goodput, requests/s", [f"{r['goodput']:.3g}" if "goodput" in r else "" for r in results])
+    add(
+        "  with 99% in SLO",
+        [f"{r['goodput_99']:.3g}" if r.get("goodput_99") else "" for r in results],
+    )
     add("at requests/s", [f"{r['rate']:.3g}" for r in results])
     add("requests", [str(r["requests"]) for r in results])
     add("in both SLOs", [f"{r['attainment']:.1%}" for r in results])
@@ -37,6 +41,10 @@ def comparison(results: Sequence[Result]) -> str:
         shares = [r["attainment_by_class"].get(name) for r in results]
         add(f"  {printable(name)}", ["" if share is None else f"{share:.1%}" for share in shares])
     add("  longest tenth of prompts", [f"{r['attainment_longest_tenth']:.1%}" for r in results])
+    add("  weighted by tokens", [f"{r['attainment_by_tokens']:.1%}" for r in results])
+    add("  once warmed up", [f"{r['lasting']['attainment']:.1%}" for r in results])
+    add("the queue", [_queue(r["lasting"]) for r in results])
+    add("worst lateness, s", [f"{r['worst_lateness_s']:,.1f}" for r in results])
     for label, key in (("TTFT", "ttft_s"), ("TPOT", "tpot_s"), ("stall", "stall_s")):
         for rank in ("p50", "p90", "p99"):
             times = [r[key][rank] for r in results]
@@ -45,3 +53,13 @@ def comparison(results: Sequence[Result]) -> str:
         add(f"failed: {error}", [str(r["errors"].get(error, 0)) for r in results])
     notes = [f"{printable(r['name'])}: {note}" for r in results for note in r.get("warnings", ())]
     return "\n".join([table(rows), *notes])
+
+
+def _queue(lasting: dict[str, Any]) -> str:
+    return (
+        "grows"
+        if lasting["queue_grows"]
+        else "settled"
+        if lasting["settled"]
+        else "too soon to say"
+    )

@@ -18,6 +18,9 @@ class Start:
     predicted_seconds: float
     # Prefill only up to this token of the prompt, and then call `sliced`.
     slice_end: int | None = None
+    # First fetch about this many of the prompt's leading tokens from that backend's cache.
+    pull_from: str = ""
+    pull_tokens: int = 0
 
 
 @dataclass(slots=True)

@@ -35,6 +35,8 @@ class Job:
     movable: bool = True
     # Its prefill may be sent in slices.
     can_slice: bool = False
+    # Its prefix may be fetched from another backend.
+    can_pull: bool = False
     # False when the answer comes in one piece, so that its tokens cannot be timed.
     observed: bool = True
     # What the engine counts it as: its prompts times its choices.
@@ -47,7 +49,19 @@ class Job:
     bound: bool = False
     # The replica that relays it, if that is not this one.
     owner: str = ""
+    # An opaque id. Unless its client has named its session, the scheduler finds it by its prefix.
+    session: str = ""
 
+    # The tokens that it adds to its session, and the time that those add to its TTFT SLO.
+    added_tokens: int = 0
+    allowance: float = 0.0
+    # The tokens that its first prefill found cached: predicted, until its backend has reported.
+    cached: int = 0
+    cached_is_reported: bool = False
+    # Why that prefill was cold, if it was: new, evicted, elsewhere or backend_gone.
+    cold: str = ""
+    # What last kept it in the queue: queue, gate, room or warm_contexts.
+    held_by: str = ""
     # The lengths of earlier answers with the same SLO.
     peers: OutputLengths = NONE_YET
     stage: Stage = Stage.QUEUED
@@ -66,6 +80,8 @@ class Job:
     last_moved: float = -inf
     # The last moment at which its prefill can start and still meet the TTFT SLO.
     latest_start: float = inf
+    # From then on, if it is late, it may go first.
+    overdue_at: float = inf
     # While its prefill goes in slices: their backend, and the tokens that they have left there.
     sliced_on: str = ""
     sliced: int = 0
@@ -84,8 +100,12 @@ class Job:
         return -(-self.generated // self.sequences)
 
     @property
+    def ttft_slo(self) -> float:
+        return self.slo.ttft + self.allowance
+
+    @property
     def deadline(self) -> float:
-        return self.arrived + self.slo.ttft
+        return self.arrived + self.slo.ttft + self.allowance
 
     @property
     def pace(self) -> float:

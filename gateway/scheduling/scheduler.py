@@ -73,6 +73,8 @@ class Scheduler:
     def arrived(self, job: Job, now: float, waits: bool = True) -> None:
         """Another replica's job may have started already, and then does not wait."""
         job.peers = self.view.outputs(job.slo)
+        job.added_tokens = job.prompt_tokens
+        job.allowance = job.slo.ttft_per_1k * job.added_tokens / 1000
         self.ledger.add(job)
         self.view.shares.arrived(job, now)
         self.view.capacity.arrived(job)
@@ -160,7 +162,7 @@ class Scheduler:
         if job.stage is Stage.DONE:
             return  # It was refused.
         if job.stage is Stage.QUEUED and self._stranded.pop(job, None) is None:
-            self.policy.withdraw(job)
+            self.policy.withdraw(job, now)
         self._unobserved.pop(job, None)
         self.ledger.remove(job, now)
         self.view.shares.finished(job)
@@ -170,7 +172,6 @@ class Scheduler:
             job.peers.add(job.length)
         counts = not job.slo.is_batch and job.tenant not in self.view.shares.over_share
         if counts and (completed or job.is_late(now)):
-            self.view.attainment.add(completed and job.met_slo)
             self.view.capacity.judged(job, completed and job.met_slo)
 
     # Decisions
@@ -181,7 +182,7 @@ class Scheduler:
             self._fleet_changed = False
             for job in self.policy.queued():
                 if not self.view.candidates(job):
-                    self.policy.withdraw(job)
+                    self.policy.withdraw(job, now)
                     if not job.owner:
                         self._stranded[job] = now
         if self._unobserved:
@@ -258,6 +259,10 @@ class Scheduler:
     def waiting_by_tenant(self) -> dict[str, int]:
         return self.policy.waiting_by_tenant()
 
+    def retry_after(self, tenant: str, now: float) -> float:
+        """How long a tenant that is refused now had better wait."""
+        return self.policy.retry_after(tenant, now)
+
     def backlog(self, name: str, now: float) -> float:
         return self.ledger.backends[name].backlog(now)
 
@@ -284,6 +289,7 @@ class Scheduler:
     def snapshot(self, now: float) -> Snapshot:
         view, usable = self.view, self.ledger.usable
         view.capacity.update(now)
+        waiting = [job for job in self.policy.queued() if not (job.owner or job.slo.is_batch)]
         return Snapshot(
             backends=len(usable),
             decode_heavy=sum(b.role is Role.DECODE for b in usable),
@@ -292,6 +298,9 @@ class Scheduler:
             transfer_cap=view.transfer_cap,
             kv_in_transfer=self.ledger.kv_in_transfer,
             tenants_over_share=sorted(view.shares.over_share),
+            late=sum(job.deadline < now for job in waiting),
+            oldest_wait=max([now - job.arrived for job in waiting], default=0.0),
+            sessions=0,
         )
 
     def backend(self, name: str) -> BackendSnapshot:

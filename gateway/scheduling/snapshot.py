@@ -36,6 +36,10 @@ class Snapshot:
     transfer_cap: float
     kv_in_transfer: int
     tenants_over_share: list[str]
+    # Of this replica's requests that wait: those past their TTFT SLO, and the longest wait.
+    late: int
+    oldest_wait: float
+    sessions: int
 
 
 @dataclass(frozen=True, slots=True)

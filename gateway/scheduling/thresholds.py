@@ -14,10 +14,20 @@ LOOKAHEAD, TENANTS_AHEAD = 8, 4
 HORIZON = 64
 # The gate opens with any token, so the queue is looked at this often for each TTFT SLO.
 LOOKS_PER_TTFT, QUICKEST_LOOK, SLOWEST_LOOK = 200, 0.01, 0.05
-# How long after its longest wait a request passes the gate too.
-GRACE = 5.0
-# Starved batch work goes first only this often, so that a backlog of it cannot take the fleet.
-BATCH_TRICKLE = 1.0
+
+# Late work
+
+# The floor: overdue work goes first for this share of the fleet's time. With no limit, it would
+# make everyone late in overload. What is not used can be saved for this long, for bursts.
+FLOOR, FLOOR_SAVED = 0.05, 60.0
+# The limit is lifted while under this share of about this many arrivals became late: that is no
+# overload yet, and a long wait would buy the others little.
+FEW_LATE, LATE_MEMORY = 0.08, 200
+# A line's pace is that of its last so many departures.
+DEPARTURES = 32
+# A burst can stop a line for a while, so its pace is believed only once its head has waited this
+# share of the queue timeout.
+PLAIN_AFTER = 0.25
 
 # The gate
 
@@ -28,13 +38,17 @@ CREDIT_QUANTILE = 0.025
 # A stream has missed already if it would end this many steps behind, even at this quantile of
 # length, and with no fewer than this many tokens to come.
 LOST_STEPS, LOST_QUANTILE, LOST_TOKENS = 4, 0.9, 20
-# At its last chance a request passes if it is likely to cost fewer misses than this.
-LAST_CALL_MISSES = 0.5
+# A TPOT SLO under this many bare steps leaves too little for prefills: guarding it would cost
+# most of the fleet's throughput.
+TIGHTEST_GUARDED = 1.3
 
 # Slices
 
 # A smaller slice is not worth its call.
-SMALLEST_SLICE = 64
+SMALLEST_SLICE = 32
+# A slice takes at most this many times what a step leaves of the TPOT SLO. Larger ones spend the
+# streams' slack at once, and then nothing can start.
+SLICE_STEP = 2.0
 # One request's slices can fill only every other step, for the next is sent as one ends.
 SLICED_AT_ONCE = 2
 # Between two slices their KV is only cached, and a fuller backend would evict it.
@@ -63,6 +77,8 @@ TRANSFER_SHARE = 0.1
 SHRINK_AFTER = 2.0
 # A backend whose prefills take this many times the quickest's has a slower GPU.
 SLOW_GPU = 1.3
+# While over half of about this many arrivals would miss TTFT on an idle fleet, all are pinned.
+BORN_LATE_MEMORY = 50
 
 # Hand-offs and moves
 

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
 
+# The OpenAI SDK gives up after this long.
+QUEUE_TIMEOUT = 600.0
+# OpenAI's and Anthropic's clients ignore a longer Retry-After.
+LONGEST_RETRY_AFTER = 60.0
+
 
 class Role(StrEnum):
     PREFILL = "prefill"
@@ -24,10 +29,20 @@ class Slo:
     shed: bool = False
     # Its class lets tool calls be held until the answer ends, so that it can be cut inside one.
     whole_tool_calls: bool = False
+    # `None` is the default: `QUEUE_TIMEOUT`, or off for batch work.
+    queue_timeout: float | None = None
+    # Added to `ttft` for each 1,000 tokens that a request adds to its session.
+    ttft_per_1k: float = 0.0
 
     @property
     def is_batch(self) -> bool:
         return self.ttft == inf and self.tpot == inf
+
+    @property
+    def longest_queued(self) -> float:
+        if self.queue_timeout is None:
+            return inf if self.is_batch else QUEUE_TIMEOUT
+        return self.queue_timeout
 
 
 BUILT_IN_CLASSES = {
@@ -62,6 +77,10 @@ class BackendSpec:
     steps_with: str = ""
     # Its prefix cache keeps only whole blocks, so a slice ends at a multiple of this.
     block_size: int = 32
+    # The size of the tier in CPU memory to which it copies its KV, if it is known to have one.
+    offload_tokens: int | None = None
+    # False while it is drained gently: the sessions that it holds go on.
+    takes_new_sessions: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,7 +36,7 @@ class Row:
     group: str
     workload: Callable[[], Workload]
     fleet: tuple[Profile, ...] = FOUR
-    count: int = 4000
+    count: int = 8000
     connector: bool = True
     # The row whose tuned settings start this one's search.
     like: str | None = None
@@ -77,20 +77,25 @@ def rows(traces: Path) -> list[Row]:
         return lambda: synthetic.Agents(slo("agent", ttft, tpot), tools)
 
     steady = [
-        Row("chat 3/110", "steady", lambda: synthetic.chat(slo("chat", 3, 110)), count=8000),
-        Row("chat 4/70", "steady", lambda: synthetic.chat(slo("chat", 4, 70)), count=8000),
-        Row("summaries 4/70", "steady", lambda: summaries(slo("summaries", 4, 70)), count=1500),
-        Row("summaries 6/50", "steady", lambda: summaries(slo("summaries", 6, 50)), count=1500),
+        Row("chat 3/110", "steady", lambda: synthetic.chat(slo("chat", 3, 110)), count=10_000),
+        Row("chat 4/70", "steady", lambda: synthetic.chat(slo("chat", 4, 70)), count=10_000),
+        Row("summaries 4/70", "steady", lambda: summaries(slo("summaries", 4, 70)), count=2000),
+        Row("summaries 6/50", "steady", lambda: summaries(slo("summaries", 6, 50)), count=2000),
         Row("Azure conv 1/100", "steady", conv),
-        Row("Azure code 3/80", "steady", code),
-        Row("arXiv table 1/150", "steady", lambda: drawn(ARXIV, slo("arxiv", 1, 150)), count=2500),
-        Row("Azure conv 5/35", "steady", lambda: conv(5, 35)),
+        Row("Azure code 3/80", "steady", code, count=6000),
+        Row("arXiv table 1/150", "steady", lambda: drawn(ARXIV, slo("arxiv", 1, 150)), count=4000),
+        Row("Azure conv 5/35", "steady", lambda: conv(5, 35), count=6000),
     ]
     changing = [
         Row("Azure conv 1/100, real times", "changing", lambda: recorded(CONV, slo("c", 1, 100))),
-        Row("Azure code 3/80, real times", "changing", lambda: recorded(CODE, slo("c", 3, 80))),
-        Row("mixed classes", "changing", mixed, count=3000),
-        Row("shifting", "changing", shifting),
+        Row(
+            "Azure code 3/80, real times",
+            "changing",
+            lambda: recorded(CODE, slo("c", 3, 80)),
+            count=4000,
+        ),
+        Row("mixed classes", "changing", mixed, count=4000),
+        Row("shifting", "changing", shifting, count=4000),
     ]
     prefix = [
         Row("agents 1/100", "prefix", agents(1, 100), count=6000),
@@ -104,8 +109,14 @@ def rows(traces: Path) -> list[Row]:
         for row in steady
     ]
     limits = [
-        Row("mixed classes, no connector", "limits", mixed, count=3000, connector=False),
-        Row("Azure conv 5/35, no connector", "limits", lambda: conv(5, 35), connector=False),
+        Row("mixed classes, no connector", "limits", mixed, count=4000, connector=False),
+        Row(
+            "Azure conv 5/35, no connector",
+            "limits",
+            lambda: conv(5, 35),
+            count=6000,
+            connector=False,
+        ),
         Row("agents with tools 2/50", "limits", agents(2, 50, tools=True), count=3000),
         Row("prompts of 32-128K, 60/100", "limits", synthetic.long_prompts, count=200),
         Row("long reasoning 3/60, two backends", "limits", synthetic.reasoning, FOUR[:2], 1000),

@@ -15,6 +15,7 @@ from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.types import BUILT_IN_CLASSES, Tuning
+from tests.support.sizes import long_variant
 
 EXACT = replace(A100, jitter=0)
 
@@ -37,7 +38,7 @@ def test_speculative_decoding_yields_several_tokens_a_step():
 
 
 @pytest.mark.parametrize("policy", SIMULATED_POLICIES)
-@pytest.mark.parametrize("workload", ["mixed", "tool-agents"])
+@pytest.mark.parametrize("workload", ["mixed", pytest.param("tool-agents", marks=long_variant)])
 def test_every_request_ends_and_no_kv_is_left_even_when_it_is_scarce(policy, workload):
     fleet = [replace(A100, kv_tokens=25_000), replace(A100.slowed(1.5), kv_tokens=40_000)]
     experiment = Experiment(synthetic.BUILT_IN[workload](), fleet)
@@ -86,7 +87,7 @@ def test_taichi_keeps_far_more_in_slo_than_plain_routing_and_shedding_holds_in_o
     assert attainment(experiment.run(Deployment("taichi"), 18).outcomes) > 0.78
 
 
-@pytest.mark.parametrize("chosen", [False, True])
+@pytest.mark.parametrize("chosen", [pytest.param(False, marks=long_variant), True])
 def test_an_slo_that_cannot_be_met_does_no_harm(chosen):
     slo = replace(BUILT_IN_CLASSES["chat"], chosen=chosen)
     experiment = Experiment(synthetic.chat(slo), [A100.slowed(6)] * 4, count=400)

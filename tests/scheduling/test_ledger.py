@@ -9,6 +9,7 @@ from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BUILT_IN_CLASSES, BackendSpec, Slo
+from tests.support.sizes import long_variant
 
 SLOS = [*BUILT_IN_CLASSES.values(), Slo("voice", 30, 1, stall=0.2, chosen=True)]
 
@@ -38,7 +39,7 @@ def check(scheduler):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=long_variant) for n in range(1, 5))])
 def test_totals_equal_the_live_jobs_through_any_events(policy, seed):
     random, scheduler, now = Random(seed), Scheduler(POLICIES[policy]), 0.0
     kv_tokens = 400_000 if seed % 2 else 40_000

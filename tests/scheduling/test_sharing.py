@@ -14,6 +14,7 @@ from gateway.lab.workloads import synthetic
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Slo, Tuning
+from tests.support.sizes import long_variant
 
 FOUR, TAICHI = (A100,) * 4, Deployment("taichi")
 CODE = synthetic.code()
@@ -34,7 +35,9 @@ def test_under_contention_tokens_go_by_weight():
     assert 2.5 < tokens["heavy"] / tokens["light"] < 3.6
 
 
-@pytest.mark.parametrize("slo", [None, Slo("chat", 0.5, 0.03, chosen=True)])
+@pytest.mark.parametrize(
+    "slo", [pytest.param(None, marks=long_variant), Slo("chat", 0.5, 0.03, chosen=True)]
+)
 def test_a_flood_does_not_spoil_another_tenants_slo(slo):
     quiet = sent_by("quiet", 0.35, 50, 1)
 
@@ -86,7 +89,9 @@ def test_a_sampled_fleet_still_follows_prefixes():
 
 
 @pytest.mark.parametrize("load", [0.4, 0.85, 1.6])
-@pytest.mark.parametrize("workload", [CODE, synthetic.chat()], ids=["code", "chat"])
+@pytest.mark.parametrize(
+    "workload", [CODE, pytest.param(synthetic.chat(), marks=long_variant)], ids=["code", "chat"]
+)
 def test_backends_needed_follows_the_load_even_in_overload(workload, load):
     rate, simulator = load * workload.bound(FOUR), Simulator(FOUR, TAICHI)
     simulator.run(workload.sample(rate, round(70 * rate), 1), until=60)

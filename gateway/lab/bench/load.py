@@ -7,9 +7,10 @@ from time import monotonic, process_time
 from typing import Any
 from uuid import uuid4
 
+from gateway.lab import goodput
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.target import Target
-from gateway.lab.outcomes import Outcome, percentile, summarise
+from gateway.lab.outcomes import Outcome, percentile
 from gateway.lab.workloads.base import Request
 
 _LATE, _BUSY = 0.05, 0.85
@@ -60,19 +61,23 @@ class Load:
     async def _send(self, index: int, due: float) -> None:
         request = self._requests[index]
         prompt = self._prompts.fields(index, request)
-        stream = await self._target.call(prompt, request.output, self._headers(request))
+        headers = self._headers(request)
+        stream = await self._target.call(prompt, request.output, headers, request.patience)
         self._lateness.append(stream.sent - due)
         self._seconds = monotonic() - self._started
         self._cpu_seconds = process_time() - self._cpu_started
+        outcome = Outcome(request, arrived=stream.sent - self._started, ended=self._seconds)
+        self.outcomes.append(outcome)
         if stream.error:
-            return self.outcomes.append(Outcome(request, error=stream.error))
+            outcome.error = stream.error
+            return
         if request.answer_segment is not None:
             self._prompts.answers[request.answer_segment] = "".join(stream.text)
         self._tokens += stream.tokens
         self._asked += request.prompt + request.output
         self._counted += int(stream.usage.get("prompt_tokens") or request.prompt) + stream.tokens
-        ttft, total = stream.first - stream.sent, stream.last - stream.sent
-        self.outcomes.append(Outcome(request, ttft, stream.tpot, stream.stall, total))
+        outcome.ttft, outcome.end_to_end = stream.first - stream.sent, stream.last - stream.sent
+        outcome.tpot, outcome.stall = stream.tpot, stream.stall
 
     def _headers(self, request: Request) -> dict[str, str]:
         slo = request.slo
@@ -96,7 +101,7 @@ class Load:
             warnings.append(
                 f"The server counted {self._counted / self._asked:.0%} of the tokens meant."
             )
-        return summarise(self.outcomes) | {
+        return goodput.report(self.outcomes) | {
             "seconds": round(self._seconds, 2),
             "output_tokens_per_s": self._tokens / self._seconds if self._seconds else 0.0,
             "warnings": warnings,

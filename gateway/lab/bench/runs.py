@@ -7,7 +7,8 @@ from typing import Any
 from gateway.lab import goodput
 from gateway.lab.bench.load import Load
 from gateway.lab.bench.target import Calling, Target
-from gateway.lab.outcomes import GOODPUT_SHARE, attainment, score
+from gateway.lab.goodput import GOODPUT_SHARE, LENGTHS, STRICT_SHARE, Verdict, judge
+from gateway.lab.outcomes import attainment
 from gateway.lab.progress import Progress
 from gateway.lab.workloads.base import Request, Workload
 
@@ -43,17 +44,25 @@ class Bench:
         try:
             rate = next(search)
             while True:
-                result = await self._once(target, rate, progress)
+                for length in LENGTHS:
+                    verdict = await self._once(target, rate, progress, length)
+                    if verdict.is_final():
+                        break
+                result = verdict.score()
                 curve.append((rate, result))
                 best = dict(self.results[-1]) if result >= GOODPUT_SHARE else best
                 rate = search.send(result)
         except StopIteration as found:
-            self.results[-1] |= best | {"goodput": found.value}
+            # A search of its own would take as long again, so this is the best of the rates tried.
+            strict = max([r for r, result in curve if result >= STRICT_SHARE], default=None)
+            self.results[-1] |= best | {"goodput": found.value, "goodput_99": strict}
         finally:
             self.results[-1]["curve"] = sorted(curve)
 
-    async def _once(self, target: Target, rate: float, progress: Progress) -> float:
-        requests = self._requests(rate)
+    async def _once(
+        self, target: Target, rate: float, progress: Progress, length: int = 1
+    ) -> Verdict:
+        requests = self._requests(rate, length)
         load = Load(target, requests)
 
         def show() -> None:
@@ -70,8 +79,8 @@ class Bench:
             await load.run(show)
         finally:
             self.results[-1] |= {"rate": rate} | load.report()
-        return score(load.outcomes)
+        return judge(load.outcomes)
 
-    def _requests(self, rate: float) -> list[Request]:
+    def _requests(self, rate: float, length: int) -> list[Request]:
         count = max(round(rate * self.duration), 1) if self.duration else self.count
-        return self.workload.sample(rate, count, self.seed)
+        return self.workload.sample(rate, length * count, self.seed)

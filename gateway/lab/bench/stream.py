@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.http.sse import DONE, SseParser
 from gateway.http.transport import Break
+from gateway.lab.outcomes import HUNG_UP
 from gateway.relay.faults import FAILED_FINISHES, MALFORMED
 
 _EVENT_LIMIT = 16 * 2**20
@@ -58,6 +59,10 @@ class TimedStream:
 
     def broke(self, how: Break) -> None:
         self.fail(how.value)
+
+    def lose_patience(self) -> None:
+        if not (self.events or self.done.is_set()):
+            self.fail(HUNG_UP)
 
     def fail(self, error: str) -> None:
         self.error = error

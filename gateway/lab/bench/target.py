@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import httpx
@@ -58,17 +59,24 @@ class Target:
         self.overhead = max(int(stream.usage.get("prompt_tokens") or 0) - _PROBE_TOKENS, 0)
 
     async def call(
-        self, prompt: dict[str, Any], tokens: int, headers: Mapping[str, str] | None = None
+        self,
+        prompt: dict[str, Any],
+        tokens: int,
+        headers: Mapping[str, str] | None = None,
+        patience: float = inf,
     ) -> TimedStream:
         body = msgspec.json.encode(self._fields | prompt | {"max_tokens": tokens})
         path = "/v1/chat/completions" if self.calling.chat else "/v1/completions"
         stream = TimedStream()
         exchange = self.pool.request("POST", path, body, stream, headers)
+        loop = asyncio.get_running_loop()
+        leaving = loop.call_later(min(patience, self.calling.timeout + 1), stream.lose_patience)
         try:
             async with asyncio.timeout(self.calling.timeout):
                 await stream.done.wait()
         except TimeoutError:
             stream.fail("timeout")
         finally:
+            leaving.cancel()
             exchange.close()
         return stream

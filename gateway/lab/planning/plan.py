@@ -63,7 +63,7 @@ def make_plan(sizer: Sizer, profile: Profile, rate: float, gpu_price: float) -> 
         "feasible": True,
         "gpus_per_backend": profile.gpus,
         "gpu_price_per_hour": gpu_price,
-        "recommended": option(best),
+        "recommended": option(best) | sizer.price(best),
         "plain_routing": option(stock),
         "plain_routing_tuned": option(plain),
         "vllm_flags": _vllm_flags(best, profile),
@@ -92,7 +92,12 @@ def describe(plan: dict[str, Any]) -> str:
     if plan["recommended"]["connector"]:
         start += "\n  and its own VLLM_NIXL_SIDE_CHANNEL_PORT."
     config = f"Gateway config (--config-out writes it to a file):\n\n{plan['config']}"
-    return "\n\n".join([heading, table(rows), *plan["advice"], start, config.rstrip()])
+    who_pays = (
+        "At its goodput, {attainment_by_tokens:.0%} of tokens and {attainment_longest_tenth:.0%} "
+        "of the longest tenth of prompts are in SLO,\nand the worst request is "
+        "{worst_lateness_s:.0f} s late. For 99% in SLO, allow {goodput_99_per_backend:.3g}/s each."
+    ).format(**plan["recommended"])
+    return "\n\n".join([heading, table(rows), who_pays, *plan["advice"], start, config.rstrip()])
 
 
 def _beats(ours: Sized, theirs: Sized) -> bool:

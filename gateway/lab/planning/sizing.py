@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil
 from statistics import fmean
+from typing import Any
 
+from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE, steady
 from gateway.lab.hardware.profile import Profile
-from gateway.lab.outcomes import GOODPUT_SHARE, percentile
+from gateway.lab.outcomes import percentile, summarise
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads.base import Request, Workload
@@ -66,6 +68,16 @@ class Sizer:
                     experiment.goodput(candidate, 1.03 * target, _PRECISION),
                 )
         return self._size(best, best_rate)
+
+    def price(self, sized: Sized) -> dict[str, Any]:
+        """Who misses when its backends run at their goodput, and the rate at which few do."""
+        experiment, backends = self._experiment, len(self._experiment.fleet)
+        rate = sized.goodput_per_backend * backends
+        found = summarise(steady(experiment.settled_run(sized.deployment, rate).outcomes))
+        strict = experiment.goodput(sized.deployment, 0.8 * rate, 2 * _PRECISION, STRICT_SHARE)
+        shown = ("attainment_by_tokens", "attainment_longest_tenth", "worst_lateness_s")
+        each = min(strict, rate) / backends
+        return {"goodput_99_per_backend": each} | {name: found[name] for name in shown}
 
     def _size(self, deployment: Deployment, goodput: float) -> Sized:
         each = goodput / len(self._experiment.fleet)

@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gateway.lab.outcomes import GOODPUT_SHARE, attainment, score, summarise
+from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE, judge, report, steady
+from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 
 # Baselines are tuned on other requests than those that they are measured on.
 _TUNING_SEED_OFFSET = 1000
-_CURVE = (0.5, 0.75, 0.9, 1.0, 1.1, 1.3)
+_CURVE = (0.5, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0)
 
 
 @dataclass
@@ -38,13 +39,17 @@ class Comparison:
         if rate is None:
             result["goodput"] = experiment.goodput(deployment, guess)
             rate = result["goodput"] or 0.1 * experiment.bound()
-        run = experiment.run(deployment, rate)
-        if result.get("goodput") and score(run.outcomes) < GOODPUT_SHARE:
-            # Goodput lies between a rate that passed and one that failed, up to 2% apart.
-            rate /= 1.02
+            strict = experiment.goodput(deployment, 0.8 * rate, 0.02, STRICT_SHARE)
+            result["goodput_99"] = min(strict, result["goodput"])
+            run = experiment.settled_run(deployment, rate)
+            if result["goodput"] and judge(run.outcomes).score() < GOODPUT_SHARE:
+                # Goodput lies between a rate that passed and one that failed, up to 2% apart.
+                rate /= 1.02
+                run = experiment.settled_run(deployment, rate)
+        else:
             run = experiment.run(deployment, rate)
-        result |= {"rate": rate, **summarise(run.outcomes)}
-        self.results.append(result | {"preemptions": run.preemptions, "seams": dict(run.seams)})
+        counts = {"preemptions": run.preemptions, "seams": dict(run.seams), "slices": run.slices}
+        self.results.append(result | {"rate": rate} | report(run.outcomes) | counts)
         self.deployments[policy] = deployment
 
     def draw(self, path: Path) -> None:
@@ -60,7 +65,8 @@ def draw(
 
     def curve(name: str) -> Sequence[tuple[float, float]]:
         tried = [share * rates[name] for share in _CURVE]
-        return [(r, attainment(experiment.run(deployments[name], r).outcomes)) for r in tried]
+        runs = ((r, experiment.run(deployments[name], r)) for r in tried)
+        return [(r, attainment(steady(run.outcomes))) for r, run in runs]
 
     rate = next(iter(rates.values()))
     scatters = {n: experiment.run(deployments[n], rate).outcomes for n in list(deployments)[:2]}

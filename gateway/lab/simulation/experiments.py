@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from gateway.lab import goodput
+from gateway.lab.goodput import GOODPUT_SHARE, LENGTHS, judge
 from gateway.lab.hardware.profile import Profile
-from gateway.lab.outcomes import GOODPUT_SHARE, score
+from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.replicas import Replicas
 from gateway.lab.simulation.simulator import Run, Simulator
@@ -38,8 +39,8 @@ _KNOBS = {
     "cache-aware": (2, 8, 32),
 }
 SPLIT_POLICIES = ("disaggregated", "taichi-paper", "taichi-in-engine")
-# A run is given up at this share of misses, a little past the point of failing.
-_HOPELESS = 0.13
+# A run is given up at this many times the misses allowed, well past the point of failing.
+_HOPELESS = 1.5
 
 
 @dataclass
@@ -52,33 +53,58 @@ class Experiment:
     # Told of every run before it starts, to show progress.
     on_run: Callable[[Deployment, float], None] = lambda deployment, rate: None
     replicas: Callable[[], Replicas | None] = lambda: None
+    # Without it, the scheduler has to learn chunk sizes and limits on sequences.
+    tells_limits: bool = True
     _bound: float = field(default=0.0, init=False)
 
     def bound(self) -> float:
         self._bound = self._bound or self.workload.bound(self.fleet, self.count, self.seed)
         return self._bound
 
-    def run(self, deployment: Deployment, rate: float, give_up_at: float = 1.0) -> Run:
+    def run(
+        self, deployment: Deployment, rate: float, length: int = 1, give_up_at: float = 1.0
+    ) -> Run:
         self.on_run(deployment, rate)
-        requests = self.workload.sample(rate, self.count, self.seed)
-        simulator = Simulator(self.fleet, deployment, self.seed, self.tuning, self.replicas())
+        requests = self.workload.sample(rate, length * self.count, self.seed)
+        simulator = Simulator(
+            self.fleet, deployment, self.seed, self.tuning, self.replicas(), 1, self.tells_limits
+        )
         return simulator.run(requests, give_up_at)
 
-    def score(self, deployment: Deployment, rate: float) -> float:
-        return score(self.run(deployment, rate, _HOPELESS).outcomes)
+    def settled_run(self, deployment: Deployment, rate: float) -> Run:
+        """The shortest run that gives a final verdict, or else the longest."""
+        for length in LENGTHS:
+            run = self.run(deployment, rate, length)
+            if judge(run.outcomes).is_final():
+                break
+        return run
+
+    def score(self, deployment: Deployment, rate: float, share: float = GOODPUT_SHARE) -> float:
+        for length in LENGTHS:
+            run = self.run(deployment, rate, length, _HOPELESS * (1 - share))
+            if run.given_up:
+                return attainment(run.outcomes)
+            verdict = judge(run.outcomes)
+            if verdict.is_final(share):
+                break
+        return verdict.score(share)
 
     def goodput(
-        self, deployment: Deployment, guess: float | None = None, precision: float = 0.01
+        self,
+        deployment: Deployment,
+        guess: float | None = None,
+        precision: float = 0.01,
+        share: float = GOODPUT_SHARE,
     ) -> float:
-        """Never over the bound, which a short run can pass by borrowing time from its own end."""
-        bound = self.bound()
-        most = inf if self.workload.sample(1.0, 1, self.seed)[0].slo.shed else bound
-        search = goodput.search(guess or 0.75 * bound, precision, 1.04 if guess else 1.15)
+        """Unless requests may go unserved, never over the bound: no rate above it can last."""
+        bound, first = self.bound(), self.workload.sample(1.0, 1, self.seed)[0]
+        most = inf if first.slo.shed or first.patience < inf else bound
+        search = goodput.search(guess or 0.75 * bound, precision, 1.04 if guess else 1.15, share)
         try:
             rate = next(search)
             while True:
-                result = self.score(deployment, rate)
-                if result >= GOODPUT_SHARE and rate >= most:
+                result = self.score(deployment, rate, share)
+                if result >= share and rate >= most:
                     return most
                 rate = search.send(result)
         except StopIteration as found:

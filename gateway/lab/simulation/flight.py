@@ -13,11 +13,12 @@ class Flight:
     def __init__(self, index: int, request: Request, now: float) -> None:
         self.index, self.request = index, request
         self.job = Job(index, now, request.prompt, request.slo, _marks(request))
-        self.job.keeps_first_token = not request.tool_call_tokens
+        self.job.keeps_first_token = self.job.can_slice = not request.tool_call_tokens
         self.job.tenant = request.tenant
         self.output = request.output
         self.sequence: Sequence[Flight] | None = None
         self.exporting = False
+        self.slice_end: int | None = None
         # The leg whose KV this one is importing, and the backend that holds it.
         self.lease: tuple[str, Sequence[Flight]] | None = None
         self._blocks: list[int] = []

@@ -47,6 +47,9 @@ class Replicas:
     def prompt_counted(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
         self._woken(job).prompt_counted(job, prompt_tokens, cached)
 
+    def sliced(self, job: Job, cached: int | None, now: float) -> None:
+        self._woken(job).sliced(job, cached, now)
+
     def tokens_came(self, job: Job, count: int, now: float) -> None:
         self._schedulers[self.owners[job.id]].tokens_came(job, count, now)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from gateway.lab.engine import Engine, Sequence
 from gateway.lab.hardware.profile import Profile
-from gateway.lab.outcomes import Outcome
+from gateway.lab.outcomes import HUNG_UP, Outcome
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
 from gateway.lab.simulation.replicas import Replicas
@@ -21,6 +21,8 @@ from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BackendSpec, Load, Tuning
 
 HOP = 0.002
+# With the hop out, this makes the 5 ms that a slice costs on vLLM beyond its step.
+_SLICE_RETURN = 0.003
 _METRICS_INTERVAL = 1.0
 _LEASE_SECONDS = 30.0
 
@@ -33,6 +35,8 @@ class Run:
     preemptions: int = 0
     # Hand-offs, and moves by their reason.
     seams: Counter[str] = field(default_factory=Counter)
+    slices: int = 0
+    given_up: bool = False
 
 
 class Simulator:
@@ -89,7 +93,7 @@ class Simulator:
     def run(
         self, requests: ReadOnlyList[Request], give_up_at: float = 1.0, until: float = inf
     ) -> Run:
-        """Stops early once that share of all requests has missed; the rest then count as met."""
+        """Stops early once that share of all requests has missed."""
         self._requests = requests
         for index, request in enumerate(requests):
             if request.follows is None:
@@ -106,6 +110,7 @@ class Simulator:
                 self._decide()
             else:
                 break
+        self._run.given_up = self._misses > most_misses
         self._run.preemptions = sum(engine.preemptions for engine in self.engines.values())
         return self._run
 
@@ -122,11 +127,29 @@ class Simulator:
     def _arrive(self, index: int) -> None:
         request = self._requests[index]
         if request.prompt + request.output > self._longest:
-            self._record(index, Outcome(request, error="too_long"))
+            self._record(index, Outcome(request, error="too_long", arrived=self._now))
             return
         flight = self._flights[index] = Flight(index, request, self._now)
         self.scheduler.arrived(flight.job, self._now)
         self._decide_at = self._now
+        if request.patience < inf:
+            self._at(self._now + request.patience, self._hang_up, flight)
+
+    def _hang_up(self, flight: Flight) -> None:
+        job, sequence, backend = flight.job, flight.sequence, flight.job.backend
+        if job.first_token is None and flight.index in self._flights:
+            self.scheduler.finished(job, self._now, completed=False)
+            self._fail(flight, HUNG_UP)
+            self._decide_at = self._now
+            if sequence:
+                self.engines[backend].remove(sequence)
+                self._end_lease(flight)
+                self._step(backend)
+
+    def _fail(self, flight: Flight, error: str) -> None:
+        del self._flights[flight.index]
+        flight.sequence = None
+        self._record(flight.index, Outcome(flight.request, error=error, arrived=flight.job.arrived))
 
     def _decide(self) -> None:
         now, scheduler = self._now, self.scheduler
@@ -139,17 +162,18 @@ class Simulator:
         for decision in scheduler.decide(now):
             flight = self._flights[decision.job.id]
             if isinstance(decision, Start):
+                flight.slice_end = decision.slice_end
                 self._open_leg(flight, decision.backend, export=decision.hand_off)
             elif isinstance(decision, Move):
                 self._move(flight, decision)
             else:
-                del self._flights[flight.index]
-                self._record(flight.index, Outcome(flight.request, error="refused"))
+                self._fail(flight, "refused")
         self._decide_at = scheduler.next_decision(now)
 
     def _open_leg(self, flight: Flight, backend: str, export: bool, remote_tokens: int = 0) -> None:
         flight.exporting = export
-        flight.sequence = Sequence(flight, flight.job.context, flight.blocks, remote_tokens)
+        tokens = flight.slice_end or flight.job.context
+        flight.sequence = Sequence(flight, tokens, flight.blocks, remote_tokens)
         self._at(self._now + HOP, self._reach_engine, (backend, flight.sequence))
 
     def _move(self, flight: Flight, move: Move) -> None:
@@ -184,15 +208,13 @@ class Simulator:
         self.scheduler.finished(job, now, completed=True)
         flight.sequence = None
         del self._flights[flight.index]
-        ttft, tpot = job.ttft or 0.0, job.tpot or 0.0
-        self._record(
-            flight.index, Outcome(flight.request, ttft, tpot, job.stall, now - job.arrived)
-        )
+        times = job.ttft or 0.0, job.tpot or 0.0, job.stall, now - job.arrived
+        self._record(flight.index, Outcome(flight.request, *times, arrived=job.arrived))
         self._decide_at = now
 
     def _record(self, index: int, outcome: Outcome) -> None:
         self._run.outcomes.append(outcome)
-        self._run.seconds = self._now
+        self._run.seconds = outcome.ended = self._now
         self._misses += not outcome.met
         if (turn := self._next_turn.get(index)) is not None:
             self._at(self._now + self._requests[turn].at, self._arrive, turn)
@@ -200,8 +222,10 @@ class Simulator:
     # The engines' side
 
     def _reach_engine(self, leg: tuple[str, Sequence[Flight]]) -> None:
-        self.engines[leg[0]].add(leg[1])
-        self._step(leg[0])
+        name, sequence = leg
+        if sequence.owner.sequence is sequence:
+            self.engines[name].add(sequence)
+            self._step(name)
 
     def _step(self, name: str) -> None:
         if name in self._stepping:
@@ -257,7 +281,18 @@ class Simulator:
             if left <= count:
                 self._finish(flight, engine, sequence)
         for sequence in prefilled:
-            self._first_token(name, sequence)
+            (self._end_slice if sequence.owner.slice_end else self._first_token)(name, sequence)
+
+    def _end_slice(self, name: str, sequence: Sequence[Flight]) -> None:
+        self.engines[name].remove(sequence)  # Its blocks are now only in the evictable cache.
+        self._run.slices += 1
+        self._at(self._now + _SLICE_RETURN, self._slice_returned, sequence)
+
+    def _slice_returned(self, sequence: Sequence[Flight]) -> None:
+        if (flight := sequence.owner).sequence is sequence:
+            flight.sequence = None
+            self.scheduler.sliced(flight.job, sequence.cached, self._now)
+            self._decide_at = self._now
 
     def _first_token(self, name: str, sequence: Sequence[Flight]) -> None:
         flight, engine = sequence.owner, self.engines[name]

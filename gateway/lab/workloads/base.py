@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from random import Random
 from statistics import fmean
 
@@ -29,6 +30,8 @@ class Request:
     # Each phase has to meet its SLOs by itself.
     phase: int = 0
     tenant: str = ""
+    # Its client hangs up if it has had no token after this long.
+    patience: float = inf
 
 
 class Workload(ABC):

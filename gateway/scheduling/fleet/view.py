@@ -5,7 +5,6 @@ from math import inf
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Start
-from gateway.scheduling.fleet.attainment import Attainment
 from gateway.scheduling.fleet.sampling import Sampler
 from gateway.scheduling.fleet.shares import Shares
 from gateway.scheduling.fleet.warming import WarmUp
@@ -29,7 +28,6 @@ class FleetView:
         self.sampler = Sampler(self.ledger)
         self.sample = self.sampler.sample
         self.links = Links()
-        self.attainment = Attainment()
         self.shares = Shares()
         self.capacity = Capacity(self.ledger)
         self.warm_up = WarmUp(self.ledger)
@@ -58,6 +56,8 @@ class FleetView:
     ) -> Start:
         """Books a prefill, so that the next choice sees it. Unless pinned, it hands off."""
         cached, wait = backend.cached_tokens(job), backend.wait(now)
+        if not job.started:
+            job.cached = cached
         self.ledger.start_prefill(job, backend, cached, now, not why_pinned, slice_end)
         self.started(job)
         seconds = wait + backend.prefills[job].seconds

@@ -124,6 +124,10 @@ class Backend:
     def tightest_tpot(self, above: float = 0.0) -> float:
         return min([tpot for tpot in self.tpots if tpot > above], default=inf)
 
+    def tightest_guarded(self) -> float:
+        """Do no harm: waiting helps no stream whose TPOT SLO is hardly above a bare step."""
+        return tuned.TIGHTEST_GUARDED * self.latency.decode_step(1, 0)
+
     def step_load(self) -> tuple[int, float]:
         """The sequences in a decode step, and the KV tokens that they read."""
         if not self.foreign:

@@ -122,9 +122,11 @@ class Ledger:
     def end_slice(self, job: Job, cached: int | None, now: float) -> None:
         backend, ran = self.backends[job.backend], job.can_slice
         prefill = backend.prefills[job]
+        prefill.instructive = False  # So short a leg is mostly its call, and would skew the fit.
         if cached is not None:
-            prefill.instructive = job.observed and cached == prefill.cached
             backend.prefixes.correct(prefill.cached, cached)
+            if not job.cached_is_reported:
+                job.cached, job.cached_is_reported = cached, True
             # What was evicted has been computed again, and could be once more for every slice.
             job.can_slice &= cached >= prefill.cached // 2
         self._end_prefill(job, backend, now, completed=ran)
@@ -153,6 +155,8 @@ class Ledger:
         if cached is not None:
             backend.prefixes.correct(prefill.cached, cached)
             prefill.cached, prefill.instructive = cached, job.observed
+            if not job.cached_is_reported:
+                job.cached, job.cached_is_reported = cached, True
         tokens = max((prefill.slice_end or prompt_tokens) - prefill.cached, 1)
         backend.prefill_tokens += tokens - prefill.tokens
         backend.prefill_kv += prompt_tokens - job.prompt_tokens

@@ -28,11 +28,14 @@ class Policy(ABC):
     def waiting_by_tenant(self) -> dict[str, int]:
         return {}
 
+    def retry_after(self, tenant: str, now: float) -> float:
+        return 1.0
+
     @abstractmethod
     def enqueue(self, job: Job, now: float) -> None: ...
 
     @abstractmethod
-    def withdraw(self, job: Job) -> None: ...
+    def withdraw(self, job: Job, now: float) -> None: ...
 
     @abstractmethod
     def dispatch(self, now: float) -> list[Start | Refuse]:
@@ -66,7 +69,7 @@ class Immediate(Policy):
         if not job.owner:
             self._arrived.append(job)
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: Job, now: float) -> None:
         if not job.owner:
             self._arrived.remove(job)
 

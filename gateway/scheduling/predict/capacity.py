@@ -70,7 +70,7 @@ class Capacity:
                 if prefill.slice_end
                 else prefill.seconds
             )
-            job.could_meet_slo = ttft < job.slo.ttft and step < job.slo.tpot
+            job.could_meet_slo = ttft < job.ttft_slo and step < job.slo.tpot
 
     def ended(self, job: Job) -> None:
         if job.generated:

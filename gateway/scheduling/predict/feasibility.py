@@ -17,7 +17,7 @@ def unmeetable(jobs: list[Job], backends: list[Backend]) -> list[Unmeetable]:
         tokens = job.prompt_tokens
         step = min(m.decode_step(1, tokens) for m in models)
         prefill = min(m.prefill(tokens, 0, 0, m.decode_step(0, 0)) for m in models)
-        if prefill > job.slo.ttft:
+        if prefill > job.ttft_slo:
             found.append(Unmeetable(name, "ttft", job.slo.ttft, prefill))
         if step > job.slo.tpot:
             found.append(Unmeetable(name, "tpot", job.slo.tpot, step))

@@ -59,11 +59,16 @@ class LatencyModel:
         steps = self.steps(tokens, decodes) * decode_step / self._decode.scale
         return w[0] + w[1] * steps + tokens * (w[2] + w[3] * (cached + tokens / 2))
 
+    def token_seconds(self, cached: int) -> float:
+        """What one more token adds to a prefill."""
+        w = self._prefill.weights
+        return w[2] + w[3] * cached
+
     def tokens_in_step(self, seconds: float, cached: int, decodes: int, decode_step: float) -> int:
         """The most that one step can prefill in that time."""
         full = max(self.chunk_size - decodes, 16)
         least, most = (self.prefill(n, cached, decodes, decode_step) for n in (1, full))
-        return int(full * min((seconds - least) / (most - least), 1.0))
+        return int(full * min(max(seconds - least, 0.0) / (most - least), 1.0))
 
     def transfer(self, kv_tokens: int) -> float:
         w = self._transfer.weights

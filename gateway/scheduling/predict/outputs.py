@@ -30,12 +30,5 @@ class OutputLengths:
             return 0
         return lengths[start + int((len(lengths) - start) * quantile)] - generated
 
-    def chance_of_ending(self, generated: int, within: float) -> float:
-        lengths = self._sorted
-        start = bisect_left(lengths, generated + 1)
-        if len(lengths) - start < _FEWEST:
-            return min(1.0, within / max(generated, 1))
-        return (bisect_left(lengths, generated + within) - start) / (len(lengths) - start)
-
 
 NONE_YET = OutputLengths()

@@ -168,7 +168,7 @@ class Mirror:
         if (job.stage, job.backend) == (news.stage, news.backend):
             return
         if was_queued := job.stage is Stage.QUEUED:
-            self._scheduler.policy.withdraw(job)
+            self._scheduler.policy.withdraw(job, now)
         if backend is None:
             ledger.requeue(job, now)
         elif news.stage is Stage.PREFILLING:

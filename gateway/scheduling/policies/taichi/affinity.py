@@ -25,7 +25,7 @@ def worth_trying(
         # It will decode where it starts, and so will its later turns: roles do not matter.
         holders.sort(key=Backend.decode_step)
         others.sort(key=Backend.decode_step)
-        if job.latest_start - now > job.slo.ttft / 2:
+        if job.latest_start - now > job.ttft_slo / 2:
             lightest = min([b.decode_step() for b in candidates if cached[b] >= near])
             holders = [b for b in holders if b.decode_step() < tuned.LIGHT_HOLDER * lightest]
     if others and now >= _patience_ends(job, others[0], cached[others[0]]):

@@ -2,7 +2,6 @@
 
 from math import inf
 
-from gateway.errors import Refusal
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Landing, Move, Refuse, Start
 from gateway.scheduling.fleet.view import FleetView
@@ -11,18 +10,21 @@ from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.base import Policy
 from gateway.scheduling.policies.taichi import handoff
 from gateway.scheduling.policies.taichi.dispatch import Dispatcher
+from gateway.scheduling.policies.taichi.doomed import Doomed
+from gateway.scheduling.policies.taichi.floor import Floor
 from gateway.scheduling.policies.taichi.flowing import flow
 from gateway.scheduling.policies.taichi.foreign import ForeignLoad
-from gateway.scheduling.policies.taichi.gate import Gates
-from gateway.scheduling.policies.taichi.queue import PrefillQueue, TenantQueues
+from gateway.scheduling.policies.taichi.queue import TenantQueues
 from gateway.scheduling.policies.taichi.roles import Roles
 
 
 class TaiChi(Policy):
     def __init__(self, view: FleetView) -> None:
         super().__init__(view)
-        self._queues, self._gates = TenantQueues(), Gates(view)
-        self._dispatcher = Dispatcher(view, self._queues, self._gates)
+        self._queues = TenantQueues()
+        self._floor = Floor(view, self._queues)
+        self._doomed = Doomed(view, self._queues, self._floor)
+        self._dispatcher = Dispatcher(view, self._queues, self._floor)
         self._roles, self._foreign = Roles(view), ForeignLoad()
         # The tightest TTFT SLO of the requests that are here, and the latest request to have it.
         self._tightest_ttft = inf
@@ -38,10 +40,13 @@ class TaiChi(Policy):
         return min(max(tuned.QUICKEST_LOOK, seconds), tuned.SLOWEST_LOOK)
 
     def queued(self) -> list[Job]:
-        return self._queues.jobs()
+        return list(self._queues.jobs)
 
     def waiting_by_tenant(self) -> dict[str, int]:
-        return {tenant: len(queue) for tenant, queue in self._queues.by_tenant.items()}
+        return {tenant: queue.size for tenant, queue in self._queues.by_tenant.items()}
+
+    def retry_after(self, tenant: str, now: float) -> float:
+        return self._doomed.retry_after(tenant, now)
 
     def enqueue(self, job: Job, now: float) -> None:
         view = self.view
@@ -51,11 +56,14 @@ class TaiChi(Policy):
         )
         quickest = min([b.prefill_seconds(job, b.cached_tokens(job)) for b in backends])
         job.latest_start = job.deadline - quickest
+        job.overdue_at = job.arrived + view.tuning.max_wait
         if job.slo.ttft == inf and not job.slo.is_batch:
-            job.latest_start = job.arrived + view.tuning.max_wait
+            job.latest_start = job.overdue_at
         if not job.started and job.tenant not in view.shares.over_share:
-            view.attainment.arrived(born_late=quickest > job.slo.ttft)
+            self._floor.arrived()
+            self._roles.arrived(born_late=quickest > job.ttft_slo)
         self._note_ttft(job)
+        self._doomed.queued(job)
         self._queues.add(job)
 
     def _note_ttft(self, job: Job) -> None:
@@ -66,8 +74,8 @@ class TaiChi(Policy):
         if job.slo.ttft <= self._tightest_ttft and can_be_met:
             self._tightest, self._tightest_ttft = job, job.slo.ttft
 
-    def withdraw(self, job: Job) -> None:
-        self._queues.remove(job)
+    def withdraw(self, job: Job, now: float) -> None:
+        self._queues.remove(job, now)
 
     def choose_decoder(self, job: Job, source: Backend, now: float) -> Landing:
         return handoff.choose_decoder(self.view, job, source, now)
@@ -76,7 +84,8 @@ class TaiChi(Policy):
         if self.view.sets_roles:
             self._roles.update(now)
         self.view.sampler.refresh()
-        self._gates.forget()
+        self._dispatcher.forget()
+        self._floor.update(now)
         if self._tightest and self._tightest.stage is Stage.DONE:
             self._tightest, self._tightest_ttft = None, inf
             for job in self.view.ledger.jobs:
@@ -89,9 +98,10 @@ class TaiChi(Policy):
     def dispatch(self, now: float) -> list[Start | Refuse]:
         if self._foreign.outnumbers_ours:
             return [self._route_plainly(job, now) for job in self.queued() if not job.owner]
-        decisions: list[Start | Refuse] = []
-        for queue in list(self._queues.by_tenant.values()):
-            decisions += self._demote_the_doomed(queue, now)
+        decisions: list[Start | Refuse] = [
+            *self._doomed.time_out(now),
+            *self._doomed.demote_or_refuse(now),
+        ]
         while self._queues.ours and (
             start := self._dispatcher.next_start(self._tightest_ttft, now)
         ):
@@ -99,22 +109,7 @@ class TaiChi(Policy):
         return decisions
 
     def _route_plainly(self, job: Job, now: float) -> Start:
-        self._queues.remove(job)
+        self._queues.remove(job, now)
         backends = self.view.sample(self.view.candidates(job))
         backend = min(backends, key=lambda b: b.sequences + b.foreign)
         return self.view.start(job, backend, "least_loaded", "foreign_load", now)
-
-    def _demote_the_doomed(self, queue: PrefillQueue, now: float) -> list[Refuse]:
-        usable = self.view.ledger.usable
-        doomed = queue.too_late(now) or queue.overflow(now, usable)
-        refused: list[Refuse] = []
-        for job in doomed:
-            # A request that an idle backend can take at once costs nobody anything.
-            sheds = job.slo.shed and job.slo.ttft < inf
-            if sheds and (len(self._queues) > 1 or all(b.requests for b in usable)):
-                self._queues.remove(job)
-                message = "The fleet is overloaded, and this request would miss its SLO."
-                refused.append(Refuse(job, Refusal(429, message, "overloaded", retry_after=1)))
-            else:
-                queue.demote(job)
-        return refused

@@ -1,6 +1,8 @@
-"""The prefills that wait at the gateway: least TTFT slack first, the doomed behind the rest."""
+"""The prefills that wait at the gateway, in lines: on time, late, and batch."""
 
 from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Callable
 from heapq import heappop, heappush
 from math import inf
 
@@ -8,60 +10,85 @@ from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
 
+Place = tuple[float, int, str]
 
-def _urgency(job: Job) -> tuple[float, int, str]:
+
+def _by_slack(job: Job) -> Place:
     return job.latest_start, job.id, job.owner
 
 
-def _age(job: Job) -> tuple[float, int, str]:
-    return job.arrived, job.id, job.owner
+def _by_wait(job: Job) -> Place:
+    return job.overdue_at, job.id, job.owner
+
+
+class Line:
+    def __init__(self, place: Callable[[Job], Place]) -> None:
+        self.jobs: list[Job] = []
+        # When the latest left it, other than by a refusal.
+        self.departures: deque[float] = deque(maxlen=tuned.DEPARTURES)
+        self._place = place
+
+    def add(self, job: Job) -> None:
+        insort(self.jobs, job, key=self._place)
+
+    def remove(self, job: Job) -> None:
+        del self.jobs[bisect_left(self.jobs, self._place(job), key=self._place)]
+
+    def before(self, time: float) -> list[Job]:
+        return self.jobs[: bisect_left(self.jobs, (time, -1, ""), key=self._place)]
+
+    def waited(self, now: float) -> float:
+        return now - self.jobs[0].arrived if self.jobs else 0.0
+
+    def time_to_clear(self, now: float) -> float:
+        """At the pace at which it has moved while its head was waiting."""
+        since = now - self.waited(now)
+        recent = [time for time in self.departures if time > since]
+        if len(recent) == tuned.DEPARTURES:
+            since = recent[0]
+        return len(self.jobs) * (now - since) / (len(recent) + 1)
 
 
 class PrefillQueue:
     def __init__(self) -> None:
-        self.on_time: list[Job] = []
-        self.demoted: list[Job] = []
-        self.batch: list[Job] = []
-        self.batch_started = -inf
+        self.on_time, self.batch = Line(_by_slack), Line(_by_wait)
+        # Late for an SLO that a user chose, and late for one that is only our default.
+        self.late, self.late_by_default = Line(_by_wait), Line(_by_wait)
+        self.lines = self.on_time, self.late, self.late_by_default, self.batch
+        self.size = 0
         self._grew = False
 
-    def __len__(self) -> int:
-        return len(self.on_time) + len(self.demoted) + len(self.batch)
+    def line_of(self, job: Job) -> Line:
+        if job.slo.is_batch:
+            return self.batch
+        return self.late_line(job) if job.demoted else self.on_time
+
+    def late_line(self, job: Job) -> Line:
+        return self.late if job.slo.chosen else self.late_by_default
 
     def add(self, job: Job) -> None:
-        if job.slo.is_batch:
-            insort(self.batch, job, key=_age)
-        elif job.demoted:
-            insort(self.demoted, job, key=_age)
-        else:
-            insort(self.on_time, job, key=_urgency)
-            self._grew = True
-
-    def remove(self, job: Job) -> None:
-        if job.slo.is_batch or job.demoted:
-            line = self.batch if job.slo.is_batch else self.demoted
-            del line[bisect_left(line, _age(job), key=_age)]
-        else:
-            del self.on_time[bisect_left(self.on_time, _urgency(job), key=_urgency)]
+        line = self.line_of(job)
+        line.add(job)
+        self._grew |= line is self.on_time
 
     def demote(self, job: Job) -> None:
-        self.remove(job)
+        self.on_time.remove(job)
         job.demoted = True
         self.add(job)
 
-    def too_late(self, now: float) -> list[Job]:
-        return self.on_time[: bisect_left(self.on_time, (now, -1, ""), key=_urgency)]
+    def doomed(self, now: float, backends: list[Backend]) -> list[Job]:
+        return self.on_time.before(now) or self._overflow(now, backends)
 
-    def overflow(self, now: float, backends: list[Backend]) -> list[Job]:
+    def _overflow(self, now: float, backends: list[Backend]) -> list[Job]:
         """The fewest jobs without which the rest can all start in time (Moore-Hodgson)."""
-        servers = len(backends)
-        if not (self._grew and len(self.on_time) > 1 and 0 < servers < tuned.HORIZON):
+        servers, jobs = len(backends), self.on_time.jobs
+        if not (self._grew and len(jobs) > 1 and 0 < servers < tuned.HORIZON):
             return []
         self._grew = False
         backlog = sum([b.backlog(now) for b in backends])
         longest: list[tuple[float, int, Job]] = []
         dropped: list[Job] = []
-        for place, job in enumerate(self.on_time[: tuned.HORIZON]):
+        for place, job in enumerate(jobs[: tuned.HORIZON]):
             if job.deadline == inf:
                 continue
             seconds = job.deadline - job.latest_start
@@ -80,34 +107,35 @@ class TenantQueues:
 
     def __init__(self) -> None:
         self.by_tenant: dict[str, PrefillQueue] = {}
+        self.jobs: dict[Job, None] = {}
         self.ours = 0
-        self._jobs: dict[Job, None] = {}
-
-    def __len__(self) -> int:
-        return len(self._jobs)
 
     @property
     def any_on_time(self) -> bool:
-        return any(queue.on_time for queue in self.by_tenant.values())
+        return any(queue.on_time.jobs for queue in self.by_tenant.values())
 
     @property
     def only_batch(self) -> bool:
-        return not any(queue.on_time or queue.demoted for queue in self.by_tenant.values())
-
-    def jobs(self) -> list[Job]:
-        return list(self._jobs)
+        return all(queue.size == len(queue.batch.jobs) for queue in self.by_tenant.values())
 
     def add(self, job: Job) -> None:
-        self._jobs[job] = None
+        if (queue := self.by_tenant.get(job.tenant)) is None:
+            queue = self.by_tenant[job.tenant] = PrefillQueue()
+        queue.add(job)
+        queue.size += 1
+        self.jobs[job] = None
         self.ours += not job.owner
-        if job.tenant not in self.by_tenant:
-            self.by_tenant[job.tenant] = PrefillQueue()
-        self.by_tenant[job.tenant].add(job)
 
-    def remove(self, job: Job) -> None:
-        if job in self._jobs:
-            del self._jobs[job]
-            self.ours -= not job.owner
-            self.by_tenant[job.tenant].remove(job)
-            if not self.by_tenant[job.tenant]:
-                del self.by_tenant[job.tenant]
+    def remove(self, job: Job, now: float, refused: bool = False) -> None:
+        if job not in self.jobs:
+            return
+        del self.jobs[job]
+        self.ours -= not job.owner
+        queue = self.by_tenant[job.tenant]
+        queue.size -= 1
+        line = queue.line_of(job)
+        line.remove(job)
+        if not (refused or job.started):
+            line.departures.append(now)
+        if not queue.size:
+            del self.by_tenant[job.tenant]

@@ -12,6 +12,10 @@ class Roles:
     def __init__(self, view: FleetView) -> None:
         self._view = view
         self._last_needed: float | None = None
+        self._born_late = 0.0
+
+    def arrived(self, born_late: bool) -> None:
+        self._born_late += (born_late - self._born_late) / tuned.BORN_LATE_MEMORY
 
     def update(self, now: float) -> None:
         usable = self._view.ledger.usable
@@ -37,7 +41,7 @@ class Roles:
 
     def _needed(self, backends: list[Backend], pace: float) -> int:
         decodes = sum([b.decode_sequences for b in backends])
-        if decodes and (pace == inf or self._view.attainment.hopeless):
+        if decodes and (pace == inf or self._born_late > 0.5):
             return len(backends)  # Do no harm: packing streams would only slow them.
         kv_read = sum([b.decode_kv for b in backends])
         kv_held = sum([b.decode_kv + min(b.kv_correction, 0.0) for b in backends])
@@ -64,5 +68,5 @@ def _slow_ones(backends: list[Backend]) -> set[Backend]:
 
 
 def _tightest_pace(backends: list[Backend]) -> float:
-    """Of the TPOT SLOs that can be met at all."""
-    return min([b.tightest_tpot(b.latency.decode_step(1, 0)) for b in backends], default=inf)
+    """Of the TPOT SLOs that are worth guarding."""
+    return min([b.tightest_tpot(b.tightest_guarded()) for b in backends], default=inf)

@@ -4,6 +4,8 @@ Each slice is a leg of its own, and finds the earlier ones in the backend's pref
 gives the gateway a chunk size for each request, where vLLM fixes one for all at its start.
 """
 
+from math import inf
+
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.moves import why_no_transfer
 from gateway.scheduling.fleet.view import FleetView
@@ -12,36 +14,46 @@ from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.taichi.gate import Gate
 
 
-def slice_end(
-    view: FleetView, gate: Gate, job: Job, backend: Backend, cached: int, now: float
-) -> int | None:
-    """Where the job's next slice on this backend ends, if it should get one now."""
-    if not backend.spec.caches_prefixes or _next_step_is_taken(backend):
-        return None
-    if not (job.sliced or _may_begin(view, gate, job, backend, cached, now)):
-        return None
-    decodes, step = backend.decode_sequences, backend.decode_step()
-    tokens = backend.latency.tokens_in_step(gate.longest_step(now), cached, decodes, step)
-    block = backend.spec.block_size
-    end = min(cached + tokens, job.prompt_tokens - block) // block * block
-    return end if end - cached >= tuned.SMALLEST_SLICE else None
+class Slicer:
+    def __init__(self, view: FleetView) -> None:
+        self._view = view
+        # By backend and by whether the job can hand off. It is dear to find out for every job.
+        self._pays: dict[tuple[Backend, bool], bool] = {}
+
+    def forget(self) -> None:
+        self._pays.clear()
+
+    def pays(self, job: Job, backend: Backend, now: float) -> bool:
+        """A hand-off spares the streams altogether, where slices would only spend their slack."""
+        key = backend, job.can_hand_off
+        if key not in self._pays:
+            self._pays[key] = backend.spec.caches_prefixes and (
+                any(stream.slo.stall < inf for stream in backend.decodes)
+                or bool(why_no_transfer(self._view, job, backend, now, capped=False))
+            )
+        return self._pays[key] or bool(job.sliced)
+
+    def next_end(
+        self, gate: Gate, job: Job, backend: Backend, cached: int, now: float
+    ) -> int | None:
+        """Where the job's next slice on this backend ends, if it should get one now."""
+        if not backend.decodes or not (job.sliced or _may_begin(job, backend)):
+            return None
+        latency, step = backend.latency, backend.decode_step()
+        paid = latency.tokens_in_step(gate.affords(1, now), cached, backend.decode_sequences, step)
+        spare = backend.tightest_tpot(step) - step
+        even = max(
+            tuned.SLICE_STEP * spare / latency.token_seconds(cached), 2 * tuned.SMALLEST_SLICE
+        )
+        block = backend.spec.block_size
+        end = min(cached + int(min(paid, even)), job.prompt_tokens - block) // block * block
+        return end if end - cached >= tuned.SMALLEST_SLICE else None
 
 
-def _next_step_is_taken(backend: Backend) -> bool:
-    """What was sent since the last token has not begun, and would share a step with the slice."""
-    if not backend.prefills:
-        return False
-    sent = next(reversed(backend.prefills.values())).sent
-    return all(job.last_token <= sent for job in backend.decodes)
-
-
-def _may_begin(
-    view: FleetView, gate: Gate, job: Job, backend: Backend, cached: int, now: float
-) -> bool:
-    # A hand-off spares the streams altogether, and slices would only spend their slack.
-    if not (gate.limits_stalls or why_no_transfer(view, job, backend, now, capped=False)):
-        return False
+def _may_begin(job: Job, backend: Backend) -> bool:
     if backend.kv_used + job.context > tuned.SLICING_WATERMARK * backend.kv_capacity:
         return False
     running = [other for other, prefill in backend.prefills.items() if prefill.slice_end]
-    return len(running) + len(backend.between_slices) < tuned.SLICED_AT_ONCE
+    # A late request's slices do not keep out one that is on time.
+    others = [j for j in (*running, *backend.between_slices) if job.demoted or not j.demoted]
+    return len(others) < tuned.SLICED_AT_ONCE

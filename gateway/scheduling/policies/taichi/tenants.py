@@ -21,7 +21,7 @@ def in_turn(
         if over_share and (others_wait or _only_one_is_free(view, open_backends)):
             return
         yield queues[tenant], over_share
-        others_wait = others_wait or (not over_share and bool(queues[tenant].on_time))
+        others_wait = others_wait or (not over_share and bool(queues[tenant].on_time.jobs))
 
 
 def _only_one_is_free(view: FleetView, open_backends: list[Backend]) -> bool:
