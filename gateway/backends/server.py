@@ -30,6 +30,7 @@ SIT_OUT = 5.0
 FIRST_ANSWERS = 3.0
 ASLEEP = "it is asleep"
 _PROBES_PER_MODEL_LIST = 10
+_USUAL = BackendSpec("")
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Server:
         self.label, self.rank = backend.label, rank
         self.name = self.label if rank is None else f"{self.label}-rank{rank}"
         self.probed = self.up = self.on_trial = False
+        self.takes_new_sessions = True
         self.problem: str | None = None
         self.load = Load()
         self.went_down_at = -inf
@@ -110,6 +112,9 @@ class Server:
             opaque=facts.opaque,
             knows_max_sequences=bool(settings.max_sequences or facts.slots),
             steps_with=self.label if facts.steps_with_others else "",
+            block_size=facts.block_size or _USUAL.block_size,
+            offload_tokens=facts.offload_tokens or settings.offload_tokens,
+            takes_new_sessions=self.takes_new_sessions,
         )
 
     def exported(self, lease: Lease | None) -> None:
@@ -202,6 +207,10 @@ class Server:
             seen.append(started)
         self.load = facts.dialect.load(text, facts)
         self._on_load(self.name, self.load)
+        # vLLM tells the size of its tier only after its first step.
+        if not facts.offload_tokens and (tokens := facts.dialect.offload_tokens(text, facts)):
+            facts.offload_tokens = tokens
+            self._on_change(self)
         asleep = facts.dialect.is_asleep(text, facts)
         # It has woken, or was restarted between two probes, perhaps with other flags.
         if asleep != facts.asleep or (started and started != facts.started):

@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile", default="a100-qwen2.5-14b", help="a built-in profile's name, or a file")
     add("--speed", type=values.positive, default=1.0, help="run this many times faster")
     add("--kv-tokens", type=values.count, help="the KV cache's size, instead of the profile's")
+    add("--offload-tokens", type=values.count, metavar="N", help="a CPU offload tier of this size")
+    add("--offload-gbps", type=values.positive, default=200, metavar="N", help="its speed, in Gb/s")
     add("--model", default="emulated", help="the model's name")
     add(
         "--connector",
@@ -50,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     from gateway.lab.emulator.server import emulate
     from gateway.lab.emulator.setup import Habit, Setup
     from gateway.lab.hardware.store import load_profile
+    from gateway.lab.kv_cache import Offload
 
     profile = load_profile(arguments.profile).slowed(1 / arguments.speed)
     if (arguments.kv_tokens or 64) < 64:
@@ -70,6 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
         ranks=arguments.ranks,
         adapters=tuple(arguments.adapter),
         lease_seconds=arguments.lease,
+        offload=arguments.offload_tokens
+        and Offload(arguments.offload_tokens, arguments.offload_gbps / 8),
         setup=Setup(arguments.reasoning, habit, arguments.max_new_tokens, caps=True),
         api_key=arguments.api_key,
     )

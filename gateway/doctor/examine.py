@@ -10,6 +10,7 @@ from gateway.doctor import (
     chunk,
     cuts,
     exposure,
+    offload,
     otlp,
     reach,
     redis,
@@ -34,7 +35,7 @@ async def examine(
         for fleet in fleets:
             yield await transfer.check(settings, fleet) + cuts.check(settings, fleet)
             for reached in fleet:
-                yield [await chunk.check(reached)]
+                yield [await chunk.check(reached), *await offload.check(reached)]
             yield slos.check(settings, fleet)
         yield [await redis.check(settings), await asyncio.to_thread(otlp.check)]
         yield [

@@ -7,7 +7,12 @@ from uuid import uuid4
 
 import httpx
 
-from gateway.backends.dialects.vllm_transfer import HIDES_ROLE, IS_PRODUCER, NO_CONNECTOR
+from gateway.backends.dialects.vllm_transfer import (
+    HIDES_ROLE,
+    IS_PRODUCER,
+    NO_CONNECTOR,
+    REPLACED_BY_OFFLOAD,
+)
 from gateway.backends.metrics_text import samples
 from gateway.config import Settings
 from gateway.doctor.findings import Finding
@@ -15,7 +20,14 @@ from gateway.doctor.reached import CallFailed, Reached
 from gateway.http.client import WITH_HEADERS
 
 _NIXL = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'"""
+_NIXL_AND_OFFLOAD = (
+    '{"kv_connector":"MultiConnector","kv_role":"kv_both","kv_connector_extra_config":'
+    '{"connectors":[{"kv_connector":"NixlConnector","kv_role":"kv_both"},'
+    '{"kv_connector":"OffloadingConnector","kv_role":"kv_both",'
+    '"kv_connector_extra_config":{"cpu_bytes_to_use":BYTES}}]}}'
+)
 _FIXES = {
+    REPLACED_BY_OFFLOAD: f"For both, replace it with --kv-transfer-config '{_NIXL_AND_OFFLOAD}'.",
     NO_CONNECTOR: f"Start vLLM with {_NIXL}, and its own VLLM_NIXL_SIDE_CHANNEL_PORT.",
     IS_PRODUCER: "Start NIXL as a kv_consumer, which exports too; or set transfer: export.",
     HIDES_ROLE: "Set backends[].transfer: both, or export for a kv_producer.",

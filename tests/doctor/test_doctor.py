@@ -10,7 +10,6 @@ import pytest
 from gateway.cli.main import build_parser
 from gateway.cli.serve import settings_from
 from gateway.doctor.examine import examine
-from gateway.doctor.reached import Reached
 from gateway.lab.hardware.profile import A100
 from gateway.lab.processes import free_port
 from tests.support.collector import collector
@@ -40,9 +39,6 @@ def failures(findings):
 
 @pytest.mark.virtual_time
 async def test_a_good_pair_passes_and_kv_is_seen_to_move(stack, monkeypatch):
-    # Steps are counted by events, and the emulator sends none for a part of a character.
-    completion, words = Reached.completion, {"allowed_token_ids": [270]}
-    monkeypatch.setattr(Reached, "completion", lambda *given: completion(*given) | words)
     pair = [await stack.backend(chunk_size=size, profile=A100.slowed(0.5)) for size in (256, 1024)]
     await stack.start_gateway([pair[0].url])
     with collector() as (endpoint, exports):

@@ -63,6 +63,10 @@ class Dialect:
         """It takes requests and passes its health check, but runs nothing."""
         return False
 
+    def offload_tokens(self, metrics: str, facts: "Facts") -> int | None:
+        """The size of its offload tier, if it has one and says."""
+        return None
+
     def own_cache(self, salt: str) -> Json:
         """The fields that keep a request out of other tenants' cached prefixes, if any can."""
         return {}
@@ -96,6 +100,10 @@ class Facts:
     version: str | None = None
     context: int | None = None
     kv_tokens: int | None = None
+    block_size: int | None = None
+    # It was started with --kv-offloading-size. Other ways to a tier show only by their size.
+    offloads: bool = False
+    offload_tokens: int | None = None
     chunk_size: int | None = None
     # The requests that it runs at once, if it says.
     slots: int | None = None

@@ -52,6 +52,7 @@ class Vllm(Dialect):
             facts.engine, facts.steps_with_others = facts.engines[rank], True
             facts.questions.append(_ask_about_ranks)
         _read_cache_config(facts, text)
+        facts.offload_tokens = self.offload_tokens(text, facts)
         facts.asleep = self.is_asleep(text, facts)
         facts.speculative = has_series(text, "vllm:spec_decode_")
         facts.continuation = Continuation(settled=False)
@@ -77,6 +78,18 @@ class Vllm(Dialect):
         ]
         return bool(awake) and not any(awake)
 
+    def offload_tokens(self, metrics: str, facts: Facts) -> int | None:
+        sizes = [
+            _numbers(labels).get(label, 0) * unit
+            for name, label, unit in (
+                ("vllm:kv_offload_config_info", "cpu_kv_cache_size_tokens", 1),
+                ("vllm:simple_kv_offload_info", "capacity_blocks", facts.block_size or 0),
+            )
+            for labels, _ in samples(metrics, name)
+            if facts.engine in (None, labels.get("engine"))
+        ]
+        return max(sizes, default=0) or None
+
     def own_cache(self, salt: str) -> Json:
         return {"cache_salt": salt}
 
@@ -94,11 +107,17 @@ def start_time(metrics: str) -> float | None:
     return largest(metrics, "process_start_time_seconds")
 
 
+def _numbers(labels: dict[str, str]) -> dict[str, int]:
+    return {key: int(v) for key, v in labels.items() if re.fullmatch(r"[0-9]{1,12}", v)}
+
+
 def _read_cache_config(facts: Facts, text: str) -> None:
     found = samples(text, "vllm:cache_config_info")
     own = [labels for labels, _ in found if labels.get("engine") == facts.engine]
     labels = own[0] if own else found[0][0] if found else {}
-    number = {key: int(v) for key, v in labels.items() if re.fullmatch(r"[0-9]{1,12}", v)}
+    number = _numbers(labels)
+    facts.block_size = number.get("block_size") or None
+    facts.offloads = labels.get("kv_offloading_size", "None") != "None"
     by_blocks = number.get("block_size", 0) * number.get("num_gpu_blocks", 0)
     facts.kv_tokens = number.get("kv_cache_size_tokens") or by_blocks or None
     facts.caches_prefixes = labels.get("enable_prefix_caching") != "False"

@@ -21,6 +21,7 @@ from gateway.scheduling.types import Role
 # Earlier versions answer an expired lease with wrong text, and can crash on a reused token.
 OLDEST_SAFE_VERSION = (0, 35)
 NO_CONNECTOR = "it has no NIXL or Mooncake connector (see --kv-transfer-config)"
+REPLACED_BY_OFFLOAD = "--kv-offloading-size has switched off any NIXL or Mooncake connector"
 IS_PRODUCER = "its kv_role is kv_producer, where a running step can overwrite KV that is loaded"
 HIDES_ROLE = (
     "its Rust front end does not show its kv_role; "
@@ -45,6 +46,8 @@ def find_connector(facts: Facts, backend: BackendSettings, metrics: str, shows_r
     elif not facts.has_metrics:
         # A probe could crash an engine whose connector only imports.
         facts.why_no_transfer = "its metrics, which name its connector, are off"
+    elif facts.offloads:
+        facts.why_no_transfer = REPLACED_BY_OFFLOAD
     elif has_series(metrics, "vllm:mooncake_xfer_"):
         _find_mooncake(facts, backend, is_producer)
     elif not (shows_role or backend.transfer):

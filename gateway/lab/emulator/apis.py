@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.errors import Refusal
 from gateway.lab.emulator.params import Params, Rejected, parse
+from gateway.lab.emulator.vocabulary import decode
 from gateway.prompts.body import Body, Route
 from gateway.prompts.translation import TRANSLATED, Habits, Untranslatable, as_chat
 from gateway.relay.forms import MessagesFromChat
@@ -145,7 +146,11 @@ class Responses(Translation):
 
     def _whole(self, chat: Json) -> Json:
         self._take(chat["choices"][0])
-        return self._answer(chat)
+        if not self.body.get("enable_response_messages"):
+            return self._answer(chat)
+        (ids,) = self._params.prompts(is_chat=True)
+        prompt = {"message": decode(ids), "tokens": ids, "type": "raw_message_tokens"}
+        return self._answer(chat) | {"input_messages": [prompt]}
 
     def _take(self, choice: Json) -> list[Json]:
         said, events = choice.get("delta") or choice.get("message") or {}, list[Json]()

@@ -23,6 +23,7 @@ from gateway.lab.emulator.response import Response
 from gateway.lab.emulator.setup import Setup
 from gateway.lab.engine import Engine, Sequence
 from gateway.lab.hardware.profile import A100, Profile
+from gateway.lab.kv_cache import Offload
 
 BLOCK_SIZE = 16
 SIDE_CHANNEL = "/emulator/lease"
@@ -45,6 +46,8 @@ class Options:
     # vLLM's Rust front end, whose metrics say less, and which cannot continue a chat from ids.
     rust: bool = False
     lease_seconds: float = 30.0
+    # Beside a connector it is as under MultiConnector, and without as under --kv-offloading-size.
+    offload: Offload | None = None
     setup: Setup = field(default_factory=Setup)
     api_key: str | None = None
 
@@ -69,7 +72,7 @@ class Core:
     def __init__(self, options: Options, host: str, port: int) -> None:
         self.options = options
         self.engine: Engine[tuple[Call, Choice]] = Engine(
-            options.profile, options.chunk_size, BLOCK_SIZE, Random(port)
+            options.profile, options.chunk_size, BLOCK_SIZE, Random(port), offload=options.offload
         )
         self.leases = Leases(host, port, options.lease_seconds)
         self.calls: set[Call] = set()
@@ -79,7 +82,7 @@ class Core:
         self.violations: Counter[str] = Counter()
         self.prompt_tokens: Counter[str] = Counter()
         self.generated_tokens = self.transfers = self.failed_transfers = self.transferred_bytes = 0
-        self.transfer_seconds = 0.0
+        self.transfer_seconds, self.offload_hits = 0.0, 0
         self._stepping = False
         self._peers: dict[tuple[str, int], tuple[Pool, httpx.AsyncClient]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -163,7 +166,7 @@ class Core:
     def _begin_step(self) -> float:
         seconds, imports = self.engine.begin_step()
         for sequence in imports:
-            self._in_background(self._import(sequence))
+            self._in_background((self._load if sequence.loading else self._import)(sequence))
         return seconds
 
     def _end_steps(self, busy: list["Core"], due: float) -> None:
@@ -187,14 +190,17 @@ class Core:
         if choice.output:
             return  # It was preempted.
         cached, params = sequence.cached or 0, call.response.params
-        remote = 0
-        if self.options.connector and params.transfer.get("do_remote_prefill"):
+        remote, imports = 0, self.options.connector and params.transfer.get("do_remote_prefill")
+        if imports:
             remote = max(
                 min(params.transfer["remote_num_tokens"], len(choice.prompt) - 1) - cached, 0
             )
-        call.response.cached_tokens = cached + remote
-        self.prompt_tokens["local_cache_hit"] += cached
-        self.prompt_tokens["external_kv_transfer"] += remote
+        # An importer reports its exporter's hits as its own.
+        theirs = params.transfer.get("remote_prefill_cached_tokens") if imports else None
+        call.response.cached_tokens = theirs if isinstance(theirs, int) else cached + remote
+        self.prompt_tokens["local_cache_hit"] += cached - sequence.offloaded
+        self.prompt_tokens["external_kv_transfer"] += remote + sequence.offloaded
+        self.offload_hits += sequence.offloaded
         self.prompt_tokens["local_compute"] += len(choice.prompt) - cached - remote
 
     def _generate(self, sequence: Running, count: int) -> None:
@@ -213,6 +219,7 @@ class Core:
                 blocks = -(-len(ids) // BLOCK_SIZE)
                 release = partial(self._release, sequence)
                 lease = self.leases.grant(ids, blocks, release, transfer.get("lease_name"))
+                lease["remote_prefill_cached_tokens"] = call.response.cached_tokens
                 call.response.transfer = connectors.to_client(connector, lease)
         self._report(call, choice)
 
@@ -224,6 +231,11 @@ class Core:
 
     def _release(self, sequence: Running) -> None:
         self.engine.release(sequence)
+        self._step()
+
+    async def _load(self, sequence: Running) -> None:
+        await asyncio.sleep(self.engine.import_seconds(sequence))
+        self.engine.imported(sequence)
         self._step()
 
     async def _import(self, sequence: Running) -> None:

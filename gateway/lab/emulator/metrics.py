@@ -46,6 +46,7 @@ def _series(core: Core, rank: int) -> list[str]:
     add("vllm:prefix_cache_hits_total", core.prompt_tokens["local_cache_hit"])
     for source in ("local_compute", "local_cache_hit", "external_kv_transfer"):
         add("vllm:prompt_tokens_by_source_total", core.prompt_tokens[source], source=source)
+    gibibytes = engine.tier and engine.tier.capacity * options.profile.kv_bytes_per_token / 2**30
     add(
         "vllm:cache_config_info",
         1,
@@ -53,7 +54,12 @@ def _series(core: Core, rank: int) -> list[str]:
         num_gpu_blocks=engine.cache.capacity // BLOCK_SIZE,
         kv_cache_size_tokens=engine.cache.capacity,
         enable_prefix_caching=True,
+        kv_offloading_size=None if options.connector else gibibytes,
     )
+    if engine.tier:
+        add("vllm:prompt_tokens_cached_by_source_total", core.offload_hits, source="host")
+        if core.generated_tokens:
+            add("vllm:kv_offload_config_info", 1, cpu_kv_cache_size_tokens=engine.tier.capacity)
     if options.profile.draft_tokens:
         add("vllm:spec_decode_num_drafts_total", core.generated_tokens)
     # The Rust front end has no series of a connector's until it has been used.

@@ -58,9 +58,9 @@ class Response:
         events = self._role_chunks() if self.is_chat and not self._opened else []
         self._opened = True
         report = choice.report()
-        if any(
-            report.get(key) for key in ("delta", "text", "token_ids", "logprobs", "finish_reason")
-        ):
+        # Only a chat's parser withholds an event. A completion has one for part of a character too.
+        shown = ("delta", "token_ids", "logprobs", "finish_reason")
+        if not self.is_chat or any(report.get(key) for key in shown):
             chunk: Json = self._head | {"choices": [report]}
             if self._running_usage:
                 chunk["usage"] = self._usage([choice]) | self._reasoning([choice], self.is_chat)
