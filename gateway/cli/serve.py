@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", help="default 127.0.0.1")
     add("--port", help="default 8080")
     add("--workers", metavar="N", help="run this many replicas on the one port; default 1")
-    add("--policy", help="taichi (default), taichi-paper, aggregated or disaggregated")
+    add("--policy", help="taichi (default), taichi-paper, aggregated, cache-aware or disaggregated")
     add("--ttft-slo", metavar="TIME", help="of the default class, chat; default 1s")
     add("--tpot-slo", metavar="TIME", help="of the default class, chat; default 100ms")
     add("--shed", action="store_const", const=True, help="in overload, refuse what would be late")

@@ -58,7 +58,7 @@ def judge(outcomes: Sequence[Outcome]) -> Verdict:
     warm_up = phases[0][0].arrived - min(o.arrived for o in outcomes)
     return Verdict(
         attainment=min(attainment(phase) for phase in phases),
-        starved=any(o.ttft > max(LATEST_FIRST_TOKEN, 2 * o.request.slo.ttft) for o in served),
+        starved=any(o.ttft > max(LATEST_FIRST_TOKEN, 2 * o.ttft_slo) for o in served),
         queue_grows=is_steady and _queue_grows(outcomes, phases[0]),
         too_short=is_steady and warm_up < lifetime,
     )

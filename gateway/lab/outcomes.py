@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from gateway.lab.workloads.base import Request
 
 HUNG_UP = "hung_up"
+# The run ended first.
+UNFINISHED = "unfinished"
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -24,6 +26,14 @@ class Outcome:
     # When it came, and when it ended or failed, in seconds from the start of the run.
     arrived: float = 0.0
     ended: float = 0.0
+    # What `ttft_per_1k` adds to its TTFT SLO.
+    allowance: float = 0.0
+    # Its prompt's tokens that were found in a cache, if that is known.
+    cached: int | None = None
+
+    @property
+    def ttft_slo(self) -> float:
+        return self.request.slo.ttft + self.allowance
 
     @property
     def tokens(self) -> int:
@@ -33,12 +43,11 @@ class Outcome:
     def lateness(self) -> float:
         """How long past its TTFT SLO it waited, for its first token or in vain."""
         waited = self.ended - self.arrived if self.error == HUNG_UP else self.ttft
-        return max(waited - self.request.slo.ttft, 0.0) if waited < inf else 0.0
+        return max(waited - self.ttft_slo, 0.0) if waited < inf else 0.0
 
     @property
     def met(self) -> bool:
-        slo = self.request.slo
-        return not self.error and self.ttft <= slo.ttft and self.tpot <= slo.tpot
+        return not self.error and self.ttft <= self.ttft_slo and self.tpot <= self.request.slo.tpot
 
 
 def percentile(values: Sequence[float], share: float) -> float | None:

@@ -46,18 +46,3 @@ class PredictedLatency(Immediate):
             return not gate.admits(job.context - cached, seconds, now), strain
 
         return self.view.start(job, min(backends, key=rank), "predicted_latency", "policy", now)
-
-
-class CacheAware(Immediate):
-    """In the manner of vllm-router: the longest cached prefix, unless load is out of balance."""
-
-    def __init__(self, view: FleetView, imbalance: float = 8) -> None:
-        super().__init__(view)
-        self._imbalance = imbalance
-
-    def route(self, job: Job, backends: list[Backend], now: float) -> Start:
-        least = min(b.requests for b in backends)
-        balanced = [b for b in backends if b.requests - least <= self._imbalance]
-        # A match of a few blocks, such as a common opening, is not worth an uneven load.
-        backend = max(balanced, key=lambda b: (b.cached_tokens(job) // 1024, -b.requests))
-        return self.view.start(job, backend, "cache_aware", "policy", now)

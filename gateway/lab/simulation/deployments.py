@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from gateway.lab.simulation.baselines import CacheAware, LeastTokens, PredictedLatency
+from gateway.lab.simulation.baselines import LeastTokens, PredictedLatency
+from gateway.lab.simulation.session_baselines import SessionAdmission, Sticky
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.policies.base import Policy
+from gateway.scheduling.policies.plain import CacheAware
 from gateway.scheduling.types import Role
 
 # "stock" is least-requests routing on untuned engines. "taichi-in-engine" is the paper's policy
@@ -16,6 +18,8 @@ SIMULATED_POLICIES = (
     *("taichi", "stock", "aggregated", "disaggregated", "predicted-latency", "cache-aware"),
     *("taichi-paper", "taichi-in-engine"),
 )
+# These are given each request's session, as if by a header.
+SESSION_POLICIES = ("sticky", "session-admission")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +32,8 @@ class Deployment:
     # Counts the prefill-heavy ones from the fleet's other end, where its GPUs differ.
     reverse: bool = False
     # The policy's own knob: least tokens if set (aggregated), the weight of TPOT
-    # (predicted-latency), or the imbalance allowed, in requests (cache-aware).
+    # (predicted-latency), the imbalance allowed, in requests (cache-aware), or the seconds for
+    # which an idle session keeps its place (session-admission).
     knob: float = 0.0
     connector: bool = True
 
@@ -52,8 +57,12 @@ class Deployment:
                 return POLICIES["aggregated"]
             case "predicted-latency":
                 return partial(PredictedLatency, weight=self.knob)
-            case "cache-aware":
+            case "cache-aware" if self.knob:
                 return partial(CacheAware, imbalance=self.knob)
+            case "sticky":
+                return Sticky
+            case "session-admission":
+                return partial(SessionAdmission, idle_limit=self.knob or 30.0)
             case "taichi-in-engine":
                 return POLICIES["taichi-paper"]
         return POLICIES[self.policy]

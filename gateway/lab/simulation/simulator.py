@@ -11,10 +11,12 @@ from typing import Any
 
 from gateway.lab.engine import Engine, Sequence
 from gateway.lab.hardware.profile import Profile
-from gateway.lab.outcomes import HUNG_UP, Outcome
-from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.kv_cache import Offload
+from gateway.lab.outcomes import HUNG_UP, UNFINISHED, Outcome
+from gateway.lab.simulation.deployments import SESSION_POLICIES, Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
 from gateway.lab.simulation.replicas import Replicas
+from gateway.lab.simulation.stretches import Stretch
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.decisions import Move, Start
 from gateway.scheduling.scheduler import Scheduler
@@ -49,10 +51,16 @@ class Simulator:
         replicas: Replicas | None = None,
         ranks: int = 1,
         tells_limits: bool = True,
+        *,
+        offload: Offload | None = None,
+        block_size: int = BLOCK_SIZE,
+        stretches: bool = False,
+        session_headers: bool = False,
     ) -> None:
         """Each `ranks` backends step together, as those of a mixture-of-experts model do.
 
         Without `tells_limits`, the scheduler has to learn chunk sizes and limits on sequences.
+        With `stretches`, steps that only decode are taken many at a time.
         """
         self.scheduler = replicas or Scheduler(deployment.build_policy(), tuning)
         self.engines: dict[str, Engine[Flight]] = {}
@@ -62,7 +70,9 @@ class Simulator:
         for index, profile in enumerate(fleet[::-1] if deployment.reverse else fleet):
             name, chunk = f"backend-{index}", deployment.chunk(index)
             random = Random(seed * 1000 + index)
-            self.engines[name] = Engine(profile, chunk, BLOCK_SIZE, random, self._in_engine)
+            self.engines[name] = Engine(
+                profile, chunk, block_size, random, self._in_engine, offload
+            )
             self._ranks[name] = groups.setdefault(index // ranks, [])
             self._ranks[name].append(name)
             spec = BackendSpec(
@@ -72,19 +82,26 @@ class Simulator:
                 exports=deployment.connector,
                 imports=deployment.connector,
                 steps_with=f"group-{index // ranks}" if ranks > 1 else "",
+                block_size=block_size,
+                offload_tokens=offload.tokens if offload and offload.told else None,
             )
             if tells_limits:
                 most = profile.max_sequences
                 spec = replace(spec, chunk_size=chunk, max_sequences=most, knows_max_sequences=True)
             self.scheduler.backend_changed(spec, up=True)
-        self._longest = min(min(p.max_model_len, p.kv_tokens - BLOCK_SIZE) for p in fleet)
+        self.longest = min(min(p.max_model_len, p.kv_tokens - block_size) for p in fleet)
+        self._block_size, self._can_pull = block_size, deployment.connector
+        self._session_headers = session_headers or deployment.policy in SESSION_POLICIES
+        self._takes_stretches = stretches and ranks == 1
+        self._stretches: dict[str, Stretch] = {}
         self._now = 0.0
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._event_count = 0
         self._stepping: set[str] = set()
         self._flights: dict[int, Flight] = {}
-        self._requests: ReadOnlyList[Request] = ()
+        self._requests: list[Request] = []
         self._next_turn: dict[int, int] = {}
+        self._after: Callable[[Request], list[Request]] | None = None
         self._decide_at = inf
         self._metrics_due = 0.0
         self._misses = 0
@@ -94,13 +111,31 @@ class Simulator:
         self, requests: ReadOnlyList[Request], give_up_at: float = 1.0, until: float = inf
     ) -> Run:
         """Stops early once that share of all requests has missed."""
-        self._requests = requests
+        self._requests = list(requests)
         for index, request in enumerate(requests):
             if request.follows is None:
                 self._at(request.at, self._arrive, index)
             else:
                 self._next_turn[request.follows] = index
-        events, most_misses = self._events, give_up_at * len(requests)
+        return self._go(give_up_at * len(requests), until)
+
+    def run_loop(
+        self, first: list[Request], after: Callable[[Request], list[Request]], until: float
+    ) -> Run:
+        """`after` gives what follows each request. Those under way at the end are unfinished."""
+        self._after = after
+        self._send(first)
+        run = self._go(inf, until)
+        run.outcomes += [flight.outcome(until, UNFINISHED) for flight in self._flights.values()]
+        return run
+
+    def _send(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._at(self._now + request.at, self._arrive, len(self._requests))
+            self._requests.append(request)
+
+    def _go(self, most_misses: float, until: float) -> Run:
+        events = self._events
         while self._misses <= most_misses and self._now <= until:
             if events and events[0][0] <= self._decide_at:
                 self._now, _, action, argument = heappop(events)
@@ -126,17 +161,20 @@ class Simulator:
 
     def _arrive(self, index: int) -> None:
         request = self._requests[index]
-        if request.prompt + request.output > self._longest:
+        if request.prompt + request.output > self.longest:
             self._record(index, Outcome(request, error="too_long", arrived=self._now))
             return
-        flight = self._flights[index] = Flight(index, request, self._now)
+        flight = self._flights[index] = Flight(index, request, self._now, self._block_size)
+        flight.job.can_pull = self._can_pull
+        if self._session_headers:
+            flight.job.session = request.session or f"request-{index}"
         self.scheduler.arrived(flight.job, self._now)
         self._decide_at = self._now
         if request.patience < inf:
             self._at(self._now + request.patience, self._hang_up, flight)
 
     def _hang_up(self, flight: Flight) -> None:
-        job, sequence, backend = flight.job, flight.sequence, flight.job.backend
+        job, sequence, backend = flight.job, flight.sequence, flight.backend
         if job.first_token is None and flight.index in self._flights:
             self.scheduler.finished(job, self._now, completed=False)
             self._fail(flight, HUNG_UP)
@@ -149,10 +187,12 @@ class Simulator:
     def _fail(self, flight: Flight, error: str) -> None:
         del self._flights[flight.index]
         flight.sequence = None
-        self._record(flight.index, Outcome(flight.request, error=error, arrived=flight.job.arrived))
+        self._record(flight.index, flight.outcome(self._now, error))
 
     def _decide(self) -> None:
         now, scheduler = self._now, self.scheduler
+        for stretch in self._stretches.values():
+            stretch.catch_up(now, scheduler.tokens_came)
         if now >= self._metrics_due:
             self._metrics_due = now + _METRICS_INTERVAL
             for name, engine in self.engines.items():
@@ -162,19 +202,45 @@ class Simulator:
         for decision in scheduler.decide(now):
             flight = self._flights[decision.job.id]
             if isinstance(decision, Start):
-                flight.slice_end = decision.slice_end
-                self._open_leg(flight, decision.backend, export=decision.hand_off)
+                (self._pull if decision.pull_from else self._start)(flight, decision)
             elif isinstance(decision, Move):
                 self._move(flight, decision)
             else:
                 self._fail(flight, "refused")
         self._decide_at = scheduler.next_decision(now)
 
+    def _start(self, flight: Flight, start: Start, remote_tokens: int = 0) -> None:
+        flight.slice_end, flight.pulling = start.slice_end, None
+        self._open_leg(flight, start.backend, start.hand_off, remote_tokens)
+
+    def _pull(self, flight: Flight, start: Start) -> None:
+        """The holder exports the prefix as any prefill, and computes whatever it has lost."""
+        self._run.seams["pull"] += 1
+        flight.pulling = start
+        tokens = min(start.pull_tokens, (start.slice_end or flight.job.context) - 1)
+        self._send_leg(flight, start.pull_from, Sequence(flight, max(tokens, 1), flight.blocks))
+
+    def _pulled(self, source: str, sequence: Sequence[Flight], start: Start) -> None:
+        flight = sequence.owner
+        flight.found_cached(sequence.cached)
+        self.engines[source].remove(sequence, keep_kv=True)
+        self._lease(flight, source, sequence)
+        self._start(flight, start, sequence.computed)
+        if flight.sequence:
+            flight.sequence.cached = sequence.cached  # vLLM reports the exporter's hits.
+
     def _open_leg(self, flight: Flight, backend: str, export: bool, remote_tokens: int = 0) -> None:
         flight.exporting = export
         tokens = flight.slice_end or flight.job.context
-        flight.sequence = Sequence(flight, tokens, flight.blocks, remote_tokens)
-        self._at(self._now + HOP, self._reach_engine, (backend, flight.sequence))
+        self._send_leg(flight, backend, Sequence(flight, tokens, flight.blocks, remote_tokens))
+
+    def _send_leg(self, flight: Flight, backend: str, sequence: Sequence[Flight]) -> None:
+        flight.backend, flight.sequence = backend, sequence
+        self._at(self._now + HOP, self._reach_engine, (backend, sequence))
+
+    def _lease(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
+        flight.lease = source, sequence
+        self._at(self._now + _LEASE_SECONDS, self._expire, sequence)
 
     def _move(self, flight: Flight, move: Move) -> None:
         job, sequence = flight.job, flight.sequence
@@ -185,6 +251,7 @@ class Simulator:
         self._run.seams[move.reason] += 1
         source, direct = job.backend, self._in_engine and move.with_kv and bool(sequence.held)
         self.engines[source].remove(sequence, keep_kv=direct)
+        self._cut_stretch(source)
         backend = self.scheduler.was_cut(job, job.generated, self._now)
         if direct:
             self._land(flight, source, sequence)
@@ -198,8 +265,7 @@ class Simulator:
             self._open_leg(flight, source, export=False)
         else:
             self._run.seams["transfer"] += 1
-            flight.lease = source, sequence
-            self._at(self._now + _LEASE_SECONDS, self._expire, sequence)
+            self._lease(flight, source, sequence)
             self._open_leg(flight, target, export=False, remote_tokens=sequence.computed)
 
     def _finish(self, flight: Flight, engine: Engine[Flight], sequence: Sequence[Flight]) -> None:
@@ -208,8 +274,7 @@ class Simulator:
         self.scheduler.finished(job, now, completed=True)
         flight.sequence = None
         del self._flights[flight.index]
-        times = job.ttft or 0.0, job.tpot or 0.0, job.stall, now - job.arrived
-        self._record(flight.index, Outcome(flight.request, *times, arrived=job.arrived))
+        self._record(flight.index, flight.outcome(now))
         self._decide_at = now
 
     def _record(self, index: int, outcome: Outcome) -> None:
@@ -218,6 +283,8 @@ class Simulator:
         self._misses += not outcome.met
         if (turn := self._next_turn.get(index)) is not None:
             self._at(self._now + self._requests[turn].at, self._arrive, turn)
+        if self._after:
+            self._send(self._after(outcome.request))
 
     # The engines' side
 
@@ -229,19 +296,34 @@ class Simulator:
 
     def _step(self, name: str) -> None:
         if name in self._stepping:
-            return
+            return self._cut_stretch(name)
         ranks = self._ranks[name]
         if seconds := max([self._begin_step(rank) for rank in ranks]):
             self._stepping.update(ranks)
-            self._at(self._now + seconds, self._end_steps, ranks)
+            if self._takes_stretches and self.engines[name].like_steps() > 1:
+                stretch = self._stretches[name] = Stretch(self.engines[name], self._now, seconds)
+                self._at(stretch.end, self._end_stretch, (name, stretch))
+            else:
+                self._at(self._now + seconds, self._end_steps, ranks)
+
+    def _cut_stretch(self, name: str) -> None:
+        """Something has changed on the engine, so the step that it is in is its stretch's last."""
+        if stretch := self._stretches.pop(name, None):
+            stretch.catch_up(self._now, self.scheduler.tokens_came)
+            stretch.steps = 1
+            self._at(max(stretch.end, self._now), self._end_steps, self._ranks[name])
+
+    def _end_stretch(self, ended: tuple[str, Stretch]) -> None:
+        name, stretch = ended
+        if self._stretches.get(name) is stretch:
+            self._stretches.pop(name).catch_up(self._now, self.scheduler.tokens_came)
+            self._end_steps(self._ranks[name])
 
     def _begin_step(self, name: str) -> float:
         engine = self.engines[name]
         seconds, imports = engine.begin_step()
         for sequence in imports:
-            missing = max(sequence.remote_tokens - sequence.computed, 0)
-            done = self._now + engine.profile.transfer_seconds(missing)
-            self._at(done, self._imported, (name, sequence))
+            self._at(self._now + engine.import_seconds(sequence), self._imported, (name, sequence))
         return seconds
 
     def _imported(self, leg: tuple[str, Sequence[Flight]]) -> None:
@@ -254,7 +336,7 @@ class Simulator:
         """Two full engines could otherwise wait for each other's leases for ever."""
         flight = leased.owner
         if flight.lease and flight.lease[1] is leased and flight.sequence:
-            if flight.sequence not in self.engines[flight.job.backend].importing:
+            if flight.sequence not in self.engines[flight.backend].importing:
                 flight.sequence.remote_tokens = 0  # It recomputes.
             self._end_lease(flight)
 
@@ -281,7 +363,12 @@ class Simulator:
             if left <= count:
                 self._finish(flight, engine, sequence)
         for sequence in prefilled:
-            (self._end_slice if sequence.owner.slice_end else self._first_token)(name, sequence)
+            flight = sequence.owner
+            if flight.pulling:
+                self._pulled(name, sequence, flight.pulling)
+            else:
+                flight.found_cached(sequence.cached)
+                (self._end_slice if flight.slice_end else self._first_token)(name, sequence)
 
     def _end_slice(self, name: str, sequence: Sequence[Flight]) -> None:
         self.engines[name].remove(sequence)  # Its blocks are now only in the evictable cache.

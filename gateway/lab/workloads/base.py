@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf
 from random import Random
 from statistics import fmean
@@ -32,6 +33,28 @@ class Request:
     tenant: str = ""
     # Its client hangs up if it has had no token after this long.
     patience: float = inf
+    # Its session, its place there from 0, and the tokens that it adds (`None` is all of them).
+    session: str = ""
+    turn: int = 0
+    added: int | None = None
+
+
+@dataclass(frozen=True)
+class Session:
+    """Each turn's `at` is the think time since the answer before it."""
+
+    turns: tuple[Request, ...]
+    # Each runs beside its parent, from its first turn's `at` after so many of the parent's turns.
+    subagents: "tuple[tuple[int, Session], ...]" = ()
+
+    @cached_property
+    def segment_names(self) -> set[int]:
+        own = {name for turn in self.turns for name, _ in turn.segments}
+        return own.union(*(subagent.segment_names for _, subagent in self.subagents))
+
+    def changed(self, change: Callable[[Request], Request]) -> "Session":
+        subagents = tuple((after, sub.changed(change)) for after, sub in self.subagents)
+        return Session(tuple(map(change, self.turns)), subagents)
 
 
 class Workload(ABC):
@@ -42,6 +65,10 @@ class Workload(ABC):
     @abstractmethod
     def sample(self, rate: float, count: int, seed: int) -> list[Request]:
         """The same seed gives the same requests at every rate."""
+
+    def sessions(self) -> Sequence[Session]:
+        """For a closed loop; none if its requests are independent."""
+        return ()
 
     def least_seconds(self, profile: Profile, count: int = 4000, seed: int = 0) -> float:
         """The mean GPU time of a request at best, with every repeated prefix cached."""
@@ -145,3 +172,6 @@ class Adjusted(Workload):
 
     def sample(self, rate: float, count: int, seed: int) -> list[Request]:
         return [self._change(r) for r in self._workload.sample(rate, count, seed)]
+
+    def sessions(self) -> Sequence[Session]:
+        return [session.changed(self._change) for session in self._workload.sessions()]

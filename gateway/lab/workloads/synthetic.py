@@ -8,7 +8,18 @@ from random import Random
 from statistics import NormalDist, fmean
 
 from gateway.lab.hardware.profile import A100
-from gateway.lab.workloads.base import Drawn, Request, Segment, Shifting, Workload, mix, poisson
+from gateway.lab.workloads.base import (
+    Drawn,
+    Request,
+    Segment,
+    Session,
+    Shifting,
+    Workload,
+    mix,
+    poisson,
+)
+from gateway.lab.workloads.coding_agents import coding_agents
+from gateway.lab.workloads.sessions import Sessions
 from gateway.scheduling.types import Slo
 
 Lengths = Callable[[Random], int]
@@ -81,6 +92,11 @@ class Agents(Workload):
                 requests.append(replace(turn, follows=len(requests) - 1))
         return requests
 
+    def sessions(self) -> list[Session]:
+        random = Random(0)
+        turns = [self._conversation(random, random.randint(6, 14)) for _ in range(200)]
+        return [Session(tuple(conversation)) for conversation in turns]
+
     def _conversation(self, random: Random, turns: int) -> list[Request]:
         history: list[Segment] = [(random.randrange(self.SYSTEM_PROMPTS), self.SYSTEM_TOKENS)]
         outputs = lognormal(200, 0.7, 20, 1000)
@@ -97,6 +113,7 @@ class Agents(Workload):
                     segments=tuple(history),
                     answer_segment=answer,
                     tool_call_tokens=min(output, 60) if self._tools else 0,
+                    added=self.TURN_TOKENS + history[-2][1] if conversation else None,
                 )
             )
             history.append((answer, output))
@@ -117,6 +134,7 @@ BUILT_IN: dict[str, Callable[[], Workload]] = {
     "code": code,
     "agents": Agents,
     "tool-agents": lambda: Agents(tools=True),
+    "coding-agents": lambda: Sessions("coding-agents", coding_agents()),
     "reasoning": reasoning,
     "long-prompts": long_prompts,
     "mixed": _mixed,

@@ -35,7 +35,7 @@ class Table:
     """It can be gone through more than once, even if it came from a pipe."""
 
     def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:
-        self._path, text = path, _read_text(path)
+        self._path, text = path, read_text(path)
         self._items = _json_items(path, text) if _ARRAY.match(text) else None
         self._lines = [] if self._items is not None else io.StringIO(text, newline=None).readlines()
         self._torn: set[int] = set()
@@ -107,7 +107,7 @@ def _is_comment(cells: list[str], columns: int) -> bool:
     return not (_FAILED_CELL.fullmatch(cells[0]) or (overflowed and len(cells[0]) > 2))
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = _read_at_most(file)

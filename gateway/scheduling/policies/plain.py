@@ -1,4 +1,4 @@
-"""The two classic ways to run a fleet: always pin, or always hand off."""
+"""The classic ways to run a fleet: pin by load, pin by prefix, or always hand off."""
 
 from gateway.scheduling.decisions import Landing, Move, Start
 from gateway.scheduling.fleet.moves import why_no_transfer
@@ -23,6 +23,21 @@ class Aggregated(Immediate):
         self._turn = turn = (self._turn + 1) % len(backends)
         backend = min(backends[turn:] + backends[:turn], key=lambda b: b.sequences + b.foreign)
         return self.view.start(job, backend, "least_loaded", "policy", now)
+
+
+class CacheAware(Immediate):
+    """In the manner of vllm-router: the longest cached prefix, unless load is out of balance."""
+
+    def __init__(self, view: FleetView, imbalance: float = 8) -> None:
+        super().__init__(view)
+        self._imbalance = imbalance
+
+    def route(self, job: Job, backends: list[Backend], now: float) -> Start:
+        least = min(b.requests for b in backends)
+        balanced = [b for b in backends if b.requests - least <= self._imbalance]
+        # A match of a few blocks, such as a common opening, is not worth an uneven load.
+        backend = max(balanced, key=lambda b: (b.cached_tokens(job) // 1024, -b.requests))
+        return self.view.start(job, backend, "cache_aware", "policy", now)
 
 
 class Disaggregated(Immediate):

@@ -1,0 +1,202 @@
+"""Sessions, whose turns each wait for the one before, and a closed loop that keeps N alive."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, count
+from random import Random
+from statistics import fmean
+
+from gateway.errors import UsageError
+from gateway.lab.workloads.base import Request, Segment, Session, Workload, poisson
+
+# The name of a segment that every session may open with, such as a client's tools.
+COMMON = 0
+# Someone who has been away for longer is not counted as a live session.
+LONGEST_THINK = 300.0
+
+
+class Sessions(Workload):
+    """At a rate, its sessions begin at random, and a sub-agent is a session like any other."""
+
+    def __init__(self, name: str, sessions: Sequence[Session]) -> None:
+        self.name, self._sessions = name, sessions
+
+    def sessions(self) -> Sequence[Session]:
+        return self._sessions
+
+    def sample(self, rate: float, count: int, seed: int) -> list[Request]:
+        random, names = Random(seed), _Names(self._sessions)
+        pool = [s for main in self._sessions for s in (main, *(sub for _, sub in main.subagents))]
+        plays: list[list[Request]] = []
+        left = count
+        while left:
+            play, session = names.new_play(), names.new_session()
+            turns = random.choice(pool).turns[:left]
+            plays.append([_turn(t, session, place, play) for place, t in enumerate(turns)])
+            left -= len(turns)
+        starts = poisson([play[0] for play in plays], rate * len(plays) / count, random)
+        requests: list[Request] = []
+        for first, turns in zip(starts, plays, strict=True):
+            requests.append(first)
+            for turn in turns[1:]:
+                requests.append(replace(turn, follows=len(requests) - 1))
+        return requests
+
+
+class Loop:
+    """Each of `live` places plays one session after another; the same ones whatever serves them.
+
+    A request's `at` is its pause: from the start of the run, or from the end of the one before.
+    """
+
+    def __init__(self, sessions: Sequence[Session], live: int, seed: int, ramp: float) -> None:
+        """The places join over the first `ramp` seconds."""
+        self._sessions, self._names = sessions, _Names(sessions)
+        self._live, self._seed, self._ramp = live, seed, ramp
+        self._going: dict[str, Iterator[list[Request]]] = {}
+        # A new session follows the last after an ordinary pause.
+        pauses = sorted(turn.at for session in sessions for turn in session.turns[1:])
+        self._pause = max(pauses[len(pauses) // 2] if pauses else 0.0, 0.1)
+
+    def start(self) -> list[Request]:
+        lengths = [sum(turn.at + self._pause for turn in s.turns) for s in self._sessions]
+        weights = list(accumulate(lengths))
+        places = [Random(f"{self._seed} {place}") for place in range(self._live)]
+        return [next(self._place(random, weights))[0] for random in places]
+
+    def after(self, request: Request) -> list[Request]:
+        """What follows a turn that has ended, whether it was served or not."""
+        return next(self._going.pop(request.session, iter(())), [])
+
+    def has_ended(self, session: str) -> bool:
+        return session not in self._going
+
+    def _place(self, random: Random, weights: list[float]) -> Iterator[list[Request]]:
+        def plays() -> Iterator[list[Request]]:
+            # It joins a session in progress, so that the mix is the steady one from the start.
+            session = random.choices(self._sessions, cum_weights=weights)[0]
+            skip, pause = random.randrange(len(session.turns)), random.uniform(0, self._ramp)
+            while True:
+                yield from self._play(session, self._names.new_play(), pause, skip)
+                session, skip, pause = random.choice(self._sessions), 0, self._pause
+
+        return self._followed(plays())
+
+    def _followed(self, steps: Iterator[list[Request]]) -> Iterator[list[Request]]:
+        """The first request of each step is the one whose end brings the next step."""
+
+        def noted(requests: list[Request]) -> list[Request]:
+            self._going[requests[0].session] = followed
+            return requests
+
+        followed = map(noted, steps)
+        return followed
+
+    def _play(
+        self, session: Session, play: "_Play", pause: float, skip: int = 0
+    ) -> Iterator[list[Request]]:
+        name = self._names.new_session()
+        for index in range(skip, len(session.turns)):
+            turn = _turn(session.turns[index], name, index - skip, play)
+            subagents = [
+                next(self._followed(self._play(sub, play, sub.turns[0].at)))[0]
+                for after, sub in session.subagents
+                if after == index > skip
+            ]
+            yield [turn if turn.turn else replace(turn, at=pause), *subagents]
+
+
+class _Play(dict[int, int]):
+    """Renames a session's segments, so that playing it again finds only common ones cached."""
+
+    def __init__(self, common: dict[int, int], fresh: Iterator[int]) -> None:
+        super().__init__()
+        self._common, self._fresh = common, fresh
+
+    def __missing__(self, name: int) -> int:
+        self[name] = self._common[name] if name in self._common else next(self._fresh)
+        return self[name]
+
+
+class _Names:
+    def __init__(self, sessions: Sequence[Session]) -> None:
+        self._fresh, self._sessions = count(1), count(1)
+        users = Counter(name for session in sessions for name in session.segment_names)
+        common = [COMMON, *(name for name, used in users.items() if used > 1)]
+        self._common = dict(zip(common, self._fresh, strict=False))
+
+    def new_play(self) -> _Play:
+        return _Play(self._common, self._fresh)
+
+    def new_session(self) -> str:
+        return f"session-{next(self._sessions)}"
+
+
+def _turn(turn: Request, session: str, place: int, play: _Play) -> Request:
+    answer = turn.answer_segment
+    return replace(
+        turn,
+        segments=tuple([(play[name], length) for name, length in turn.segments]),
+        answer_segment=None if answer is None else play[answer],
+        follows=None,
+        session=session,
+        turn=place,
+        added=turn.added if place else None,
+    )
+
+
+def leading(segments: Sequence[Segment], tokens: int) -> tuple[Segment, ...]:
+    """The segments of a prompt's first so many tokens."""
+    kept = []
+    for name, length in segments:
+        if tokens <= 0:
+            break
+        kept.append((name, min(length, tokens)))
+        tokens -= length
+    return tuple(kept)
+
+
+def fitted(
+    sessions: Sequence[Session], longest: float, longest_think: float = LONGEST_THINK
+) -> list[Session]:
+    """Each ends before its first turn of over `longest` tokens, and its long pauses are cut."""
+
+    def fit(session: Session) -> Session:
+        turns = []
+        for turn in session.turns:
+            if turn.prompt + turn.output > longest:
+                break
+            turns.append(replace(turn, at=longest_think) if turn.at > longest_think else turn)
+        subagents = [(after, fit(sub)) for after, sub in session.subagents]
+        return Session(tuple(turns), tuple([pair for pair in subagents if pair[1].turns]))
+
+    if found := [session for session in map(fit, sessions) if session.turns]:
+        return found
+    raise UsageError(f"every session starts with more than the {longest:,.0f} tokens that fit")
+
+
+def scaled(sessions: Sequence[Session], size: float, think: float) -> list[Session]:
+    """Prompts and answers times `size`, and think times times `think`."""
+
+    def tokens(count: int) -> int:
+        return max(round(count * size), 1)
+
+    def scale(turn: Request) -> Request:
+        segments = tuple([(name, round(length * size) or 1) for name, length in turn.segments])
+        own = turn.prompt - sum([length for _, length in turn.segments])
+        return replace(
+            turn,
+            prompt=sum([length for _, length in segments]) + (own and tokens(own)),
+            output=tokens(turn.output),
+            at=turn.at * think,
+            segments=segments,
+            tool_call_tokens=turn.tool_call_tokens and tokens(turn.tool_call_tokens),
+            added=turn.added and tokens(turn.added),
+        )
+
+    return [session.changed(scale) for session in sessions]
+
+
+def mean_prompt(sessions: Sequence[Session]) -> float:
+    return fmean([turn.prompt for session in sessions for turn in session.turns])
