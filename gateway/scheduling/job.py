@@ -51,13 +51,20 @@ class Job:
     owner: str = ""
     # An opaque id. Unless its client has named its session, the scheduler finds it by its prefix.
     session: str = ""
+    is_named: bool = False
 
+    # Whether it continues an earlier turn, and the backend on which that one ended.
+    is_later_turn: bool = False
+    home: str = ""
+    # Its session is likely to come back for its context.
+    is_expected_back: bool = False
     # The tokens that it adds to its session, and the time that those add to its TTFT SLO.
     added_tokens: int = 0
     allowance: float = 0.0
     # The tokens that its first prefill found cached: predicted, until its backend has reported.
     cached: int = 0
     cached_is_reported: bool = False
+    was_pulled: bool = False
     # Why that prefill was cold, if it was: new, evicted, elsewhere or backend_gone.
     cold: str = ""
     # What last kept it in the queue: queue, gate, room or warm_contexts.
@@ -74,6 +81,8 @@ class Job:
     # False if even a backend with nothing else to do would have missed.
     could_meet_slo: bool = True
     demoted: bool = False
+    # It is late, and would have to compute most of a large context wherever it went.
+    is_cold: bool = False
     # Its client is not reading, so its pace says nothing about its backend.
     paused: bool = False
     failed_on: list[str] = field(default_factory=list)
@@ -165,6 +174,10 @@ class Job:
     def still_to_bank(self, step: float, quantile: float) -> float:
         """The slack that it will yet gain at this step, if it is as long as all but `quantile`."""
         return (self.pace - step) * self.peers.remaining(max(self.generated, 1), quantile)
+
+    def is_warm_with(self, cached: int) -> bool:
+        """Whether that is most of what its session had before it."""
+        return cached >= tuned.WARM * (self.prompt_tokens - self.added_tokens)
 
     def may_use(self, backend: str) -> bool:
         return self.eligible is None or backend in self.eligible

@@ -73,8 +73,13 @@ class Scheduler:
     def arrived(self, job: Job, now: float, waits: bool = True) -> None:
         """Another replica's job may have started already, and then does not wait."""
         job.peers = self.view.outputs(job.slo)
-        job.added_tokens = job.prompt_tokens
-        job.allowance = job.slo.ttft_per_1k * job.added_tokens / 1000
+        sessions = self.view.sessions
+        sessions.arrived(job, now)
+        job.is_expected_back = not job.slo.is_batch and (
+            job.is_later_turn or job.is_named or sessions.are_most_traffic
+        )
+        if not job.owner:
+            job.allowance = job.slo.ttft_per_1k * job.added_tokens / 1000
         self.ledger.add(job)
         self.view.shares.arrived(job, now)
         self.view.capacity.arrived(job)
@@ -164,7 +169,7 @@ class Scheduler:
         if job.stage is Stage.QUEUED and self._stranded.pop(job, None) is None:
             self.policy.withdraw(job, now)
         self._unobserved.pop(job, None)
-        self.ledger.remove(job, now)
+        self._remove(job, now)
         self.view.shares.finished(job)
         self.view.capacity.ended(job)
         job.completed = completed
@@ -173,6 +178,10 @@ class Scheduler:
         counts = not job.slo.is_batch and job.tenant not in self.view.shares.over_share
         if counts and (completed or job.is_late(now)):
             self.view.capacity.judged(job, completed and job.met_slo)
+
+    def _remove(self, job: Job, now: float) -> None:
+        self.view.sessions.finished(job, now)
+        self.ledger.remove(job, now)
 
     # Decisions
 
@@ -199,7 +208,7 @@ class Scheduler:
         if self.policy.waiting:
             for decision in self.policy.dispatch(now):
                 if isinstance(decision, Refuse):
-                    self.ledger.remove(decision.job, now)
+                    self._remove(decision.job, now)
                     self.view.capacity.judged(decision.job, met=False)
                 elif not (decision.hand_off or decision.slice_end):
                     self._expect_silence(decision.job, now)
@@ -220,7 +229,7 @@ class Scheduler:
                 decisions.append(self.view.start(job, backend, "failover", "failover", now))
                 self._expect_silence(job, now)
             elif now > give_up_at:
-                self.ledger.remove(job, now)
+                self._remove(job, now)
                 decisions.append(Refuse(job, no_backend()))
             else:
                 continue
@@ -300,7 +309,7 @@ class Scheduler:
             tenants_over_share=sorted(view.shares.over_share),
             late=sum(job.deadline < now for job in waiting),
             oldest_wait=max([now - job.arrived for job in waiting], default=0.0),
-            sessions=0,
+            sessions=view.sessions.live(now),
         )
 
     def backend(self, name: str) -> BackendSnapshot:
@@ -315,6 +324,7 @@ class Scheduler:
             sequences=b.sequences,
             max_sequences=b.max_sequences,
             foreign=b.foreign,
+            sessions=self.view.sessions.on_backend[name],
             booked_kv=b.booked_kv,
             leased_kv=b.leased_kv,
             kv_usage=b.kv_used / b.kv_capacity if b.spec.kv_tokens else None,

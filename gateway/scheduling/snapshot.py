@@ -17,6 +17,8 @@ class BackendSnapshot:
     sequences: int
     max_sequences: int
     foreign: int
+    # The live sessions whose latest context it has.
+    sessions: int
     booked_kv: int
     leased_kv: int
     kv_usage: float | None

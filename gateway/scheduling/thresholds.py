@@ -119,6 +119,31 @@ ELSEWHERE_MARGIN, ELSEWHERE_STEPS = 1.1, 3
 # While it has time, it waits for a holder whose step is within this factor of the lightest's.
 LIGHT_HOLDER = 1.1
 
+# Sessions
+
+# A turn is warm where this share of it is cached.
+WARM = 0.75
+# Under this share of a backend's KV, a prefill evicts too little to be held back, and a context is
+# too cheap to be protected.
+LARGE = 1 / 28
+# Whether most traffic is sessions is judged by about this many requests.
+SESSION_MEMORY = 50
+BATCH_WAITS_FOR = 0.95
+X_BATCH_LEAST = 60.0
+X_HOME = 1
+X_JUMP = 1.5
+X_PROTECT = 2.0
+X_QUANTILE = 0.5
+X_AHEAD = 1
+X_BOUND = 0.5
+X_FLOOR_COLD = 0
+X_FLOOR_WARM = 1
+X_SLICE_COLD = 1
+X_ROOMIEST = 1
+X_BALANCE = 0
+X_WARM_GATE = 1
+X_COLD_GATE = 1
+
 # Tenants
 
 # Usage is forgotten with this time constant, so an idle tenant banks no credit.

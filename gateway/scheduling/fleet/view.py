@@ -5,7 +5,9 @@ from math import inf
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Start
+from gateway.scheduling.fleet.pulls import pullable
 from gateway.scheduling.fleet.sampling import Sampler
+from gateway.scheduling.fleet.sessions import Sessions
 from gateway.scheduling.fleet.shares import Shares
 from gateway.scheduling.fleet.warming import WarmUp
 from gateway.scheduling.job import Job
@@ -29,6 +31,8 @@ class FleetView:
         self.sample = self.sampler.sample
         self.links = Links()
         self.shares = Shares()
+        self.sessions = Sessions()
+        self._all_take_new_sessions = True
         self.capacity = Capacity(self.ledger)
         self.warm_up = WarmUp(self.ledger)
         self.transfer_cap = inf
@@ -40,6 +44,7 @@ class FleetView:
 
     def fleet_changed(self) -> None:
         self._usable.clear()
+        self._all_take_new_sessions = all(b.spec.takes_new_sessions for b in self.ledger.usable)
         self.shares.weights = self.tuning.weights
         cap = self.tuning.transfer_cap_tokens
         fleet_kv = sum(b.kv_capacity for b in self.ledger.usable)
@@ -56,13 +61,39 @@ class FleetView:
     ) -> Start:
         """Books a prefill, so that the next choice sees it. Unless pinned, it hands off."""
         cached, wait = backend.cached_tokens(job), backend.wait(now)
+        pulled = self._pulled(job, backend, now)
         if not job.started:
-            job.cached = cached
-        self.ledger.start_prefill(job, backend, cached, now, not why_pinned, slice_end)
+            job.cached, job.was_pulled = max(cached, pulled), bool(pulled)
+            job.cold = self._why_cold(job)
+        self.ledger.start_prefill(job, backend, max(cached, pulled), now, not why_pinned, slice_end)
         self.started(job)
         seconds = wait + backend.prefills[job].seconds
         placement = why_pinned or "policy"
-        return Start(job, backend.name, reason, not why_pinned, placement, seconds, slice_end)
+        start = Start(job, backend.name, reason, not why_pinned, placement, seconds, slice_end)
+        if pulled:
+            start.pull_from, start.pull_tokens = job.home, pulled
+        return start
+
+    def will_have(self, job: Job, backend: Backend, now: float) -> int:
+        """The tokens that it need not compute there, since they are cached or can be pulled."""
+        return self._pulled(job, backend, now) or backend.cached_tokens(job)
+
+    def _pulled(self, job: Job, backend: Backend, now: float) -> int:
+        if not job.can_pull or job.started or not (home := self.ledger.backends.get(job.home)):
+            return 0
+        return (
+            pullable(self.links, job, home, backend, now) if home.draining or tuned.X_BALANCE else 0
+        )
+
+    def _why_cold(self, job: Job) -> str:
+        if not job.is_later_turn:
+            return "new"
+        if job.is_warm_with(job.cached):
+            return ""
+        home = self.ledger.backends.get(job.home)
+        if job.home and not (home and home.usable):
+            return "backend_gone"
+        return "elsewhere" if home and job.is_warm_with(home.cached_tokens(job)) else "evicted"
 
     def started(self, job: Job) -> None:
         if not job.started:
@@ -96,6 +127,10 @@ class FleetView:
             # Once all have failed it, the one that did so last is still left out.
             others = [b for b in known[1] if b.name != job.failed_on[-1]] or known[1]
             backends = _trusted([b for b in others if b.name not in job.failed_on] or others)
+        if not self._all_take_new_sessions:
+            backends = [
+                b for b in backends if b.spec.takes_new_sessions or b.name == job.home
+            ] or backends
         if job.is_adapter:
             waits = [b.adapters.wait_for(job.model) for b in backends]
             least = min(waits, default=0)

@@ -8,7 +8,7 @@ from gateway.scheduling.job import Job
 from gateway.scheduling.load.adapters import Adapters
 from gateway.scheduling.load.sequences import SequenceLimit
 from gateway.scheduling.predict.latency import LatencyModel
-from gateway.scheduling.predict.prefixes import PrefixIndex
+from gateway.scheduling.predict.prefixes import PrefixCache
 from gateway.scheduling.predict.timing import STEPS_TO_LAND, Prefill, Stopwatch
 from gateway.scheduling.types import BackendSpec, Load, Role
 
@@ -25,7 +25,7 @@ class Backend:
         self.draining = False
         self.latency = LatencyModel(spec.chunk_size)
         self.stopwatch = Stopwatch(self)
-        self.prefixes = PrefixIndex()
+        self.prefixes = PrefixCache()
         self.sequence_limit = SequenceLimit()
         self.adapters = Adapters()
         # It and the backends that take their steps together with it.
@@ -103,6 +103,10 @@ class Backend:
         kept = sum([job.context for job in self.between_slices]) if self.between_slices else 0
         return max(self.booked_kv + self.kv_correction, 0.0) + self.incoming_kv + kept
 
+    def is_large(self, tokens: int) -> bool:
+        """Whether that much KV is worth the rules that protect warm contexts."""
+        return tokens > tuned.LARGE * (self.spec.kv_tokens or self.prefixes.size)
+
     def has_room(self, tokens: int, watermark: float = tuned.KV_WATERMARK) -> bool:
         # An empty backend takes anything: only vLLM can say that a prompt will never fit.
         if not self.requests or self.spec.opaque:
@@ -149,7 +153,7 @@ class Backend:
             return min(job.sliced, job.prompt_tokens - 1)
         if not job.prefix or not self.spec.caches_prefixes:
             return 0
-        cached = self.prefixes.match(job.prefix, self.kv_capacity - self.decode_kv)
+        cached = self.prefixes.match(job)
         return cached and min(cached, job.prompt_tokens - 1)
 
     def prefill_seconds(self, job: Job, cached: int) -> float:

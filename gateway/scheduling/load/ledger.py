@@ -34,6 +34,8 @@ class Ledger:
         self.moves: dict[Job, tuple[Move, int]] = {}
         self.kv_in_transfer = 0
         self.holders = Holders()
+        # The backend in whose cache each job that has started is using KV.
+        self._kv_on: dict[Job, Backend] = {}
         # Backends whose prefills have changed, and our own jobs whose stage has (while other
         # replicas listen). Whoever reads them clears them.
         self.stirred: dict[Backend, None] = {}
@@ -53,6 +55,7 @@ class Ledger:
         if spec.chunk_size != backend.spec.chunk_size:
             backend.latency.set_chunk_size(spec.chunk_size)
         backend.spec, backend.up = spec, up
+        backend.prefixes.set_size(max(backend.kv_capacity, spec.offload_tokens or 0))
         self._list_usable()
 
     def set_draining(self, name: str, draining: bool) -> None:
@@ -113,9 +116,7 @@ class Ledger:
         backend.prefill_sequences += job.sequences
         backend.prefill_tokens += tokens
         backend.prefill_kv += job.context
-        backend.prefixes.wrote(tokens, backend.kv_capacity)
-        if not slice_end:
-            self._remember_prefix(job, backend)
+        self._hold_kv(job, backend, now)
         job.stage, job.backend = Stage.PREFILLING, backend.name
         self.stirred[backend] = None
 
@@ -124,9 +125,7 @@ class Ledger:
         prefill = backend.prefills[job]
         prefill.instructive = False  # So short a leg is mostly its call, and would skew the fit.
         if cached is not None:
-            backend.prefixes.correct(prefill.cached, cached)
-            if not job.cached_is_reported:
-                job.cached, job.cached_is_reported = cached, True
+            _note_hit(job, backend, cached)
             # What was evicted has been computed again, and could be once more for every slice.
             job.can_slice &= cached >= prefill.cached // 2
         self._end_prefill(job, backend, now, completed=ran)
@@ -153,10 +152,8 @@ class Ledger:
         if backend is None or prefill is None or job.generated:
             return
         if cached is not None:
-            backend.prefixes.correct(prefill.cached, cached)
-            prefill.cached, prefill.instructive = cached, job.observed
-            if not job.cached_is_reported:
-                job.cached, job.cached_is_reported = cached, True
+            _note_hit(job, backend, cached)
+            prefill.cached, prefill.instructive = cached, job.observed and not job.was_pulled
         tokens = max((prefill.slice_end or prompt_tokens) - prefill.cached, 1)
         backend.prefill_tokens += tokens - prefill.tokens
         backend.prefill_kv += prompt_tokens - job.prompt_tokens
@@ -179,7 +176,7 @@ class Ledger:
         """Books another replica's stream, whose start we did not see."""
         self._take_off_backend(job, now)
         self._join_decodes(job, backend)
-        self._remember_prefix(job, backend)
+        self._hold_kv(job, backend, now)
         job.stage, job.backend = Stage.DECODING, backend.name
 
     def add_tokens(self, job: Job, count: int, now: float) -> None:
@@ -222,8 +219,7 @@ class Ledger:
         self.transfers[job] = Transfer(source, job.context, now)
         source.leased_kv += job.context
         self.kv_in_transfer += job.context
-        target.prefixes.wrote(job.context, target.kv_capacity)
-        self._remember_prefix(job, target)
+        self._hold_kv(job, target, now)
         job.stage, job.backend = Stage.LANDING, target.name
 
     def order_move(self, move: Move, now: float) -> None:
@@ -244,6 +240,7 @@ class Ledger:
     def requeue(self, job: Job, now: float) -> None:
         self.cancel_move(job)
         self._take_off_backend(job, now)
+        self._release_kv(job, now)
         job.stage, job.backend = Stage.QUEUED, ""
 
     def remove(self, job: Job, now: float) -> None:
@@ -255,10 +252,18 @@ class Ledger:
         if self.changed is not None and not job.owner:
             self.changed[job] = None
 
-    def _remember_prefix(self, job: Job, backend: Backend) -> None:
-        backend.prefixes.remember(job.prefix)
-        if len(self.usable) > tuned.FEW:
-            self.holders.remember(job.prefix, backend)
+    def _hold_kv(self, job: Job, backend: Backend, now: float) -> None:
+        if self._kv_on.get(job) is not backend:
+            self._release_kv(job, now, moves_on=True)
+            self._kv_on[job] = backend
+            backend.prefixes.hold(job)
+            if len(self.usable) > tuned.FEW:
+                self.holders.remember(job.prefix, backend)
+
+    def _release_kv(self, job: Job, now: float, moves_on: bool = False) -> None:
+        if backend := self._kv_on.pop(job, None):
+            matters = job.is_expected_back and not moves_on and backend.is_large(job.context)
+            backend.prefixes.release(job, now, matters)
 
     def _take_off_backend(self, job: Job, now: float) -> None:
         self._note_change(job)
@@ -277,9 +282,6 @@ class Ledger:
             del backend.tpots[job.slo.tpot]
         backend.decode_kv -= job.context
         self._dismiss_witness(job)
-        if backend.up:
-            backend.prefixes.wrote(job.generated, backend.kv_capacity)
-            backend.prefixes.remember(job.prefix, job.generated)
 
     def _dismiss_witness(self, job: Job) -> None:
         backend = self.backends.get(job.backend)
@@ -315,3 +317,14 @@ class Ledger:
             transfer.source.leased_kv -= transfer.kv_tokens
             self.kv_in_transfer -= transfer.kv_tokens
         return transfer
+
+
+def _note_hit(job: Job, backend: Backend, cached: int) -> None:
+    """Only a job's first report says what the cache held before it came."""
+    if job.cached_is_reported:
+        return
+    if not job.was_pulled:
+        backend.prefixes.correct(job, cached)
+    job.cached, job.cached_is_reported = cached, True
+    if job.is_later_turn:
+        job.cold = "" if job.is_warm_with(cached) else job.cold or "evicted"

@@ -1,77 +1,209 @@
-"""Which prompt prefixes one backend probably still has in its KV cache."""
+"""Which prompt prefixes one backend probably still has in its KV cache.
+
+vLLM's cache is an LRU. What a running request uses cannot be evicted. When the request ends, its
+KV goes to the back of the line, hits included, and is later evicted from its last token backwards.
+"""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import islice
+from math import inf
 
+from gateway.scheduling.job import Job
 from gateway.scheduling.types import PrefixMark
 
-MAX_MARKS = 16_384
+MOST_MARKS = 32_768
+# A report that is this many tokens off is a surprise, and changes the cache's size by this factor.
+_SURPRISE, _RESIZE = 256, 1.1
+_SMALLEST_SHARE = 0.02
 
 
-class PrefixIndex:
-    """Mirrors vLLM's LRU: a prefix is gone once enough other KV has been written after it."""
+@dataclass(slots=True, eq=False)
+class _Context:
+    """The KV that one request was the last to use: its tokens from `start` to `end`."""
 
+    marks: Sequence[PrefixMark]
+    end: int
+    start: int = 0
+    # Of its prompt when it came: the tokens that were taken to be cached, and those that had been.
+    found: int = 0
+    once_had: int = 0
+    answer: int = 0
+    ended: float = inf
+    is_expected_back: bool = False
+    is_evicted: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
+
+class PrefixCache:
     def __init__(self) -> None:
-        # mark -> (tokens written when it was last used, output tokens that followed it)
-        self._marks: OrderedDict[int, tuple[int, int]] = OrderedDict()
-        self._written = 0
-        # The share of the free KV that we trust to be cache. Other traffic lowers it.
-        self._trust = 1.0
+        self._stated = inf
+        self.clear()
+
+    def clear(self) -> None:
+        self.size = self._stated
+        self._owners: dict[int, _Context] = {}
+        self._running: dict[Job, _Context] = {}
+        # Oldest first. The evicted are remembered for a while: a hit there shows a larger cache.
+        self._idle: OrderedDict[_Context, None] = OrderedDict()
+        self._evicted: OrderedDict[_Context, None] = OrderedDict()
+        self._tokens = self._evicted_tokens = self._marks = 0
+
+    def set_size(self, tokens: float) -> None:
+        if tokens != self._stated:
+            self.size = self._stated = tokens
+            self._fit()
 
     def __len__(self) -> int:
-        return len(self._marks)
+        return len(self._owners)
 
-    def match(self, prefix: Sequence[PrefixMark], free_tokens: float) -> int:
-        """The number of leading tokens that should hit the cache."""
-        if not prefix or prefix[0][0] not in self._marks:
-            return 0
-        oldest = self._written - free_tokens * self._trust
+    def match(self, job: Job) -> int:
+        """The number of its leading tokens that should hit the cache."""
+        if own := self._running.get(job):
+            return own.found
+        return self._match(job.prefix, lambda context: not context.is_evicted)
+
+    def _match(self, prefix: Sequence[PrefixMark], counts: Callable[[_Context], bool]) -> int:
         # Marks are chained and used together, so those still cached are a leading run.
-        low, high, output = 0, len(prefix), 0
+        low, high, last = 0, len(prefix), None
         while low < high:
             middle = (low + high) // 2 if low else 0
-            entry = self._marks.get(prefix[middle][0])
-            if entry is not None and entry[0] >= oldest:
-                low, output = middle + 1, entry[1]
+            if (owner := self._owners.get(prefix[middle][0])) and counts(owner):
+                low, last = middle + 1, owner
             else:
                 high = middle
-        if not low:
+        if last is None:
             return 0
-        # A prompt that extends an earlier one usually goes on with that one's answer.
-        return min(prefix[low - 1][1] + output, prefix[-1][1])
+        mark, tokens = prefix[low - 1]
+        if mark == last.marks[-1][0]:
+            # A prompt that extends an earlier one usually goes on with that one's answer.
+            tokens = min(tokens + last.answer, prefix[-1][1])
+        if self._tokens > self.size and last is next(iter(self._idle), None):
+            return min(tokens, int(last.end - (self._tokens - self.size)))
+        return tokens
 
-    def wrote(self, tokens: int, capacity: float) -> None:
-        self._written += tokens
-        marks = self._marks
-        while marks and next(iter(marks.values()))[0] < self._written - capacity:
-            marks.popitem(last=False)
+    def room(self, since: float) -> float:
+        """What can be written without evicting a context that is expected and ended `since`."""
+        kept = newer = 0
+        for context in reversed(self._idle):
+            if context.ended < since:
+                break
+            newer += context.tokens
+            kept = newer if context.is_expected_back else kept
+        return self.size - kept - sum([c.tokens for c in self._running.values()]) if kept else inf
 
-    def remember(self, prefix: Sequence[PrefixMark], output_tokens: int = 0) -> None:
-        marks, entry = self._marks, (self._written, 0)
-        # In reverse, so that a prefix's tail is forgotten before its head.
-        for mark, _ in reversed(prefix):
-            marks[mark] = entry
-            marks.move_to_end(mark)
-        if prefix and output_tokens:
-            marks[prefix[-1][0]] = (self._written, output_tokens)
-        while len(marks) > MAX_MARKS:
-            marks.popitem(last=False)
+    def used_since(self, since: float) -> float:
+        return (
+            sum([c.tokens for c in (*self._idle, *self._running.values()) if c.ended > since])
+            / self.size
+        )
 
-    def correct(self, predicted: int, reported: int) -> None:
-        if predicted > 256:
-            factor = 0.9 if reported < predicted / 2 else 1.02
-            self._trust = min(1.0, max(0.02, self._trust * factor))
+    def hold(self, job: Job) -> None:
+        context = _Context(job.prefix, job.context)
+        if job.prefix and job.prefix[0][0] in self._owners:
+            context.found = self.match(job)
+            context.once_had = self._match(job.prefix, lambda context: True)
+            self._take_shared(job.prefix)
+        self._running[job] = context
+        self._add(context)
 
-    def newest(self, count: int, free_tokens: float) -> list[int]:
-        oldest = self._written - free_tokens * self._trust
-        marks = islice(reversed(self._marks.items()), count)
-        return [mark for mark, (written, _) in marks if written >= oldest]
+    def release(self, job: Job, now: float, is_expected_back: bool) -> None:
+        if context := self._running.pop(job, None):
+            grown = max(job.context - context.end, 0)
+            context.end, self._tokens = context.end + grown, self._tokens + grown
+            context.answer, context.ended = job.generated, now
+            context.is_expected_back = is_expected_back
+            self._idle[context] = None
+            self._fit()
+
+    def correct(self, job: Job, reported: int) -> None:
+        """Other traffic makes the cache smaller than it is said to be, and a CPU tier larger."""
+        if not (context := self._running.get(job)):
+            return
+        found, once_had = context.found, context.once_had
+        if found - reported > max(found / 2, _SURPRISE):
+            least = _SMALLEST_SHARE * self._stated if self._stated < inf else 0.0
+            self.size = max(min(self.size, self._tokens) / _RESIZE, least)
+        elif once_had - found > _SURPRISE and reported > (found + once_had) / 2:
+            self.size *= _RESIZE
+        context.found = context.once_had = reported
+        self._fit()
+
+    def newest(self, count: int) -> list[int]:
+        contexts = *self._running.values(), *reversed(self._idle)
+        return list(islice((mark for context in contexts for mark, _ in context.marks), count))
 
     def learn_from(self, newest: list[int]) -> None:
         """Takes another replica's marks, if it has seen far more than we have."""
-        if len(newest) > 2 * len(self._marks):
-            self.remember([(mark, 0) for mark in newest])
+        if len(newest) > 2 * len(self._owners):
+            marks = [(mark, 0) for mark in newest[: MOST_MARKS // 2] if mark not in self._owners]
+            context = _Context(marks, 0, ended=-inf)
+            self._idle[context] = None
+            self._idle.move_to_end(context, last=False)
+            self._add(context)
 
-    def clear(self) -> None:
-        self._marks.clear()
+    def _add(self, context: _Context) -> None:
+        self._owners.update([(mark, context) for mark, _ in context.marks])
+        self._tokens += context.tokens
+        self._marks += len(context.marks) + 1
+        self._fit()
+
+    def _take_shared(self, prefix: Sequence[PrefixMark]) -> None:
+        """What a new request shares with earlier ones is counted once, as its own."""
+        owner_of = self._owners.get
+        for owner, (mark, tokens) in {owner_of(each[0]): each for each in prefix}.items():
+            if owner is None or not owner.end:
+                continue
+            is_continued = mark == owner.marks[-1][0] and owner.ended < inf
+            taken = (
+                owner.tokens if is_continued else min(max(tokens - owner.start, 0), owner.tokens)
+            )
+            owner.start += taken
+            if owner.is_evicted:
+                self._evicted_tokens -= taken
+            else:
+                self._tokens -= taken
+            if is_continued:
+                self._forget(owner)
+            elif owner.tokens < owner.end / 2:
+                owner.is_expected_back = False  # Its session has gone on another way.
+
+    def _fit(self) -> None:
+        idle, evicted = self._idle, self._evicted
+        while evicted and self._tokens < self.size:
+            self._move(next(reversed(evicted)), is_evicted=False)
+        while idle and self._tokens - (oldest := next(iter(idle))).tokens >= self.size:
+            self._move(oldest, is_evicted=True)
+        remembered = max(self.size, self._stated if self._stated < inf else 0.0)
+        while evicted and self._evicted_tokens > remembered:
+            self._forget(next(iter(evicted)))
+        while self._marks > MOST_MARKS and (evicted or idle):
+            self._forget(next(iter(evicted or idle)))
+
+    def _move(self, context: _Context, is_evicted: bool) -> None:
+        context.is_evicted = is_evicted
+        tokens = context.tokens if is_evicted else -context.tokens
+        self._tokens -= tokens
+        self._evicted_tokens += tokens
+        if is_evicted:
+            self._evicted[context] = self._idle.pop(context)
+        else:
+            self._idle[context] = self._evicted.pop(context)
+            self._idle.move_to_end(context, last=False)
+
+    def _forget(self, context: _Context) -> None:
+        if context.is_evicted:
+            del self._evicted[context]
+            self._evicted_tokens -= context.tokens
+        else:
+            del self._idle[context]
+            self._tokens -= context.tokens
+        self._marks -= len(context.marks) + 1
+        owners = self._owners
+        for mark, _ in context.marks:
+            if owners.get(mark) is context:
+                del owners[mark]

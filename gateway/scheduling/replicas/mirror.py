@@ -81,7 +81,7 @@ class Mirror:
                     b.name,
                     b.latency.chunk_size,
                     b.latency.fits(),
-                    b.prefixes.newest(marks, b.kv_capacity - b.decode_kv),
+                    b.prefixes.newest(marks),
                 )
                 for b in usable
             ],
@@ -113,6 +113,10 @@ class Mirror:
             job.model if job.is_adapter else "",
             job.sequences,
             prefill.slice_end if prefill else None,
+            job.session,
+            job.is_named,
+            job.allowance,
+            job.cached if job.cached_is_reported and not job.was_pulled else None,
         )
 
     # Hearing
@@ -151,12 +155,15 @@ class Mirror:
         job.owner, job.model, job.tenant = replica, news.model, news.tenant
         job.eligible, job.observed, job.movable = self._eligible(news.model), news.observed, False
         job.sequences, job.is_adapter = max(news.sequences, 1), bool(news.adapter)
+        job.session, job.is_named, job.allowance = news.session, news.is_named, news.allowance
         self._theirs[replica][news.id] = job
         self._scheduler.arrived(job, now, waits=news.stage is Stage.QUEUED and not news.generated)
         return job
 
     def _follow(self, job: Job, news: JobNews, now: float) -> None:
         ledger, backend = self._ledger, self._ledger.backends.get(news.backend)
+        if news.cached is not None and not job.cached_is_reported:
+            ledger.correct_prompt(job, job.prompt_tokens, news.cached)
         if job.stage is not Stage.QUEUED and news.generated > job.generated:
             ledger.add_tokens(job, news.generated - job.generated, now - news.last_token_age)
         ledger.rewind(job, news.generated)

@@ -33,6 +33,12 @@ class JobNews(msgspec.Struct, array_like=True):
     sequences: int = 1
     # Where its running slice ends, if it has one.
     slice_end: int | None = None
+    # Its session's opaque id, and whether its client named that session.
+    session: str = ""
+    is_named: bool = False
+    allowance: float = 0.0
+    # What its backend reported as cached.
+    cached: int | None = None
 
 
 class Lesson(msgspec.Struct, array_like=True):

@@ -1,12 +1,13 @@
 """Follow the prefix: a request waits for the backend that holds it, while its slack allows."""
 
 from gateway.scheduling import thresholds as tuned
+from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
 
 
 def worth_trying(
-    job: Job, candidates: list[Backend], open_backends: list[Backend], now: float
+    view: FleetView, job: Job, candidates: list[Backend], open_backends: list[Backend], now: float
 ) -> list[tuple[Backend, int]]:
     """The open backends that the job should take now, best first, with its cached tokens there."""
     if job.sliced:
@@ -14,7 +15,9 @@ def worth_trying(
     if job.is_adapter:
         # Spread over every backend, one adapter would leave no slot for the next.
         open_backends = sorted(open_backends, key=lambda b: job.model not in b.adapters)
-    cached = {b: b.cached_tokens(job) for b in candidates} if job.prefix and open_backends else {}
+    cached = (
+        {b: view.will_have(job, b, now) for b in candidates} if job.prefix and open_backends else {}
+    )
     best = max(cached.values(), default=0)
     if not best:
         return [(b, 0) for b in open_backends]

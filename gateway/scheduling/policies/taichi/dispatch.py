@@ -13,13 +13,14 @@ from gateway.scheduling.policies.taichi.gate import Gates
 from gateway.scheduling.policies.taichi.queue import PrefillQueue, TenantQueues
 from gateway.scheduling.policies.taichi.room import has_room
 from gateway.scheduling.policies.taichi.slices import Slicer
+from gateway.scheduling.policies.taichi.warmth import Warmth
 from gateway.scheduling.replicas.giving_way import GivingWay
-from gateway.scheduling.types import Role
+from gateway.scheduling.types import QUEUE_TIMEOUT, Role
 
 
 class Dispatcher:
-    def __init__(self, view: FleetView, queues: TenantQueues, floor: Floor) -> None:
-        self._view, self._queues, self._floor = view, queues, floor
+    def __init__(self, view: FleetView, queues: TenantQueues, floor: Floor, warmth: Warmth) -> None:
+        self._view, self._queues, self._floor, self._warmth = view, queues, floor, warmth
         self._gates, self._slicer = Gates(view), Slicer(view)
         self._giving_way = GivingWay()
         # Of one pass over the queues: the backlog under which a backend is open, those that are,
@@ -44,9 +45,13 @@ class Dispatcher:
             self._gates.begin_pass(over_share)
             if start := (
                 self._overdue_by_default(queue, over_share, now)
+                or self._cold_at_its_bound(queue, now)
                 or self._first_of(queue.on_time.jobs, True, "least_slack", now)
                 or self._late(queue.late_by_default.jobs, over_share, now)
                 or self._late(queue.late.jobs, True, now)
+                or self._first_of(
+                    queue.cold.jobs[: tuned.X_AHEAD], bool(tuned.X_COLD_GATE), "cold_turn", now
+                )
                 or self._batch(queue, now)
             ):
                 return start
@@ -77,6 +82,13 @@ class Dispatcher:
             return self._place_or_reserve(line[0], over_share, now)
         return None
 
+    def _cold_at_its_bound(self, queue: PrefillQueue, now: float) -> Start | None:
+        """Well before it would time out, a cold turn starts whatever it evicts or slows."""
+        for job in queue.cold.jobs[:1]:
+            if now - job.arrived > tuned.X_BOUND * min(job.slo.longest_queued, QUEUE_TIMEOUT):
+                return self._place_or_reserve(job, False, now)
+        return None
+
     def _late(self, line: list[Job], gated: bool, now: float) -> Start | None:
         if len(self._view.ledger.usable) == 1:
             # With nowhere else to go, a short prompt would otherwise sit out every long one.
@@ -98,8 +110,18 @@ class Dispatcher:
         """It needs room and slack, which others must not keep taking. One backend's is enough."""
         if start := self._place(job, gated, "batch" if job.slo.is_batch else "waited_longest", now):
             return start
+        if job.held_by == "warm_contexts":
+            return None  # An empty backend would not help it.
         view = self._view
         holder = view.ledger.backends.get(job.sliced_on)
+        if (
+            tuned.X_FLOOR_WARM
+            and not holder
+            and job.home
+            and view.sessions.are_most_traffic
+            and not job.is_cold
+        ):
+            holder = view.ledger.backends.get(job.home)
         large = [b for b in view.candidates(job) if job.context <= b.kv_capacity]
         if free := [b for b in ([holder] if holder else large) if b not in self._reserved]:
             self._reserved.append(min(free, key=lambda b: (b.role is Role.DECODE, b.kv_used)))
@@ -111,28 +133,59 @@ class Dispatcher:
         if now < job.passed_over_until or not self._open:
             return None
         candidates, open_backends = self._view.choices(job, self._open, self._limit, now)
-        options = affinity.worth_trying(job, candidates, open_backends, now)
-        for backend, cached in options:
-            if self._may_start(job, backend, cached, gated, now):
+        options = affinity.worth_trying(self._view, job, candidates, open_backends, now)
+        if (
+            tuned.X_ROOMIEST
+            and self._view.sessions.are_most_traffic
+            and len(options) > 1
+            and options[0][0].is_large(job.context)
+        ):
+            best = max([cached for _, cached in options])
+            options.sort(
+                key=lambda o: (
+                    o[0].is_large(8 * (best - o[1])),
+                    o[0].name != job.home,
+                    o[0].prefixes.used_since(now - 300) if tuned.X_ROOMIEST == 2 else 0,
+                )
+            )
+        spares_warm = (
+            gated
+            or (not job.is_cold and job.overdue_at > now)
+            or (job.is_cold and reason == "cold_turn")
+        )
+        allowed = [o for o in options if not spares_warm or self._warmth.allows(job, *o, now)]
+        if options and not allowed:
+            job.held_by = "warm_contexts"
+        for backend, cached in allowed:
+            if not (held_by := self._what_holds(job, backend, cached, gated, now)):
                 return self._start(job, backend, cached, reason, now)
-        for backend, cached in options if gated and job.can_slice else ():
+            job.held_by = held_by
+        for backend, cached in allowed if gated and job.can_slice else ():
             if end := self._slice_end(job, backend, cached, now):
                 return self._start(job, backend, cached, reason, now, end)
         return None
 
-    def _may_start(self, job: Job, backend: Backend, cached: int, gated: bool, now: float) -> bool:
-        return (
-            backend not in self._reserved
-            and (not gated or backend.spec.opaque or self._gates.admit(job, backend, cached, now))
-            and has_room(self._view, job, backend, gated and self._yields(job))
-            and _is_in_time(job, backend, cached, now)
-        )
+    def _what_holds(self, job: Job, backend: Backend, cached: int, gated: bool, now: float) -> str:
+        if backend in self._reserved:
+            return "queue"
+        if not tuned.X_WARM_GATE and cached > tuned.WARM * job.prompt_tokens:
+            gated = False
+        if gated and not backend.spec.opaque and not self._gates.admit(job, backend, cached, now):
+            return "gate"
+        if not has_room(self._view, job, backend, gated and self._yields(job)):
+            return "room"
+        return "" if _is_in_time(job, backend, cached, now) else "queue"
 
     def _slice_end(self, job: Job, backend: Backend, cached: int, now: float) -> int | None:
         if (
             backend in self._reserved
             or not self._slicer.pays(job, backend, now)
             or self._yields(job)
+            or (
+                not tuned.X_SLICE_COLD
+                and self._view.sessions.are_most_traffic
+                and backend.is_large(job.context)
+            )
         ):
             return None
         end = self._slicer.next_end(self._gates.of(backend, job, now), job, backend, cached, now)

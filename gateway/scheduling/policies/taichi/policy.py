@@ -16,6 +16,7 @@ from gateway.scheduling.policies.taichi.flowing import flow
 from gateway.scheduling.policies.taichi.foreign import ForeignLoad
 from gateway.scheduling.policies.taichi.queue import TenantQueues
 from gateway.scheduling.policies.taichi.roles import Roles
+from gateway.scheduling.policies.taichi.warmth import Warmth
 
 
 class TaiChi(Policy):
@@ -24,7 +25,8 @@ class TaiChi(Policy):
         self._queues = TenantQueues()
         self._floor = Floor(view, self._queues)
         self._doomed = Doomed(view, self._queues, self._floor)
-        self._dispatcher = Dispatcher(view, self._queues, self._floor)
+        self._warmth = Warmth(view, self._queues)
+        self._dispatcher = Dispatcher(view, self._queues, self._floor, self._warmth)
         self._roles, self._foreign = Roles(view), ForeignLoad()
         # The tightest TTFT SLO of the requests that are here, and the latest request to have it.
         self._tightest_ttft = inf
@@ -54,7 +56,7 @@ class TaiChi(Policy):
         backends = (
             [holder] if holder else view.sample(view.candidates(job), 2) + view.favourites(job)
         )
-        quickest = min([b.prefill_seconds(job, b.cached_tokens(job)) for b in backends])
+        quickest = min([b.prefill_seconds(job, view.will_have(job, b, now)) for b in backends])
         job.latest_start = job.deadline - quickest
         job.overdue_at = job.arrived + view.tuning.max_wait
         if job.slo.ttft == inf and not job.slo.is_batch:
@@ -62,6 +64,7 @@ class TaiChi(Policy):
         if not job.started and job.tenant not in view.shares.over_share:
             self._floor.arrived()
             self._roles.arrived(born_late=quickest > job.ttft_slo)
+        job.is_cold = False  # Between two slices it is not.
         self._note_ttft(job)
         self._doomed.queued(job)
         self._queues.add(job)
@@ -85,6 +88,7 @@ class TaiChi(Policy):
             self._roles.update(now)
         self.view.sampler.refresh()
         self._dispatcher.forget()
+        self._warmth.update(now)
         self._floor.update(now)
         if self._tightest and self._tightest.stage is Stage.DONE:
             self._tightest, self._tightest_ttft = None, inf

@@ -54,13 +54,17 @@ class PrefillQueue:
         self.on_time, self.batch = Line(_by_slack), Line(_by_wait)
         # Late for an SLO that a user chose, and late for one that is only our default.
         self.late, self.late_by_default = Line(_by_wait), Line(_by_wait)
-        self.lines = self.on_time, self.late, self.late_by_default, self.batch
+        # The late that would have to compute most of a large context.
+        self.cold = Line(_by_wait)
+        self.lines = self.on_time, self.late, self.cold, self.late_by_default, self.batch
         self.size = 0
         self._grew = False
 
     def line_of(self, job: Job) -> Line:
         if job.slo.is_batch:
             return self.batch
+        if job.is_cold:
+            return self.cold
         return self.late_line(job) if job.demoted else self.on_time
 
     def late_line(self, job: Job) -> Line:
@@ -74,6 +78,11 @@ class PrefillQueue:
     def demote(self, job: Job) -> None:
         self.on_time.remove(job)
         job.demoted = True
+        self.add(job)
+
+    def make_cold(self, job: Job) -> None:
+        self.late.remove(job)
+        job.is_cold = True
         self.add(job)
 
     def doomed(self, now: float, backends: list[Backend]) -> list[Job]:
