@@ -42,9 +42,8 @@ def from_kernels(folder, meta):
     gpu, model = folder.name.removesuffix("-tp2").split("-", 1)
     engine, shape = meta["engine_kwargs"], roofline.MODELS[model]
     layers = shape["num_hidden_layers"]
-    derived = roofline.derive(
-        folder.name, roofline.GPUS[gpu], shape, engine["tensor_parallel_size"]
-    )
+    as_in_the_run = replace(roofline.GPUS[gpu], memory_share=0.9)
+    derived = roofline.derive(folder.name, as_in_the_run, shape, engine["tensor_parallel_size"])
 
     dense, head = defaultdict(float), defaultdict(float)
     repeats = {"embedding": 1, "final_layernorm": 1, "layernorm": 2 * layers}
@@ -158,7 +157,11 @@ def main():
         print(f"| {folder.name} | {ttft:+.1%} | {tpot:+.1%} | {by_sheet:+.1%} |", flush=True)
     if args.write:
         rounded = [
-            {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in asdict(p).items()}
+            {
+                k: float(f"{v:.4g}") if isinstance(v, float) else v
+                for k, v in asdict(p).items()
+                if k not in ("experts_ms", "expert_share", "vllm_flags", "notes")
+            }
             for p in profiles
         ]
         credit = "Fitted to measurements of vLLM 0.19 by casys-kaist/LLMServingSim (MIT licence)."
