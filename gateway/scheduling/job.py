@@ -65,6 +65,8 @@ class Job:
     cached: int = 0
     cached_is_reported: bool = False
     was_pulled: bool = False
+    # By cache: its count of changes, and the hit that it then predicted. A waiting job asks often.
+    matches: dict[object, tuple[int, int]] = field(default_factory=dict)
     # Why that prefill was cold, if it was: new, evicted, elsewhere or backend_gone.
     cold: str = ""
     # What last kept it in the queue: queue, gate, room or warm_contexts.

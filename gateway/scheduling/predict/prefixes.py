@@ -5,7 +5,7 @@ KV goes to the back of the line, hits included, and is later evicted from its la
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
@@ -42,9 +42,11 @@ class _Context:
 class PrefixCache:
     def __init__(self) -> None:
         self._stated = inf
+        self._changes = 0
         self.clear()
 
     def clear(self) -> None:
+        self._changes += 1
         self.size = self._stated
         self._owners: dict[int, _Context] = {}
         self._running: dict[Job, _Context] = {}
@@ -65,14 +67,17 @@ class PrefixCache:
         """The number of its leading tokens that should hit the cache."""
         if own := self._running.get(job):
             return own.found
-        return self._match(job.prefix, lambda context: not context.is_evicted)
+        known = job.matches.get(self)
+        if known is None or known[0] != self._changes:
+            known = job.matches[self] = self._changes, self._match(job.prefix, evicted_too=False)
+        return known[1]
 
-    def _match(self, prefix: Sequence[PrefixMark], counts: Callable[[_Context], bool]) -> int:
+    def _match(self, prefix: Sequence[PrefixMark], evicted_too: bool) -> int:
         # Marks are chained and used together, so those still cached are a leading run.
         low, high, last = 0, len(prefix), None
         while low < high:
             middle = (low + high) // 2 if low else 0
-            if (owner := self._owners.get(prefix[middle][0])) and counts(owner):
+            if (owner := self._owners.get(prefix[middle][0])) and (evicted_too or not owner.is_evicted):
                 low, last = middle + 1, owner
             else:
                 high = middle
@@ -106,7 +111,7 @@ class PrefixCache:
         context = _Context(job.prefix, job.context)
         if job.prefix and job.prefix[0][0] in self._owners:
             context.found = self.match(job)
-            context.once_had = self._match(job.prefix, lambda context: True)
+            context.once_had = self._match(job.prefix, evicted_too=True)
             self._take_shared(job.prefix)
         self._running[job] = context
         self._add(context)
@@ -174,6 +179,7 @@ class PrefixCache:
 
     def _fit(self) -> None:
         idle, evicted = self._idle, self._evicted
+        self._changes += 1
         while evicted and self._tokens < self.size:
             self._move(next(reversed(evicted)), is_evicted=False)
         while idle and self._tokens - (oldest := next(iter(idle))).tokens >= self.size:
