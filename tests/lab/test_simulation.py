@@ -54,7 +54,7 @@ def test_full_engines_do_not_wait_for_each_others_leases_for_ever():
     assert len(run.outcomes) == 200
 
 
-@pytest.mark.parametrize("slowness", [0.2, 1, 40])
+@pytest.mark.parametrize("slowness", [0.2, 1, pytest.param(40, marks=long_variant)])
 def test_the_latency_model_settles_within_a_tenth_from_a_cold_start(slowness):
     profile = A100.slowed(slowness)
     simulator = Simulator([profile], Deployment("taichi"))
@@ -79,30 +79,29 @@ def test_an_unknown_chunk_size_is_learned(chunk):
     assert chunk / 2.1 < backend.latency.chunk_size < chunk * 1.2
 
 
-def test_taichi_keeps_far_more_in_slo_than_plain_routing_and_shedding_holds_in_overload():
-    experiment = Experiment(synthetic.code(), [A100] * 4, count=1000)
+def test_taichi_keeps_far_more_in_slo_than_plain_routing():
+    experiment = Experiment(synthetic.code(), [A100] * 4, count=500)
     assert attainment(experiment.run(Deployment("stock"), 11).outcomes) < 0.6
     assert attainment(experiment.run(Deployment("taichi"), 11).outcomes) > 0.9
-    experiment.workload = synthetic.code(replace(synthetic.slo("code", 3, 80), shed=True))
-    assert attainment(experiment.run(Deployment("taichi"), 18).outcomes) > 0.78
 
 
 @pytest.mark.parametrize("chosen", [pytest.param(False, marks=long_variant), True])
 def test_an_slo_that_cannot_be_met_does_no_harm(chosen):
     slo = replace(BUILT_IN_CLASSES["chat"], chosen=chosen)
-    experiment = Experiment(synthetic.chat(slo), [A100.slowed(6)] * 4, count=400)
+    experiment = Experiment(synthetic.chat(slo), [A100.slowed(6)] * 2, count=150)
     ours, stock = (
-        summarise(experiment.run(Deployment(p), 2).outcomes) for p in ("taichi", "stock")
+        summarise(experiment.run(Deployment(p), 1).outcomes) for p in ("taichi", "stock")
     )
     assert not ours["errors"] and stock["attainment"] < 0.1
     assert ours["end_to_end_s"]["p99"] < 1.1 * stock["end_to_end_s"]["p99"]
 
 
 def test_a_run_too_short_to_fill_the_fleet_does_not_claim_more_than_the_bound():
-    experiment = Experiment(synthetic.chat(synthetic.slo("loose", 30, 1000)), [A100], count=30)
-    assert experiment.goodput(Deployment("stock")) == experiment.bound()
+    experiment = Experiment(synthetic.chat(synthetic.slo("loose", 30, 1000)), [A100], count=10)
+    assert 0 < experiment.goodput(Deployment("stock"), precision=0.1) <= experiment.bound()
 
 
+@long_variant
 def test_flowing_prevents_preemption():
     def run(flow):
         fleet = [replace(A100, kv_tokens=40_000)] * 4

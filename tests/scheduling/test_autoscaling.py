@@ -9,15 +9,24 @@ from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads import synthetic
 from loadtests.autoscaling import Case, holds, settle
+from tests.support.sizes import long_variant
 
 SUMMARIES = synthetic.summaries()
 
 
-def test_an_autoscaler_settles_on_a_fleet_that_holds_with_one_backend_to_spare_at_most():
-    case = Case("summaries", SUMMARIES, rate=1.4, first_size=4, seconds=600, connector=False)
+@long_variant
+@pytest.mark.parametrize(("connector", "spare"), [(True, 1), (False, 2)])
+def test_an_autoscaler_settles_on_a_fleet_that_holds_with_little_to_spare(connector, spare):
+    """The figure does not count on slices, so it errs on the high side with no connector."""
+    case = Case("summaries", SUMMARIES, rate=1.4, first_size=4, seconds=600, connector=connector)
     sizes, attainment = settle(case, seed=1)
     assert attainment >= 0.9
-    assert not holds(case, sizes[-1] - 2, seed=1)
+    assert not holds(case, sizes[-1] - spare - 1, seed=1)
+
+
+def test_an_autoscaler_grows_a_fleet_that_is_too_small_until_it_holds():
+    sizes, attainment = settle(Case("code", synthetic.code(), 4, first_size=1, seconds=240), seed=1)
+    assert attainment >= 0.9 and sizes[-1] in (2, 3)
 
 
 def needed(requests, backends, at, policy="taichi"):

@@ -8,10 +8,10 @@ from tests.scheduling.fleet import CHOSEN, Fleet
 
 @pytest.mark.parametrize(("left_after", "missed"), [(0.9, False), (1.1, True)])
 def test_a_client_that_leaves_after_its_deadline_is_a_miss(left_after, missed):
-    fleet = Fleet()
-    for _ in range(10):
-        fleet.scheduler.finished(fleet.arrive(0, 100), left_after, completed=False)
-    assert fleet.scheduler.view.attainment.collapsed == missed
+    fleet, verdicts = Fleet(), []
+    fleet.scheduler.view.capacity.judged = lambda job, met: verdicts.append(met)
+    fleet.scheduler.finished(fleet.arrive(0, 100), left_after, completed=False)
+    assert verdicts == [False] * missed
 
 
 def test_a_stream_is_late_once_its_next_token_is_past_both_slos():

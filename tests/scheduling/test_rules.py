@@ -71,13 +71,15 @@ def test_a_demoted_request_waits_at_the_gate_only_for_a_chosen_slo(chosen, waits
     assert fleet.started(0) == ([] if waits else [doomed])
 
 
-def test_nobody_waits_much_past_the_longest_wait():
+def test_an_overdue_request_goes_first_but_does_not_force_the_gate():
     fleet = Fleet(max_wait=10)
-    doomed = fleet.arrive(0, 20_000)
-    for now in (0, 11, 15.1):
-        stream = fleet.stream(now)
-        assert fleet.started(now) == ([doomed] if now > 15 else [])
-        fleet.scheduler.finished(stream, now, completed=False)
+    first, doomed = fleet.stream(0), fleet.arrive(0, 20_000)
+    assert not fleet.started(0)
+    fleet.scheduler.finished(first, 11, completed=False)
+    stream, _ = fleet.stream(11, generated=10), fleet.arrive(11, 100)
+    assert not fleet.started(11), "the short one would fit, but must leave the slack alone"
+    fleet.scheduler.tokens_came(stream, 80, 11.5)
+    assert fleet.started(11.5) == [doomed]
 
 
 def test_old_batch_work_still_yields():

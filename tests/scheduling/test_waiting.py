@@ -41,6 +41,7 @@ def test_a_request_goes_to_a_backend_that_can_hold_it_though_a_smaller_one_is_em
 def test_a_request_that_waits_for_room_reserves_one_backend(slo):
     fleet = busy_fleet(40)
     large = fleet.arrive(0, 9400, slo)
+    assert not fleet.started(2)
     for _ in range(3):
         fleet.arrive(40, 1000)
     starts = fleet.decide(40)
@@ -108,8 +109,8 @@ def test_batch_work_yields_to_a_stream_that_has_missed_until_it_has_caught_up(mi
 
 
 def test_a_stream_that_has_missed_holds_back_only_batch_work():
-    fleet = Fleet()
-    fleet.stream(31, waited=3)
+    fleet = Fleet(Role.DECODE, Role.DECODE)
+    fleet.stream(31, waited=3), fleet.stream(31, on="b", waited=3)
     _, urgent = fleet.arrive(0, 1000, BATCH), fleet.arrive(31, 2000)
     assert fleet.started(31) == [urgent]
 
