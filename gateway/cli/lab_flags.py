@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,28 +12,41 @@ from gateway.errors import UsageError
 
 if TYPE_CHECKING:
     from gateway.lab.hardware.profile import Profile
-    from gateway.lab.workloads.base import Request, Workload
+    from gateway.lab.kv_cache import Offload
+    from gateway.lab.turns import Window
+    from gateway.lab.workloads.base import Request, Session, Workload
 
 MOST_REQUESTS = 1_000_000
+MOST_SESSIONS, LONGEST_RUN = 10_000, 86_400
 
 
 def add_workload(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--trace", type=Path, metavar="FILE", help="a trace, table or request log")
+    source.add_argument(
+        "--trace", type=Path, metavar="PATH", help="a trace, a request log, or a folder of sessions"
+    )
     source.add_argument(
         "--workload",
         type=str.lower,
         metavar="NAME",
-        help="chat (default), summaries, code, agents, tool-agents, reasoning, long-prompts, "
-        "mixed or shifting",
+        help="chat (default), summaries, code, agents, tool-agents, coding-agents, reasoning, "
+        "long-prompts, mixed or shifting",
     )
     add = parser.add_argument
+    add("--sessions", type=values.count, metavar="N", help="keep N sessions alive; not with --rate")
     add("--arrivals", type=str.lower, choices=("real", "poisson"), help="a trace's own by default")
     add("--ttft-slo", type=values.duration, metavar="TIME", help="for every request, such as 1s")
+    add("--ttft-per-1k", type=values.duration, metavar="TIME", help="more for 1,000 added tokens")
     add("--tpot-slo", type=values.duration, metavar="TIME", help="for every request, such as 100ms")
     add("--patience", type=values.duration, metavar="TIME", help="clients leave if no token comes")
     add("--seed", type=int, default=0, help="0 starts a trace at its first row")
     add("--json", action="store_true", help="print the result as JSON")
+
+
+def add_closed_loop(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--warm-up", type=values.duration, metavar="TIME", help="default: a quarter of --duration")
+    add("--session-header", action="store_true", help="with --sessions: clients send X-Session-ID")
 
 
 def add_hardware(parser: argparse.ArgumentParser) -> None:
@@ -40,36 +54,104 @@ def add_hardware(parser: argparse.ArgumentParser) -> None:
     add("--profile", action="append", metavar="NAME", help="a built-in profile or a file")
     add("--gpu", help="derive a profile: a100, h100, h200, l40s, ..., or GiB,GB/s,TFLOPS")
     add("--model", help="with --gpu: a known model, a config.json, or a name on the Hub")
-    add("--tensor-parallel", type=values.count, metavar="N", help="with --gpu: GPUs to a backend")
+    add_derivation(parser)
+    add("--max-model-len", type=values.count, metavar="N", help="the longest request, in tokens")
     add("--kv-tokens", type=values.count, metavar="N", help="each backend's KV cache")
     add("--link-gbps", type=values.positive, metavar="N", help="between backends, in Gb/s")
+    add("--offload-tokens", type=values.count, metavar="N", help="each backend's CPU offload tier")
+    add("--offload-gbps", type=values.positive, metavar="N", help="its speed, in Gb/s; default 200")
+
+
+def add_derivation(parser: argparse.ArgumentParser) -> None:
+    """What a profile is derived from, beside `--gpu` and `--model`."""
+    add = parser.add_argument
+    add("--tensor-parallel", type=values.count, metavar="N", help="GPUs to a backend")
+    add(
+        "--weights",
+        type=str.lower,
+        choices=("bf16", "fp8", "nvfp4", "int4"),
+        help="as if the model were quantised so; by default, what its config says",
+    )
+    add(
+        "--kv-cache-dtype",
+        type=str.lower,
+        choices=("auto", "fp8", "bfloat16"),
+        help="as vLLM's flag; by default, what the model's config says",
+    )
+    add(
+        "--context",
+        type=values.count,
+        metavar="N",
+        help="tokens in a typical sequence, for models with windows or states; default 4,096, or "
+        "the sessions' mean prompt",
+    )
+
+
+def refuse_beside(arguments: argparse.Namespace, flag: str, *others: str) -> None:
+    for other in others:
+        if _is_given(arguments, flag) and _is_given(arguments, other):
+            raise UsageError(f"argument {other}: not allowed with {flag}")
+
+
+def require_for(arguments: argparse.Namespace, flag: str, *others: str) -> None:
+    for other in others:
+        if _is_given(arguments, other) and not _is_given(arguments, flag):
+            raise UsageError(f"argument {other}: needs {flag}")
+
+
+def _is_given(arguments: argparse.Namespace, flag: str) -> bool:
+    return bool(getattr(arguments, flag[2:].replace("-", "_")))
 
 
 def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workload":
-    from gateway.lab.workloads.base import Adjusted, Recorded
+    from gateway.lab.workloads.base import Adjusted
+    from gateway.lab.workloads.files import read_workload
     from gateway.lab.workloads.synthetic import BUILT_IN
-    from gateway.lab.workloads.traces import read_trace
 
-    workload: Workload
+    name = arguments.workload or ("coding-agents" if arguments.sessions else "chat")
     if arguments.trace:
-        rows = read_trace(arguments.trace)
-        workload = Recorded(arguments.trace.name, rows, arguments.arrivals != "poisson")
-    elif (name := arguments.workload or "chat") in BUILT_IN:
+        workload = read_workload(arguments.trace, arguments.arrivals != "poisson")
+    elif name in BUILT_IN:
         workload = BUILT_IN[name]()
     else:
         raise UsageError(f"argument --workload: must be one of {', '.join(BUILT_IN)}")
     if arguments.arrivals == "real" and not workload.natural_rate:
         raise UsageError(f"argument --arrivals: {workload.name} has no arrival times")
-    ttft, tpot = arguments.ttft_slo, arguments.tpot_slo
+    ttft, tpot, per_1k = arguments.ttft_slo, arguments.tpot_slo, arguments.ttft_per_1k
 
     def with_slos(request: "Request") -> "Request":
         slo = request.slo
         changed = replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True, shed=shed)
-        return replace(request, slo=changed)
+        return replace(request, slo=replace(changed, ttft_per_1k=per_1k or slo.ttft_per_1k))
 
     if patience := arguments.patience:
         workload = Adjusted(workload, lambda request: replace(request, patience=patience))
-    return Adjusted(workload, with_slos) if ttft or tpot or shed else workload
+    return Adjusted(workload, with_slos) if ttft or tpot or per_1k or shed else workload
+
+
+def sessions_from(arguments: argparse.Namespace, workload: "Workload") -> "Sequence[Session]":
+    """Those that `--sessions` plays; none without that flag."""
+    if not arguments.sessions:
+        return ()
+    refuse_beside(arguments, "--sessions", "--rate", "--arrivals")
+    if arguments.sessions > MOST_SESSIONS:
+        raise UsageError(f"argument --sessions: must be at most {MOST_SESSIONS:,}")
+    if sessions := workload.sessions():
+        return sessions
+    raise UsageError(
+        f"argument --sessions: {workload.name} has no session of several turns; use coding-agents, "
+        "agents, a folder of sessions, or a request log whose lines have a session"
+    )
+
+
+def window_from(arguments: argparse.Namespace, default: float) -> "Window":
+    from gateway.lab.turns import Window
+
+    seconds = arguments.duration or default
+    window = Window(arguments.warm_up or seconds / 4, seconds)
+    if window.end > LONGEST_RUN:
+        raise UsageError("argument --duration: with its warm-up, a run lasts at most 24 hours")
+    return window
 
 
 def request_count(arguments: argparse.Namespace, default: int) -> int:
@@ -78,27 +160,51 @@ def request_count(arguments: argparse.Namespace, default: int) -> int:
     return int(arguments.requests or default)
 
 
-def profiles_from(arguments: argparse.Namespace) -> "list[Profile]":
+def derived_profile(arguments: argparse.Namespace, model: str, context: int = 0) -> "Profile":
     from gateway.lab.hardware import roofline
+
+    return roofline.derive(
+        "-".join(filter(None, (arguments.gpu, model, arguments.weights))),
+        roofline.find_gpu(arguments.gpu),
+        roofline.find_shape(model, arguments.weights),
+        arguments.tensor_parallel,
+        arguments.kv_cache_dtype or "auto",
+        arguments.context or context or roofline.CONTEXT,
+    )
+
+
+def profiles_from(
+    arguments: argparse.Namespace, sessions: "Sequence[Session]" = ()
+) -> "list[Profile]":
     from gateway.lab.hardware.store import load_profile
+    from gateway.lab.workloads.sessions import mean_prompt
 
     if arguments.gpu and arguments.profile:
         raise UsageError("give either --gpu or --profile, not both")
-    if (arguments.model or arguments.tensor_parallel) and not arguments.gpu:
-        raise UsageError("--model and --tensor-parallel need --gpu")
+    derivation = "--model", "--tensor-parallel", "--weights", "--kv-cache-dtype", "--context"
+    require_for(arguments, "--gpu", *derivation)
     if arguments.gpu:
-        model = arguments.model or "qwen2.5-14b"
-        gpu, shape = roofline.find_gpu(arguments.gpu), roofline.find_shape(model)
-        profiles = [
-            roofline.derive(f"{arguments.gpu}-{model}", gpu, shape, arguments.tensor_parallel)
-        ]
+        context = round(mean_prompt(sessions)) if sessions else 0
+        profiles = [derived_profile(arguments, arguments.model or "qwen2.5-14b", context)]
     else:
         profiles = [load_profile(name) for name in arguments.profile or ["a100"]]
+    if arguments.max_model_len:
+        profiles = [replace(profile, max_model_len=arguments.max_model_len) for profile in profiles]
     if arguments.kv_tokens:
         profiles = [replace(profile, kv_tokens=arguments.kv_tokens) for profile in profiles]
     if arguments.link_gbps:
         profiles = [replace(profile, link_gb_per_s=arguments.link_gbps / 8) for profile in profiles]
     return profiles
+
+
+def offload_from(arguments: argparse.Namespace) -> "Offload | None":
+    from gateway.lab.kv_cache import Offload
+
+    require_for(arguments, "--offload-tokens", "--offload-gbps")
+    if not arguments.offload_tokens:
+        return None
+    tier = Offload(arguments.offload_tokens)
+    return replace(tier, gb_per_s=arguments.offload_gbps / 8) if arguments.offload_gbps else tier
 
 
 def require_writable(path: Path | None) -> None:

@@ -14,9 +14,9 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def printable(text: str) -> str:
+def printable(text: str, longest: int = 80) -> str:
     """A name from a file or a server must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)[:80]
+    return "".join(character if character.isprintable() else "?" for character in text)[:longest]
 
 
 def comparison(results: Sequence[Result]) -> str:
@@ -53,6 +53,41 @@ def comparison(results: Sequence[Result]) -> str:
         add(f"failed: {error}", [str(r["errors"].get(error, 0)) for r in results])
     notes = [f"{printable(r['name'])}: {note}" for r in results for note in r.get("warnings", ())]
     return "\n".join([table(rows), *notes])
+
+
+def session_comparison(results: Sequence[Result]) -> str:
+    """One column for each policy or URL that served a closed loop."""
+    results = [result for result in results if "turns" in result]
+    rows = [["", *(printable(result["name"]) for result in results)]]
+
+    def add(label: str, form: str, figures: Sequence[float | None]) -> None:
+        if any(figure is not None for figure in figures):
+            rows.append([label, *("" if f is None else format(f, form) for f in figures)])
+
+    for label, form, key in _SESSION_ROWS:
+        add(label, form, [r.get(key) for r in results])
+    for label, rank in (("TTFT p50", "p50"), ("TTFT p99", "p99"), ("longest wait", "max")):
+        add(f"{label}, s", ",.1f", [r["ttft_s"][rank] for r in results])
+    add("new session's median wait, s", ",.1f", [r["new_session_wait_s"] for r in results])
+    add("still waiting at the end", "d", [r["still_waiting"] for r in results])
+    for rank in ("p50", "p99"):
+        times = [r["tpot_s"][rank] for r in results]
+        add(f"TPOT {rank}, ms", ",.1f", [t and 1000 * t for t in times])
+    for error in sorted({error for r in results for error in r["errors"]}):
+        add(f"failed: {error}", "d", [r["errors"].get(error, 0) for r in results])
+    notes = [f"{printable(r['name'])}: {note}" for r in results for note in r.get("warnings", ())]
+    return "\n".join([table(rows), *notes])
+
+
+_SESSION_ROWS = (
+    ("turns/s", ".3g", "turns_per_s"),
+    ("turns in SLO", ".1%", "attainment"),
+    ("  each second", ".3g", "turns_in_slo_per_s"),
+    ("cache hits", ".1%", "cache_hits"),
+    ("time lost, min/h", ".1f", "lost_minutes_per_hour"),
+    ("turns", "d", "turns"),
+    ("contexts / KV", ".1f", "contexts_over_kv"),
+)
 
 
 def _queue(lasting: dict[str, Any]) -> str:

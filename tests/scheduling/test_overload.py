@@ -58,7 +58,7 @@ def test_late_work_has_a_floor_while_others_would_fill_the_fleet():
     long = [Request(4000, 1, at=1 + n / 100, slo=replace(CHOSEN, ttft=0.1)) for n in range(3)]
     outcomes = run(short + long, backends=1)
     waits = [o.ttft for o in outcomes if o.request.prompt == 4000]
-    assert MAX_WAIT < min(waits) and max(waits) < 2 * MAX_WAIT
+    assert min(waits) > MAX_WAIT and max(waits) < 2 * MAX_WAIT
 
 
 def test_shedding_leaves_nobody_waiting_in_vain():

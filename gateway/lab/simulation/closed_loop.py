@@ -16,7 +16,7 @@ from gateway.lab.simulation.session_baselines import Sticky
 from gateway.lab.simulation.simulator import Run, Simulator
 from gateway.lab.turns import Window
 from gateway.lab.workloads.base import Request, Session
-from gateway.lab.workloads.sessions import LONGEST_THINK, Loop, fitted, mean_prompt
+from gateway.lab.workloads.sessions import LONGEST_THINK, Loop, cut_warnings, fitted, mean_prompt
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Tuning
 
@@ -48,6 +48,9 @@ class ClosedLoop:
     def _block_size(self) -> int:
         doublings = int(mean_prompt(self.sessions) / _LEAST_BLOCKS / BLOCK_SIZE).bit_length() - 1
         return BLOCK_SIZE if self.exact else BLOCK_SIZE << min(max(doublings, 0), 3)
+
+    def warnings(self) -> list[str]:
+        return cut_warnings(self.sessions, self.simulator(Deployment("stock")).longest)
 
     def simulator(self, deployment: Deployment) -> Simulator:
         return Simulator(

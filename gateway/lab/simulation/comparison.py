@@ -11,7 +11,7 @@ from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 
 # Baselines are tuned on other requests than those that they are measured on.
-_TUNING_SEED_OFFSET = 1000
+TUNING_SEED_OFFSET = 1000
 _CURVE = (0.5, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0)
 
 
@@ -33,7 +33,7 @@ class Comparison:
             size = self.chunk_size
             deployment = replace(deployment, chunk_size=size, prefill_chunk_size=size)
         elif policy not in ("taichi", "stock"):
-            tuning = replace(experiment, seed=experiment.seed + _TUNING_SEED_OFFSET)
+            tuning = replace(experiment, seed=experiment.seed + TUNING_SEED_OFFSET)
             deployment, guess = tuning.tune(deployment)
         result: dict[str, Any] = {"name": policy, "settings": asdict(deployment)}
         if rate is None:

@@ -7,6 +7,7 @@ from math import inf
 from gateway.lab import goodput
 from gateway.lab.goodput import GOODPUT_SHARE, LENGTHS, judge
 from gateway.lab.hardware.profile import Profile
+from gateway.lab.kv_cache import Offload
 from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.replicas import Replicas
@@ -55,6 +56,7 @@ class Experiment:
     replicas: Callable[[], Replicas | None] = lambda: None
     # Without it, the scheduler has to learn chunk sizes and limits on sequences.
     tells_limits: bool = True
+    offload: Offload | None = None
     _bound: float = field(default=0.0, init=False)
 
     def bound(self) -> float:
@@ -67,7 +69,13 @@ class Experiment:
         self.on_run(deployment, rate)
         requests = self.workload.sample(rate, length * self.count, self.seed)
         simulator = Simulator(
-            self.fleet, deployment, self.seed, self.tuning, self.replicas(), 1, self.tells_limits
+            self.fleet,
+            deployment,
+            self.seed,
+            self.tuning,
+            self.replicas(),
+            tells_limits=self.tells_limits,
+            offload=self.offload,
         )
         return simulator.run(requests, give_up_at)
 

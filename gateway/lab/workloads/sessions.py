@@ -8,7 +8,7 @@ from random import Random
 from statistics import fmean
 
 from gateway.errors import UsageError
-from gateway.lab.workloads.base import Request, Segment, Session, Workload, poisson
+from gateway.lab.workloads.base import Request, Segment, Session, Workload
 
 # The name of a segment that every session may open with, such as a client's tools.
 COMMON = 0
@@ -17,7 +17,7 @@ LONGEST_THINK = 300.0
 
 
 class Sessions(Workload):
-    """At a rate, its sessions begin at random, and a sub-agent is a session like any other."""
+    """Its rate follows from how many are alive and how fast they are served."""
 
     def __init__(self, name: str, sessions: Sequence[Session]) -> None:
         self.name, self._sessions = name, sessions
@@ -26,22 +26,10 @@ class Sessions(Workload):
         return self._sessions
 
     def sample(self, rate: float, count: int, seed: int) -> list[Request]:
-        random, names = Random(seed), _Names(self._sessions)
-        pool = [s for main in self._sessions for s in (main, *(sub for _, sub in main.subagents))]
-        plays: list[list[Request]] = []
-        left = count
-        while left:
-            play, session = names.new_play(), names.new_session()
-            turns = random.choice(pool).turns[:left]
-            plays.append([_turn(t, session, place, play) for place, t in enumerate(turns)])
-            left -= len(turns)
-        starts = poisson([play[0] for play in plays], rate * len(plays) / count, random)
-        requests: list[Request] = []
-        for first, turns in zip(starts, plays, strict=True):
-            requests.append(first)
-            for turn in turns[1:]:
-                requests.append(replace(turn, follows=len(requests) - 1))
-        return requests
+        raise UsageError(
+            f"{self.name} is made of sessions, so it has no rate: say how many are alive at once, "
+            "as in --sessions 32"
+        )
 
 
 class Loop:
@@ -196,6 +184,20 @@ def scaled(sessions: Sequence[Session], size: float, think: float) -> list[Sessi
         )
 
     return [session.changed(scale) for session in sessions]
+
+
+def turn_count(sessions: Sequence[Session]) -> int:
+    return sum([len(s.turns) + turn_count([sub for _, sub in s.subagents]) for s in sessions])
+
+
+def cut_warnings(sessions: Sequence[Session], longest: float) -> list[str]:
+    share = 1 - turn_count(fitted(sessions, longest)) / turn_count(sessions)
+    if share < 0.005:
+        return []
+    return [
+        f"A session ends where it outgrows the {longest:,.0f} tokens that fit, which leaves out "
+        f"{share:.0%} of the turns."
+    ]
 
 
 def mean_prompt(sessions: Sequence[Session]) -> float:

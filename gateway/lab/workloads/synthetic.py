@@ -100,7 +100,7 @@ class Agents(Workload):
     def _conversation(self, random: Random, turns: int) -> list[Request]:
         history: list[Segment] = [(random.randrange(self.SYSTEM_PROMPTS), self.SYSTEM_TOKENS)]
         outputs = lognormal(200, 0.7, 20, 1000)
-        conversation = []
+        conversation: list[Request] = []
         for _ in range(turns):
             history.append((random.getrandbits(60), self.TURN_TOKENS))
             answer, output = random.getrandbits(60), outputs(random)

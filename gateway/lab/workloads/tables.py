@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 
 
 class Table:
-    """It can be gone through more than once, even if it came from a pipe."""
+    """It can be gone through more than once."""
 
-    def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:
-        self._path, text = path, read_text(path)
+    def __init__(self, path: Path, text: str, is_header: Callable[[list[str]], bool]) -> None:
+        self._path = path
         self._items = _json_items(path, text) if _ARRAY.match(text) else None
         self._lines = [] if self._items is not None else io.StringIO(text, newline=None).readlines()
         self._torn: set[int] = set()

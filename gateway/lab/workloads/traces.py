@@ -13,7 +13,7 @@ from typing import Any
 from gateway.errors import UsageError
 from gateway.lab.workloads.base import Request, Segment
 from gateway.lab.workloads.numbers import Numbers
-from gateway.lab.workloads.tables import Table
+from gateway.lab.workloads.tables import Table, read_text
 from gateway.scheduling.types import Slo
 
 MAX_TOKENS = 10_000_000
@@ -31,10 +31,10 @@ _TIME = ("timestamp", "arrivaltime", "arrivedat", "time")
 _WHOLE = re.compile(r"[0-9]{1,40}(\.0)?")
 
 
-def read_trace(path: Path) -> list[Request]:
+def read_trace(path: Path, text: str | None = None) -> list[Request]:
     """The trace's requests by arrival. Rows with no tokens are failed requests, and left out."""
     requests: list[Request] = []
-    in_steps, table = False, Table(path, _is_header)
+    in_steps, table = False, Table(path, read_text(path) if text is None else text, _is_header)
     numbers = Numbers(
         lambda: _cells(table, _INPUT, _OUTPUT), lambda: _cells(table, _TIME), table.separator
     )

@@ -77,7 +77,9 @@ class PrefixCache:
         low, high, last = 0, len(prefix), None
         while low < high:
             middle = (low + high) // 2 if low else 0
-            if (owner := self._owners.get(prefix[middle][0])) and (evicted_too or not owner.is_evicted):
+            if (owner := self._owners.get(prefix[middle][0])) and (
+                evicted_too or not owner.is_evicted
+            ):
                 low, last = middle + 1, owner
             else:
                 high = middle

@@ -1,0 +1,18 @@
+"""Tells from its content what a `--trace` holds: sessions, or single requests."""
+
+from pathlib import Path
+
+from gateway.lab.workloads.base import Recorded, Workload
+from gateway.lab.workloads.session_files import holds_sessions, read_sessions
+from gateway.lab.workloads.sessions import Sessions
+from gateway.lab.workloads.tables import read_text
+from gateway.lab.workloads.traces import read_trace
+
+
+def read_workload(path: Path, real_times: bool = True) -> Workload:
+    name = path.resolve().name if path.is_dir() else path.name
+    # A pipe can be read only once.
+    text = None if path.is_dir() else read_text(path)
+    if text is None or holds_sessions(text):
+        return Sessions(name, read_sessions(path, text))
+    return Recorded(name, read_trace(path, text), real_times)
