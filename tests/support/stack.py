@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import httpx
 
@@ -11,6 +12,7 @@ from gateway.app.gateway import Gateway
 from gateway.backends.metrics_text import samples
 from gateway.config import Settings, validate
 from gateway.http.server import HttpServer, listen
+from gateway.http.wire import WIRE
 from gateway.lab.emulator.core import Options
 from gateway.lab.emulator.server import Emulator
 from gateway.lab.hardware.profile import A100
@@ -110,7 +112,12 @@ class Backend(Served):
             self.headers.append(headers)
             if self.script and await self.script(self.legs[-1], Reply(send, receive)) != "emulate":
                 return
-        await self.emulator(scope, again, self._pausing(send))
+        wire = scope[WIRE]
+        # The emulator writes straight to its wire, and uses `send` only when that declines.
+        unless_paused = SimpleNamespace(
+            write_chunk=lambda data: not self.paused and wire.write_chunk(data), flush=wire.flush
+        )
+        await self.emulator(scope | {WIRE: unless_paused}, again, self._pausing(send))
 
     def _pausing(self, send):
         sent = itertools.count()
