@@ -178,8 +178,9 @@ class Job:
         return (self.pace - step) * self.peers.remaining(max(self.generated, 1), quantile)
 
     def is_warm_with(self, cached: int) -> bool:
-        """Whether that is most of what its session had before it."""
-        return cached >= tuned.WARM * (self.prompt_tokens - self.added_tokens)
+        """Whether that is most of what its session had before it, or all but a few blocks."""
+        had = self.prompt_tokens - self.added_tokens
+        return cached >= min(tuned.WARM * had, had - tuned.TIE_TOKENS)
 
     def may_use(self, backend: str) -> bool:
         return self.eligible is None or backend in self.eligible
