@@ -18,10 +18,14 @@ tenants:
     weight: 3
     tightest: {ttft: 500ms, tpot: 50ms}
   research:
-    keys: ["sha256:2222222222222222222222222222222222222222222222222222222222222222"]
+    keys:
+      - {name: alice, key: "sha256:2222222222222222222222222222222222222222222222222222222222222222"}
+      - {name: evals, key: "sha256:3333333333333333333333333333333333333333333333333333333333333333"}
     models: [small]
     default_class: batch
     tightest: {ttft: 3s, tpot: 80ms}
     requests_per_minute: 600
     tokens_per_minute: 2000000
     streams: 64
+    per_key: {streams: 48}
+    cached_token_weight: 0.1

@@ -7,20 +7,23 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gateway.config.secrets import HashedKey, Key, RedisUrl
+from gateway.config.tenants import Keys, TenantSettings, in_full
 from gateway.config.values import (
     Count,
     CountOrAuto,
     Duration,
     DurationOrOff,
+    DurationOrZero,
     File,
     LowerName,
     Name,
     Section,
     ShareOrAuto,
+    Texts,
     Url,
+    as_written,
     listed,
     lower,
-    tidy_key,
     whole,
 )
 from gateway.scheduling.policies import POLICIES
@@ -33,8 +36,6 @@ DEFAULT_TENANT = "default"
 Engine = Literal[
     "auto", "vllm", "sglang", "llama.cpp", "ollama", "tgi", "mlx", "dynamo", "balancer", "openai"
 ]
-Texts = Annotated[list[str], BeforeValidator(listed)]
-Keys = Annotated[list[HashedKey], BeforeValidator(listed)]
 
 
 def _policy(value: str) -> str:
@@ -55,11 +56,6 @@ def _host(value: str) -> str:
     if not value.strip():
         raise ValueError("is empty; to listen on every address, write 0.0.0.0")
     return value
-
-
-def _given(values: Any) -> dict[str, Any]:
-    """A section as it was written, its empty keys included."""
-    return {tidy_key(k): v for k, v in values.items()} if isinstance(values, dict) else {}
 
 
 class BackendSettings(Section):
@@ -106,6 +102,7 @@ class Discovery(Section):
 
 class ClassSettings(Section):
     ttft: DurationOrOff | None = None
+    ttft_per_1k: DurationOrZero | None = None
     tpot: DurationOrOff | None = None
     stall: DurationOrOff | None = None
     queue_timeout: DurationOrOff | None = None
@@ -121,31 +118,6 @@ class ModelSettings(Section):
     classes: Classes = {}
     tokenizer: str | None = None
     cuts: bool = True
-
-
-class Tightest(Section):
-    ttft: Duration = 0.0
-    tpot: Duration = 0.0
-
-
-class TenantSettings(Section):
-    keys: Annotated[Keys, Field(min_length=1)]
-    models: Texts | None = None
-    default_class: LowerName = "chat"
-    tightest: Tightest = Tightest()
-    requests_per_minute: Count | None = None
-    tokens_per_minute: Count | None = None
-    streams: Count | None = None
-    weight: Annotated[float, Field(ge=0.001, le=1e6)] = 1.0
-    # Tenants that give the same name share a prefix cache.
-    cache: Name | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_not_all(cls, values: Any) -> Any:
-        if _given(values).get("models", ()) is None:
-            raise ValueError("models is empty; write [] to allow none, or remove it to allow all")
-        return values
 
 
 class Sliders(Section):
@@ -237,13 +209,13 @@ class Settings(Section):
     @classmethod
     def _empty_is_not_open(cls, values: Any) -> Any:
         """Commenting out the last key must not let everyone in."""
-        given = _given(values)
+        given = as_written(values)
         holders = [name for name in ("api_keys", "tenants") if name in given]
         if holders and all(given[name] in (None, [], {}) for name in holders):
             raise ValueError(
                 f"{holders[0]}: is empty; list a key, or remove the setting to let anyone in"
             )
-        tls = _given(given.get("tls"))
+        tls = as_written(given.get("tls"))
         if tls.get("cert") and tls.get("ca", ()) is None:
             raise ValueError(
                 "tls.ca: is empty; name a file, or remove it to ask for no certificate"
@@ -259,7 +231,7 @@ class Settings(Section):
         if twice := _repeated([*self.models, *aliases]):
             raise ValueError(f"models: {twice:.200} names two models")
         holders = [self.api_keys, *(tenant.keys for tenant in self.tenants.values())]
-        if _repeated([key for keys in holders for key in {k.get_secret_value() for k in keys}]):
+        if _repeated([key for keys in holders for key in {in_full(k).hash for k in keys}]):
             raise ValueError("tenants: two tenants have the same key")
         if self.api_keys and DEFAULT_TENANT in self.tenants:
             raise ValueError(f"tenants: {DEFAULT_TENANT} is already the tenant of api_keys")
@@ -278,7 +250,7 @@ class Settings(Section):
         own = self.models[model].classes if model in self.models else {}
         for name, given in (*self.classes.items(), *own.items()):
             base = classes.get(name, Slo(name, shed=self.shed))
-            chosen = base.chosen or given.ttft is not None or given.tpot is not None
+            chosen = base.chosen or bool(given.ttft or given.tpot or given.ttft_per_1k)
             changes = {key: value for key, value in given if value is not None}
             classes[name] = replace(base, chosen=chosen, **changes)
         return classes

@@ -115,6 +115,8 @@ Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_TIM
 DurationOrOff = Annotated[
     float, BeforeValidator(_duration_or_off), either(_TIME, {"enum": ["off", "none", False]})
 ]
+DurationOrZero = Annotated[DurationOrOff, AfterValidator(lambda v: 0.0 if v == inf else v)]
+Texts = Annotated[list[str], BeforeValidator(listed)]
 File = Annotated[Path, AfterValidator(_file)]
 Url = Annotated[str, AfterValidator(parse_url)]
 Name = Annotated[str, AfterValidator(_name)]
@@ -153,6 +155,11 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def tidy_key(key: Any) -> str:
     return str(key).strip().lower().replace("-", "_")
+
+
+def as_written(values: Any) -> dict[str, Any]:
+    """A section with its empty keys still in it."""
+    return {tidy_key(k): v for k, v in values.items()} if isinstance(values, dict) else {}
 
 
 def validate(model: type[Model], values: Any) -> Model:

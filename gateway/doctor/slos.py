@@ -36,7 +36,9 @@ def _judge(slo: Slo, reached: Reached) -> Finding:
             fix = f"Set {where}{ceil(possible * 200) * 10}ms, or {_SPEED_UP}."
             return Finding("failed", "slo", subject, detail, fix)
     per_token = max(most - least, 1e-6) / max(many - few, 1)
-    fits = min(few + (slo.ttft - least) / per_token, reached.context)
+    earned = slo.ttft_per_1k / 1000
+    spare = slo.ttft + few * earned - least
+    fits = min(few + spare / max(per_token - earned, 1e-12), reached.context)
     detail = f"a step takes {_ms(step)}; prompts of up to about {fits:.0f} tokens can be on time"
     return Finding("ok", "slo", subject, detail)
 
