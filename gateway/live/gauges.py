@@ -2,10 +2,20 @@
 
 from collections.abc import Iterator
 from math import inf
+from time import monotonic
 
 from gateway.live.status import Status
 from gateway.scheduling.types import Role
-from gateway.telemetry.metrics import Reading
+from gateway.telemetry.metrics import Metrics, Reading
+
+
+def note_own_load(status: Status, metrics: Metrics) -> None:
+    """What only this worker knows, for a scrape that may come to another."""
+    states = [fleet.scheduler.snapshot(monotonic()) for fleet in status.fleets]
+    metrics.set_load(*status.load())
+    metrics.late.set(sum(state.late for state in states))
+    metrics.oldest_wait.set(max((state.oldest_wait for state in states), default=0))
+    metrics.flush()
 
 
 def read_gauges(status: Status) -> Iterator[Reading]:
@@ -35,5 +45,6 @@ def read_gauges(status: Status) -> Iterator[Reading]:
     for link in state["broken_links"]:
         yield "link_broken", (link["source"], link["target"]), 1
     for each in status.fleets:
+        yield "sessions", (each.name,), each.scheduler.snapshot(monotonic()).sessions
         for found in each.unmeetable():
             yield "slo_unmeetable", (each.name, found.slo_class, found.slo), found.possible

@@ -5,6 +5,7 @@ from time import monotonic, time
 from gateway.errors import CLIENT_LEFT
 from gateway.prompts.counting import Count
 from gateway.relay.faults import Fault
+from gateway.relay.misses import main_cause, time_spent
 from gateway.relay.request import Request
 from gateway.scheduling.decisions import Landing, Move, Start
 from gateway.scheduling.job import Job
@@ -22,18 +23,17 @@ class Reporter:
         self._prefilled: float | None = None
         # What the next token ends: "prefill", "hand-off" or a move's reason; and since when.
         self._awaiting: str | None = None
-        self._since = self._predicted = 0.0
+        self._since = self._predicted = self._predicted_prefill = 0.0
         self._slices = 0
         metrics.count(metrics.counts, count.method)
         trace.note(prompt_tokens=count.tokens, method=count.method)
         trace.phase("queue")
 
     def started(self, start: Start) -> None:
-        now, job = monotonic(), self._job
-        if self._started is None:
-            self._started = now
-            slack = milliseconds(job.deadline - now - start.predicted_seconds)
-            self.trace.note(reason=start.reason, demoted=job.demoted, ttft_slack_ms=slack)
+        job = self._job
+        self._leave_queue(start)
+        if not job.generated:
+            self._predicted_prefill += start.predicted_seconds
         placement = "hand_off" if start.hand_off else "pin"
         if start.slice_end:
             self._metrics.slices.inc()
@@ -52,6 +52,16 @@ class Reporter:
             self.trace.phase("prefill", reason=start.reason, placement=placement)
             self.trace.note(placement_reason=start.placement_reason)
         self.trace.note(backend=start.backend, predicted_ms=milliseconds(start.predicted_seconds))
+
+    def pulling(self, start: Start) -> None:
+        """Its prefix is being fetched. `pulled` follows, and then `started`."""
+        self._leave_queue(start)
+        self.trace.phase("pull", source=start.pull_from, backend=start.backend)
+        self.trace.note(tokens=start.pull_tokens)
+
+    def pulled(self, outcome: str) -> None:
+        self._metrics.count(self._metrics.pulls, outcome)
+        self.trace.note(pull=outcome)
 
     def moved(self, move: Move, source: str) -> None:
         way = "kv" if move.with_kv else "recompute"
@@ -85,7 +95,7 @@ class Reporter:
             self._metrics.handoffs.labels("failed").inc()
         self._awaiting = None
         self._metrics.faults.labels(backend, fault).inc()
-        self.trace.fault(fault)
+        self.trace.fault(fault, self._job.last_token)
 
     def stayed(self, why_uncut: str | None) -> None:
         if why_uncut:
@@ -106,14 +116,14 @@ class Reporter:
         else:
             outcome = "missed" if status == CLIENT_LEFT and job.is_late(now) else "left"
         timed = job.observed
-        return RequestRecord(
+        record = RequestRecord(
             timestamp=round(time() - (now - job.arrived), 4),
             request_id=request.request_id,
             route=request.route,
             model=request.model,
             tenant=job.tenant,
             slo_class=job.slo.name,
-            ttft_slo_ms=milliseconds(job.slo.ttft),
+            ttft_slo_ms=milliseconds(job.ttft_slo),
             tpot_slo_ms=milliseconds(job.slo.tpot),
             input_tokens=job.prompt_tokens,
             output_tokens=job.generated,
@@ -126,7 +136,29 @@ class Reporter:
             status=status,
             outcome=outcome,
             stall_limit_met=job.stall <= job.slo.stall,
+            added_tokens=min(job.added_tokens, job.prompt_tokens),
+            cached_tokens=min(job.cached, job.prompt_tokens),
+            cached_is_reported=job.cached_is_reported,
+            cold=job.cold or None,
         )
+        if outcome in ("missed", "failed"):
+            self._explain(record, now)
+        return record
+
+    def _explain(self, record: RequestRecord, now: float) -> None:
+        job, phases = self._job, self.trace.phases
+        spent = time_spent(phases, job.arrived, now)
+        record.spent_ms = {part: round(seconds * 1000, 2) for part, seconds in spent.items()}
+        if record.status < 500 and not (record.status == 429 and record.legs):
+            record.cause = main_cause(job, phases, now, self._predicted_prefill)
+        elif any(phase.failed for phase in phases):
+            record.cause = "backend_fault"
+
+    def _leave_queue(self, start: Start) -> None:
+        if self._started is None:
+            self._started, job = monotonic(), self._job
+            slack = milliseconds(job.deadline - self._started - start.predicted_seconds)
+            self.trace.note(reason=start.reason, demoted=job.demoted, ttft_slack_ms=slack)
 
     def _await(self, what: str, predicted: float) -> None:
         self._awaiting, self._since, self._predicted = what, monotonic(), predicted

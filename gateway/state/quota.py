@@ -1,4 +1,4 @@
-"""A tenant's allowance: two buckets that refill over a minute, and a count of streams.
+"""A tenant's or a key's allowance: two buckets that refill over a minute, and a count of streams.
 
 `quota.lua` does the same inside Redis.
 """
@@ -15,7 +15,7 @@ STREAM_SECONDS = 6.0
 class Spend(msgspec.Struct, array_like=True):
     # Admit a request if it fits; charge for its answer and end it; or vouch for live streams.
     action: Literal["admit", "end", "vouch"]
-    tenant: str
+    account: str
     # Requests a minute, tokens a minute, and streams. 0 means no limit.
     limits: tuple[float, float, int]
     streams: list[str]
@@ -44,7 +44,7 @@ class Quotas:
     def spend(self, spend: Spend, now: float, share: float = 1.0) -> Balance:
         """With a `share`, it keeps to that part of each limit."""
         most_requests, most_tokens, most_streams = (limit * share for limit in spend.limits)
-        account = self._refilled(spend.tenant, most_requests, most_tokens, now)
+        account = self._refilled(spend.account, most_requests, most_tokens, now)
         exceeded: Literal["", "requests", "tokens", "streams"] = ""
         if spend.action == "admit":
             if most_streams and len(account.streams) + 1 > max(most_streams, 1):
@@ -65,8 +65,8 @@ class Quotas:
                     account.streams[stream] = now + STREAM_SECONDS
         return Balance(exceeded, account.requests, account.tokens)
 
-    def _refilled(self, tenant: str, requests: float, tokens: float, now: float) -> _Account:
-        account = self._accounts.setdefault(tenant, _Account(requests, tokens, now))
+    def _refilled(self, name: str, requests: float, tokens: float, now: float) -> _Account:
+        account = self._accounts.setdefault(name, _Account(requests, tokens, now))
         minutes, account.updated = (now - account.updated) / 60, now
         account.requests = min(account.requests + minutes * requests, requests)
         account.tokens = min(account.tokens + minutes * tokens, tokens)

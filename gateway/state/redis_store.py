@@ -56,7 +56,7 @@ class RedisStore:
         return self._ask(("GET", self._prefix + key), None)
 
     def spend(self, spend: Spend) -> asyncio.Future[Balance | None]:
-        keys = [f"{self._prefix}{kind}:{spend.tenant}" for kind in ("quota", "streams")]
+        keys = [f"{self._prefix}{kind}:{spend.account}" for kind in ("quota", "streams")]
         arguments = spend.action, *spend.limits, spend.tokens, STREAM_SECONDS, *spend.streams
         return self._ask(("EVAL", _QUOTA, 2, *keys, *arguments), _balance)
 

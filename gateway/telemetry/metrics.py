@@ -1,10 +1,11 @@
 """Every Prometheus metric, by name."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from prometheus_client import (
     CollectorRegistry,
@@ -22,6 +23,10 @@ from gateway.telemetry.record import RequestRecord
 _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 30, 60)
 _STEPS = (0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1)
 _RATIOS = (0.25, 0.5, 0.7, 0.85, 0.9, 1, 1.1, 1.15, 1.3, 2, 4)
+# A backend's own error codes are not ours to bound, so only these become labels.
+_REFUSALS = frozenset(
+    ("overloaded", "queue_timeout", "rate_limit_exceeded", "no_backend", "shutting_down")
+)
 
 # Workers count in files, which any of them can add up.
 _IN_A_WORKER = "PROMETHEUS_MULTIPROC_DIR" in os.environ
@@ -33,6 +38,7 @@ GAUGES = {
     "backends_usable": ("Its backends that are up and not drained.", "fleet"),
     "idle_backends": ("Usable backends with no request from anywhere.", "fleet"),
     "fleet_queued_requests": ("Requests waiting, on any replica.", "fleet"),
+    "sessions": ("Sessions that have lately had a turn.", "fleet"),
     "tenant_over_share": ("1 while it is held to its share.", "fleet", "tenant"),
     "slo_unmeetable": ("The best seconds possible, if over the SLO.", "fleet", "slo_class", "slo"),
     "kv_in_transfer_tokens": ("KV on its way between backends.",),
@@ -56,6 +62,8 @@ class Metrics:
         ProcessCollector(registry=registry)
         # Finding a series by its labels costs more than counting in it.
         self._series = lru_cache(maxsize=8192)(_series)
+        # Counts that wait for `flush`, by their counter and labels. This is ten times as cheap.
+        self.tally: defaultdict[tuple[Any, ...], int] = defaultdict(int)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"taichi_{name}", about, labels, registry=registry)
@@ -63,14 +71,22 @@ class Metrics:
         def histogram(name: str, about: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
             return Histogram(f"taichi_{name}", about, labels, buckets=buckets, registry=registry)
 
-        def summed(name: str, about: str) -> Gauge:
-            return Gauge(f"taichi_{name}", about, registry=registry, multiprocess_mode="livesum")
+        def gauge(name: str, about: str, of: Literal["livesum", "livemax"] = "livesum") -> Gauge:
+            return Gauge(f"taichi_{name}", about, registry=registry, multiprocess_mode=of)
 
         self.requests = counter("requests", "Requests, by how they ended.", "route", "code")
         self.slo = counter("slo_requests", "Requests against both SLOs.", "slo_class", "outcome")
         self.stalls = counter("stall_limit_misses", "Streams over their stall limit.", "slo_class")
         self.tokens = counter("tokens", "Tokens of ended requests.", "tenant", "direction")
         self.tenant_requests = counter("tenant_requests", "By tenant.", "tenant", "outcome")
+        self.model_tokens = counter(
+            "model_tokens", "Tokens, cached or not.", "tenant", "model", "kind"
+        )
+        self.key_calls = counter("key_calls", "Calls with a known key.", "tenant", "key", "status")
+        self.refusals = counter("refusals", "Requests that the gateway turned away.", "cause")
+        self.misses = counter("slo_misses", "Missed or failed, by cause.", "slo_class", "cause")
+        self.cold_turns = counter("cold_turns", "Requests with a cold context.", "model", "reason")
+        self.pulls = counter("pulls", "Prefixes fetched from another backend.", "outcome")
         self.reloads = counter("config_reloads", "Reloads of the config.", "outcome")
         self.placements = counter("placements", "Pins and hand-offs.", "placement", "reason")
         self.handoffs = counter("handoffs", "Hand-offs, by how they ended.", "outcome")
@@ -88,14 +104,24 @@ class Metrics:
         self.pause = histogram("seam_pause_seconds", "The wait at a seam.", _WAITS, "reason")
         self.prediction = histogram("prefill_prediction_ratio", "Actual over predicted.", _RATIOS)
 
-        self.queued = summed("queued_requests", "Requests waiting at the gateway.")
-        self.live = summed("live_requests", "Requests waiting or running.")
+        self.queued = gauge("queued_requests", "Requests waiting at the gateway.")
+        self.live = gauge("live_requests", "Requests waiting or running.")
+        self.late = gauge("late_requests", "Requests that wait, and are past their TTFT SLO.")
+        self.oldest_wait = gauge("oldest_wait_seconds", "Of those that wait now.", "livemax")
         # A series that first appears at 1 shows no increase.
         for outcome in ("applied", "failed"):
             self.reloads.labels(outcome)
+        for cause in _REFUSALS:
+            self.refusals.labels(cause)
 
     def count(self, counter: Counter, *labels: str) -> None:
         self._series(counter, *labels).inc()
+
+    def flush(self) -> None:
+        """To be called each second, since another worker may be the one that is scraped."""
+        while self.tally:
+            series, amount = self.tally.popitem()
+            self._series(*series).inc(amount)
 
     def set_load(self, queued: int, live: int) -> None:
         self.queued.set(queued)
@@ -117,6 +143,16 @@ class Metrics:
         if record.legs:
             series(self.tokens, tenant, "input").inc(record.input_tokens)
             series(self.tokens, tenant, "output").inc(record.output_tokens)
+            tally, tokens, model = self.tally, self.model_tokens, record.model
+            tally[tokens, tenant, model, "cached"] += record.cached_tokens
+            tally[tokens, tenant, model, "uncached"] += record.input_tokens - record.cached_tokens
+            tally[tokens, tenant, model, "output"] += record.output_tokens
+            if record.cold:
+                tally[self.cold_turns, model, record.cold] += 1
+        if record.error_code in _REFUSALS:
+            self.tally[self.refusals, record.error_code] += 1
+        if record.cause:
+            self.tally[self.misses, name, record.cause] += 1
         if record.outcome == "left":
             return
         series(self.slo, name, record.outcome).inc()
@@ -132,6 +168,7 @@ class Metrics:
             series(self.stalls, name).inc()
 
     def render(self, readings: Iterable[Reading]) -> bytes:
+        self.flush()
         gauges = {
             name: GaugeMetricFamily(f"taichi_{name}", about, labels=labels)
             for name, (about, *labels) in GAUGES.items()

@@ -56,7 +56,7 @@ class RequestRecord(msgspec.Struct, kw_only=True):
 class AdminRecord(msgspec.Struct, kw_only=True):
     version: int = 1
     timestamp: float
-    # add, drain, undrain, remove or reload
+    # add, drain, drain_new_sessions, undrain, remove or reload
     action: str
     backend: str | None = None
     client: str | None = None

@@ -30,6 +30,7 @@ _OPERATIONS = {
 }
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
+_ALWAYS_SHOWN = ("key", "user", "error_code")
 _LAST_EXPORT_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,8 @@ class Phase:
     began: float
     ended: float
     attributes: dict[str, Value]
+    # If its leg failed: the last moment at which that leg was of use.
+    failed: float | None = None
 
 
 class RequestTrace:
@@ -134,8 +137,9 @@ class RequestTrace:
             self._phase.end()
         return now
 
-    def fault(self, kind: str) -> None:
+    def fault(self, kind: str, last_token: float) -> None:
         self.note(fault=kind)
+        self.phases[-1].failed = max(last_token, self.phases[-1].began)
         if self._phase:
             self._phase.set_attribute("error.type", kind)
             self._phase.set_status(trace.StatusCode.ERROR)
@@ -174,7 +178,15 @@ class RequestTrace:
                 "taichi.tpot_slo_ms": record.tpot_slo_ms,
                 "taichi.stall_ms": record.stall_ms,
                 "taichi.outcome": record.outcome,
+                "taichi.cached_is_reported": record.cached_is_reported,
+                "taichi.cached_tokens": record.cached_tokens,
+                "taichi.added_tokens": record.added_tokens,
+                "taichi.session": record.session,
+                "taichi.cold": record.cold,
+                "taichi.cause": record.cause,
             }
+        attributes |= {f"taichi.{name}": getattr(record, name) for name in _ALWAYS_SHOWN}
+        attributes |= {f"taichi.spent_ms.{k}": ms for k, ms in (record.spent_ms or {}).items()}
         self._root.set_attributes({key: v for key, v in attributes.items() if v is not None})
         self._root.end()
         self._root = self._phase = None

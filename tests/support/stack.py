@@ -17,7 +17,7 @@ from gateway.lab.emulator.core import Options
 from gateway.lab.emulator.server import Emulator
 from gateway.lab.hardware.profile import A100
 from gateway.lab.processes import free_port
-from gateway.live.gauges import read_gauges
+from gateway.live.gauges import note_own_load, read_gauges
 from tests.support import answers
 
 QUICK = A100.slowed(0.1)
@@ -221,7 +221,7 @@ class Stack(AsyncExitStack):
 
     def metric(self, name, **labels):
         metrics, status = self.gateway.metrics, self.gateway.status
-        metrics.set_load(*status.load())
+        note_own_load(status, metrics)
         found = samples(metrics.render(read_gauges(status)).decode(), f"taichi_{name}")
         return sum(value for have, value in found if labels.items() <= have.items())
 

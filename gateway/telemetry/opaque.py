@@ -1,0 +1,49 @@
+"""Ids for sessions and prefixes, from which nobody who lacks the secret can confirm a guess."""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Sequence
+from hashlib import blake2b
+from time import time
+
+from gateway.scheduling.types import PrefixMark
+
+ENDS_KEPT = 16_384
+
+
+class OpaqueIds:
+    def __init__(self) -> None:
+        # The eldest sorts first.
+        self.secret = f"{int(time()):08x}{secrets.token_hex(16)}".encode()
+        # The last marks of the latest prompts.
+        self._ends: OrderedDict[int, None] = OrderedDict()
+
+    def session(self, tenant: str, name: str) -> str:
+        return blake2b(f"{tenant} {name}".encode(), digest_size=8, key=self.secret).hexdigest()
+
+    def prefix(self, marks: Sequence[PrefixMark], scale: float) -> list[tuple[int, int]]:
+        """A few of a prompt's marks, with their tokens scaled to the prompt's true count."""
+        if not marks:
+            return []
+        places, ends = _ladder(len(marks)), self._ends
+        # Where an earlier turn ended, so that what a turn repeats is known exactly.
+        places.add(next((n for n in range(len(marks), 0, -1) if marks[n - 1][0] in ends), 1))
+        ends[marks[-1][0]] = None
+        ends.move_to_end(marks[-1][0])
+        if len(ends) > ENDS_KEPT:
+            ends.popitem(last=False)
+        kept = [marks[place - 1] for place in sorted(places)]
+        return [(self._hidden(mark), round(tokens * scale)) for mark, tokens in kept]
+
+    def _hidden(self, mark: int) -> int:
+        # 48 bits, since jq and JavaScript would round a longer number.
+        return int.from_bytes(blake2b(b"%d" % mark, digest_size=6, key=self.secret).digest())
+
+
+def _ladder(count: int) -> set[int]:
+    """Round numbers near 1 and near `count`, so that prompts of any lengths pick the same ones."""
+    places = set()
+    for step in (1 << power for power in range(count.bit_length())):
+        last = count - count % step
+        places |= {step, 3 * step, last - step, last}
+    return {place for place in places if 0 < place <= count}
