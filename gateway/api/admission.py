@@ -5,6 +5,7 @@ They are plain ASGI, because FastAPI's request and response objects cost more th
 
 import asyncio
 from itertools import count
+from time import monotonic
 
 from gateway.api import headers as from_headers
 from gateway.api.calls import ApiState, Call, keep_cache_apart
@@ -82,7 +83,7 @@ class Admission:
         keep_cache_apart(self._body, self._tenant, self._model)
         self._services.quarantine.check(self._body, self._call.arrived)
         prompt, tokens = await self._read_prompt()
-        await self._call.charge(self._tenant, tokens)
+        await self._call.charge(tokens, self._repeated_tokens(prompt))
         self._require_room_in_queue()  # Again, since reading and charging may have waited.
         call, model = self._call, self._model
         request = plan_request(self._body, prompt.text, model, call.request_id, call.route, slo)
@@ -134,7 +135,8 @@ class Admission:
             share = limit / len(waiting.keys() | {tenant})
             if not waiting or waiting.get(tenant, 0) >= share or scheduler.waiting >= 2 * limit:
                 message = f"The queue is full, at {limit} requests."
-                raise Refusal(429, message, "overloaded", retry_after=1)
+                wait = scheduler.retry_after(tenant, monotonic())
+                raise Refusal(429, message, "overloaded", retry_after=wait)
 
     async def _read_prompt(self) -> tuple[Prompt, int]:
         """With the tokens that it will take of the context."""
@@ -144,8 +146,13 @@ class Admission:
         earlier = self._stored.tokens if self._stored else 0
         return prompt, _tokens_in_context(body, prompt.text, prompt.count, model) + earlier
 
+    def _repeated_tokens(self, prompt: Prompt) -> int:
+        """Those of an earlier turn, which are likely to be cached."""
+        earlier = self._stored or (prompt.sighting and prompt.sighting.earlier)
+        return earlier.tokens if earlier else 0
+
     async def _charge_estimate(self, tokens: int) -> None:
-        await self._call.charge(self._tenant, min(tokens, self._model.max_len or tokens))
+        await self._call.charge(min(tokens, self._model.max_len or tokens))
 
     def _make_job(self, request: Request, prompt: Prompt, tokens: int, slo: Slo) -> Job:
         body, model, stored, rules = self._body, self._model, self._stored, request.rules
@@ -175,12 +182,19 @@ class Admission:
         # A pinned request may have fields, such as a suffix, that its backend counts and we do not.
         odd = request.rules.why_pinned and request.is_stitched
         teaches = prompt.text.prompts == 1 and not self._stored
+        if call.caller.session:
+            job.session = call.caller.conversation(job.tenant, call.headers, job.prefix)
+        # The job gives these up before its record is made.
+        marks = job.prefix if self._services.settings.request_log else ()
+        estimate, ids = job.prompt_tokens, self._api.ids
 
         def ended(record: RequestRecord, answer: Answer) -> None:
             if record.status == 200 and teaches and answer.counts[0]:
                 prompt.counted(model.counter, record.input_tokens, is_same_text=not odd)
                 model.counter.saw_stream(answer.token_events, record.output_tokens)
-            call.ended(record)
+            if marks and record.output_tokens:
+                record.prefix = ids.prefix(marks, record.input_tokens / max(estimate, 1))
+            call.ended(record, job.session)
 
         reporter = Reporter(job, prompt.count, call.trace, self._api.metrics)
         driver = ScheduledDriver(

@@ -1,7 +1,8 @@
 """One call from a client, from its key to the line that records it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic, time
 
@@ -9,6 +10,7 @@ from opentelemetry.trace import Tracer
 from starlette.types import Receive, Scope, Send
 
 from gateway.api import headers as from_headers
+from gateway.api.callers import LONGEST_USER, UNKNOWN, read_caller
 from gateway.api.multipart import Form
 from gateway.api.outages import Outages
 from gateway.api.responder import Responder
@@ -21,14 +23,16 @@ from gateway.live.catalog import ServedModel
 from gateway.prompts.body import Body
 from gateway.relay.services import Services
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.opaque import OpaqueIds
 from gateway.telemetry.record import RequestRecord
 from gateway.telemetry.spans import RequestTrace
-from gateway.tenants.keys import Keys
-from gateway.tenants.limits import Limiter, Pass
+from gateway.tenants.keys import Key, Keys
+from gateway.tenants.limits import Limiter, Pass, limit_headers
 from gateway.tenants.tenant import Tenant
 
 # With these, SGLang, MLX and llama.cpp run weights other than those of the request's `model`.
 _OTHER_MODELS = ("lora_path", "adapters", "draft_model", "lora")
+_CODE = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
 @dataclass
@@ -45,6 +49,7 @@ class ApiState:
     calls: set["Call"] = field(default_factory=set)
     waiting: WaitingBodies = field(default_factory=WaitingBodies)
     outages: Outages = field(default_factory=Outages)
+    ids: OpaqueIds = field(default_factory=OpaqueIds)
 
     def model_names(self, tenant: Tenant) -> list[str]:
         by_name = self.services.cluster.catalog.by_name
@@ -68,14 +73,15 @@ class Call:
         self.request_id = from_headers.request_id(self.headers)
         self.responder = Responder(scope, send, api.services.settings, api.outages, self.request_id)
         self.trace = RequestTrace(api.tracer, self.headers, route)
-        self.ticket: Pass | None = None
+        self.caller = UNKNOWN
         self.held = Held()
         self.slo_class = ""
         # Ends it with an error, whatever it is doing.
         self.abort: Callable[[Refusal], object] = _too_late
         self._api, self._receive = api, receive
         self._wire: Wire = scope[WIRE]
-        self._tenant: Tenant | None = None
+        self._key: Key | None = None
+        self._passes: Sequence[Pass] = ()
 
     async def serve(self, admit: Awaitable[Callable[[], None]]) -> None:
         """`admit` starts the answer, and returns what to call when the client has gone."""
@@ -103,13 +109,13 @@ class Call:
 
     def identify(self) -> Tenant:
         api = self._api
-        self._tenant = api.keys.tenant(self.headers)
-        self.held.tenant = self._tenant.name
+        self._key = key = api.keys.find(self.headers)
+        self.held.tenant = key.tenant.name
         api.require_open()
         if len(api.calls) > (most := most_calls()):
             message = f"The gateway is full: its limit on open files allows {most} requests."
-            raise Refusal(429, message, "overloaded", retry_after=1)
-        return self._tenant
+            raise Refusal(429, message, "overloaded")
+        return key.tenant
 
     async def read_body(self) -> bytes:
         settings = self._api.services.settings
@@ -129,6 +135,8 @@ class Call:
 
     async def choose_model(self, tenant: Tenant, body: Body | Form) -> ServedModel:
         """A backend is given the model's own name, not an alias."""
+        if isinstance(body, Body):
+            self.caller = read_caller(self.headers, body)
         catalog, restricted = self._api.services.cluster.catalog, tenant.settings.models is not None
         if name := await catalog.by_pattern(body.model):
             body.model = name
@@ -143,11 +151,11 @@ class Call:
         self.responder.model, self.trace.provider = model.name, model.dialect.name
         return model
 
-    async def charge(self, tenant: Tenant, tokens: int) -> None:
+    async def charge(self, tokens: int, cached: int = 0) -> None:
         """The first figure stands until the call ends, when the true one settles it."""
-        self.ticket = self.ticket or await self._api.limiter.admit(tenant, tokens)
-        if self.ticket:
-            self.responder.extra_headers = self.ticket.headers
+        if (key := self._key) and key.accounts and not self._passes:
+            self._passes = await self._api.limiter.admit(key, key.tenant.weighed(tokens, cached))
+            self.responder.extra_headers = limit_headers(self._passes)
 
     async def _answer(self, client_left: Callable[[], None]) -> None:
         """Runs until the answer has been sent, or the client has gone."""
@@ -167,6 +175,12 @@ class Call:
 
     def _refuse(self, refusal: Refusal) -> None:
         self.abort = _too_late
+        if refusal.code == "overloaded" and refusal.retry_after is None:
+            # Its model is not known yet, and room comes when any queue moves.
+            fleets, now = self._api.services.cluster.fleets.values(), monotonic()
+            waiting = [fleet.scheduler for fleet in fleets if fleet.scheduler.waiting]
+            waits = [scheduler.retry_after(self.held.tenant, now) for scheduler in waiting]
+            refusal.retry_after = min(waits, default=1)
         self.responder.end(None, refusal)
         overloaded = refusal.code in ("overloaded", "no_backend")
         self.ended(self.plain_record(refusal.status, overloaded))
@@ -178,7 +192,7 @@ class Call:
             timestamp=round(time() - seconds, 4),
             request_id=self.request_id,
             route=self.route,
-            tenant=self._tenant.name if self._tenant else "",
+            tenant=self.held.tenant,
             model=self.responder.model,
             slo_class=self.slo_class,
             duration_ms=round(seconds * 1000, 2),
@@ -186,18 +200,36 @@ class Call:
             outcome="failed" if overloaded and self.slo_class else "left",
         )
 
-    def ended(self, record: RequestRecord) -> None:
-        api = self._api
+    def ended(self, record: RequestRecord, session: str = "") -> None:
+        """`session` is the one that the scheduler knew it by."""
+        api, key = self._api, self._key
         # The tokens of an answer that broke off count if they went out, or if its client left.
         in_part = record.output_tokens and (self.responder.streamed or record.status == CLIENT_LEFT)
         if not (record.status == 200 or in_part):
-            record.input_tokens = record.output_tokens = 0
-        api.limiter.release(self.ticket, record.input_tokens + record.output_tokens)
+            record.input_tokens = record.output_tokens = record.cached_tokens = 0
+            record.added_tokens = 0
+        if key and self._passes:
+            used = record.input_tokens + record.output_tokens
+            api.limiter.release(self._passes, key.tenant.weighed(used, record.cached_tokens))
+        self._describe(record, self.caller.session or session)
         api.metrics.request_ended(record)
         self.trace.end(record)
         # Strangers must not be able to fill the disk.
-        if self._tenant:
+        if key:
             api.on_record(record, self.trace)
+
+    def _describe(self, record: RequestRecord, session: str) -> None:
+        api, code, user = self._api, self.responder.error_code, self.caller.user
+        record.key, record.trace_id = self._key.shown if self._key else None, self.trace.trace_id
+        if session:
+            record.session = api.ids.session(record.tenant, session)
+        if user and not api.keys.is_one(user):
+            record.user = user[:LONGEST_USER]
+        # A backend's code could be any text, and so hold some of the prompt.
+        if record.status != CLIENT_LEFT and _CODE.fullmatch(code):
+            record.error_code = code
+        if record.cause == "slow_backend" and self.responder.has_lagged:
+            record.cause = "slow_reader"
 
 
 def keep_cache_apart(body: Body | Form, tenant: Tenant, model: ServedModel) -> None:

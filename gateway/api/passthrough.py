@@ -49,7 +49,7 @@ class Passthrough:
         tenant, data = call.identify(), await call.read_body()
         if call.route in ABOUT_THE_SERVER:
             model = await call.choose_model(tenant, Body(call.route, b"{}"))
-            await call.charge(tenant, 0)
+            await call.charge(0)
             leg = OpenLeg("", call.route, b"", False, call.trace.headers(), method="GET")
             return self._forward(call, partial(self._least_loaded, model), leg)
         if not (is_form := call.route in _AUDIO):
@@ -68,7 +68,7 @@ class Passthrough:
         if call.route not in _FREE:
             keep_cache_apart(body, tenant, model)
         tokens = _estimate(call.route, body)
-        await call.charge(tenant, tokens)
+        await call.charge(tokens)
         headers = call.trace.headers()
         if isinstance(body, Form):
             headers = headers | {"content-type": body.content_type}
@@ -84,7 +84,7 @@ class Passthrough:
         if stored is None or stored.backend not in self._cluster.servers:
             raise Refusal(404, "No response with that id is stored.", "not_found")
         call.responder.model = stored.model
-        await call.charge(tenant, 0)
+        await call.charge(0)
         target = path[0] + (f"?{quote(query, safe='=&%[]')}" if query else "")
         leg = OpenLeg("", target, b"", False, call.trace.headers(), method=method)
         return self._forward(call, lambda: [*self._cluster.servers.keys() & {stored.backend}], leg)

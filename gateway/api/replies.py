@@ -1,5 +1,6 @@
 """Refusals and JSON as HTTP responses."""
 
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
@@ -15,6 +16,16 @@ def refusal_headers(refusal: Refusal) -> dict[str, str]:
     if refusal.retry_after is not None:
         headers["retry-after"] = str(max(ceil(refusal.retry_after), 1))
     return headers
+
+
+def with_wait_in_body(refusal: Refusal) -> Refusal:
+    """For a stream that has begun, where it is too late for a header."""
+    if (seconds := refusal_headers(refusal).get("retry-after")) is None:
+        return refusal
+    message = f"{refusal.message} Try again in {seconds}s."
+    return replace(
+        refusal, message=message, details=refusal.details | {"retry_after": int(seconds)}
+    )
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

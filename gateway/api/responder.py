@@ -8,7 +8,7 @@ import msgspec
 from starlette.types import Scope, Send
 
 from gateway.api.outages import Outages
-from gateway.api.replies import refusal_headers
+from gateway.api.replies import refusal_headers, with_wait_in_body
 from gateway.config import Settings
 from gateway.errors import Refusal
 from gateway.http.wire import WIRE, Wire
@@ -30,6 +30,9 @@ class Responder:
     ) -> None:
         self.streamed = False
         self.model = ""
+        self.error_code = ""
+        # Its client has at some time been too slow for its answer.
+        self.has_lagged = False
         # Those of an answer that is sent in one piece.
         self.whole_status, self.whole_type = 200, "application/json"
         self.form = form_of(scope["path"])
@@ -82,13 +85,14 @@ class Responder:
     def end(self, body: bytes | None, refusal: Refusal | None) -> None:
         headers = {"content-type": "application/json" if refusal else self.whole_type}
         if refusal:
+            self.error_code = str(refusal.code or "")
             refusal = self._outages.with_wait(refusal, self.model, monotonic())
             body = msgspec.json.encode(self.form.error_body(refusal))
             headers |= refusal_headers(refusal)
             if self.streamed and not self._status and self.form.refuses_in_stream(refusal):
                 self._begin(200, _STREAM_HEADERS)
         if self._status:
-            self._backlog += self.form.error_event(refusal) if refusal else b""
+            self._backlog += self.form.error_event(with_wait_in_body(refusal)) if refusal else b""
         else:
             self._backlog += body or b""
             headers["content-length"] = str(len(self._backlog))
@@ -128,6 +132,6 @@ class Responder:
             self._headers["server-timing"] = self.server_timing()
 
     def _set_lagging(self, lagging: bool) -> None:
-        self._lagging = lagging
+        self._lagging, self.has_lagged = lagging, True
         if self.on_lag:
             self.on_lag(lagging)

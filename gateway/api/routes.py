@@ -18,7 +18,7 @@ from gateway.dashboard.routes import page_routes
 from gateway.errors import Refusal, no_backend
 from gateway.http.server import DECLINED_UPGRADE
 from gateway.http.wire import WIRE
-from gateway.live.gauges import read_gauges
+from gateway.live.gauges import note_own_load, read_gauges
 from gateway.live.membership import Membership
 from gateway.live.status import Status
 from gateway.prompts.body import Route
@@ -136,7 +136,7 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
 
     @app.get("/metrics")
     async def show_metrics() -> Response:
-        api.metrics.set_load(*status.load())
+        note_own_load(status, api.metrics)
         return Response(api.metrics.render(read_gauges(status)), media_type=CONTENT_TYPE_LATEST)
 
     def card(name: str) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        tenant = api.keys.tenant(request.headers)
+        tenant = api.keys.find(request.headers).tenant
         await cluster.catalog.refresh()
         names = api.model_names(tenant)
         if not cluster.catalog.by_name:
@@ -160,7 +160,7 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        tenant = api.keys.tenant(request.headers)
+        tenant = api.keys.find(request.headers).tenant
         name = await cluster.catalog.by_pattern(name) or name
         await cluster.catalog.look_for(name)
         names = api.model_names(tenant)

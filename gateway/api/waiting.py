@@ -39,7 +39,7 @@ class WaitingBodies:
             by_tenant[body.tenant] += body.size
         if by_tenant[held.tenant] > limit / len(by_tenant) or total > _FOR_ALL * limit:
             message = f"The queue is full, at {limit} bytes of requests."
-            raise Refusal(429, message, "overloaded", retry_after=1)
+            raise Refusal(429, message, "overloaded")
 
     def add(self, held: Held, more: int, limit: int) -> None:
         self.require_room(held, more, limit)

@@ -16,6 +16,7 @@ from gateway.config import Settings
 from gateway.dashboard.history import History
 from gateway.live.background import repeat
 from gateway.live.cluster import Cluster
+from gateway.live.gauges import note_own_load
 from gateway.live.membership import Membership
 from gateway.live.peers import Peers
 from gateway.live.status import Status
@@ -24,6 +25,7 @@ from gateway.relay.services import Services
 from gateway.state.base import Store
 from gateway.state.memory import MemoryStore
 from gateway.state.responses import StoredResponses
+from gateway.state.secret import agree_on_secret
 from gateway.state.slack import slack_key
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord
@@ -52,7 +54,7 @@ class Gateway:
         self._services = Services(settings, cluster, StoredResponses(store))
         self.api = ApiState(
             self._services,
-            Keys(settings),
+            Keys(settings, self.metrics),
             Limiter(store, self.replica, self.peers.count),
             self.metrics,
             tracing.get_tracer("taichi-gateway") if tracing else None,
@@ -77,7 +79,8 @@ class Gateway:
     def reconfigure(self, settings: Settings) -> None:
         """Running requests go on. If this raises, nothing has changed."""
         self.request_log.reopen(settings.request_log)
-        self._services.settings, self.api.keys = settings, Keys(settings)
+        self._services.settings = settings
+        self.api.keys = Keys(settings, self.metrics, self.api.keys)
         self.asgi.allow_origins(settings.cors.origins)
         self.cluster.reconfigure(settings)
         self.membership.reconfigure(settings)
@@ -98,6 +101,7 @@ class Gateway:
             repeat(self.membership.discover, lambda: self.settings.discovery.interval),
         ]
         if self.store.shared:
+            rounds.append(repeat(lambda: agree_on_secret(self.store, self.api.ids), lambda: 1.0))
             rounds.append(repeat(self.peers.beat, self.peers.pause))
             rounds.append(repeat(self.status.publish_slack, lambda: TICK))
         tasks = [asyncio.create_task(each) for each in rounds]
@@ -112,6 +116,7 @@ class Gateway:
             await self.cluster.close()
             await self.store.close()
             self.request_log.close()
+            self.metrics.flush()
 
     async def finish_streams(self) -> None:
         """Takes no new work and lets the rest end. What is left at the deadline gets an error."""
@@ -128,7 +133,7 @@ class Gateway:
 
     def _sample(self) -> None:
         self._history.sample()
-        self.metrics.set_load(*self.status.load())
+        note_own_load(self.status, self.metrics)
 
     def _record(self, record: RequestRecord, trace: RequestTrace) -> None:
         self.request_log.add(record)

@@ -1,39 +1,77 @@
-"""Finds a request's tenant by its key."""
+"""Finds a request's key, and so its tenant."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from hmac import compare_digest
 
 from gateway.config import Settings
-from gateway.config.settings import DEFAULT_TENANT, TenantSettings
+from gateway.config.settings import DEFAULT_TENANT
+from gateway.config.tenants import Allowance, KeySettings, TenantSettings, in_full
 from gateway.config.values import hash_key
 from gateway.errors import Refusal
+from gateway.telemetry.metrics import Metrics
 from gateway.tenants.tenant import Tenant
+
+# Keys that a reload took away, and whose calls are still counted.
+MOST_REMOVED = 4096
+_FINGERPRINT = len("sha256:") + 8
+
+# Requests a minute, tokens a minute, and streams. 0 means no limit.
+Limits = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    tenant: Tenant
+    # Empty if it has none. Only this goes into metrics, which anyone may read.
+    name: str = ""
+    # Its name, or else the start of its hash. `None` when no key is required.
+    shown: str | None = None
+    revoked: bool = False
+    # The accounts that its calls are charged to, with their limits: its own, then its tenant's.
+    accounts: tuple[tuple[str, Limits], ...] = ()
 
 
 class Keys:
     """Only hashes are compared, so the time that it takes says nothing of any key."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, before: "Keys | None" = None) -> None:
         listed = dict(settings.tenants)
         if settings.api_keys or not listed:
             listed[DEFAULT_TENANT] = TenantSettings.model_construct(keys=settings.api_keys)
         caches = {name: given.cache or name for name, given in listed.items()}
         apart = len(set(caches.values())) > 1
         tenants = [Tenant(name, listed[name], caches[name] if apart else "") for name in listed]
-        self._by_hash = {k.get_secret_value(): t for t in tenants for k in t.settings.keys}
-        self._anyone = None if self._by_hash else tenants[0]
-        self._admin, self._tenants = settings.admin_key, len(tenants)
+        keys = {k.hash: _key(t, k) for t in tenants for k in map(in_full, t.settings.keys)}
+        self._anyone = None if keys else Key(tenants[0])
+        removed = [(h, k) for h, k in before._by_hash.items() if h not in keys] if before else []
+        self._by_hash: dict[str, Key] = {
+            hashed: replace(key, revoked=True) for hashed, key in removed[-MOST_REMOVED:]
+        } | keys
+        self._admin, self._tenants, self._metrics = settings.admin_key, len(tenants), metrics
+        # A series that first appears at 1 shows no increase.
+        for key in self._by_hash.values():
+            self._count(key, 0)
 
     def __len__(self) -> int:
         return self._tenants
 
-    def tenant(self, headers: Mapping[str, str]) -> Tenant:
+    def find(self, headers: Mapping[str, str]) -> Key:
+        """Counts the call. A revoked key's holder is told no more than a stranger is."""
         if self._anyone:
             return self._anyone
+        revoked = None
         for offered in _offered(headers):
-            if tenant := self._by_hash.get(offered):
-                return tenant
+            if (key := self._by_hash.get(offered)) and not key.revoked:
+                self._count(key, 1)
+                return key
+            revoked = revoked or key
+        if revoked:
+            self._count(revoked, 1)
         raise _wrong_key()
+
+    def is_one(self, text: str) -> bool:
+        return hash_key(text.strip().encode()) in self._by_hash
 
     def require_admin(self, headers: Mapping[str, str]) -> None:
         if self._admin is None:
@@ -41,6 +79,28 @@ class Keys:
         wanted = self._admin.get_secret_value()
         if not any(compare_digest(offered, wanted) for offered in _offered(headers)):
             raise _wrong_key()
+
+    def _count(self, key: Key, calls: int) -> None:
+        status = "revoked" if key.revoked else "valid"
+        self._metrics.tally[self._metrics.key_calls, key.tenant.name, key.name, status] += calls
+
+
+def _key(tenant: Tenant, given: KeySettings) -> Key:
+    shown = given.name or given.hash[:_FINGERPRINT]
+    accounts = (
+        (f"{tenant.name}/{shown}", _limits(given, tenant.settings.per_key)),
+        (tenant.name, _limits(tenant.settings, Allowance())),
+    )
+    limited = tuple(account for account in accounts if any(account[1]))
+    return Key(tenant, given.name or "", shown, given.revoked, limited)
+
+
+def _limits(own: Allowance, otherwise: Allowance) -> Limits:
+    return (
+        own.requests_per_minute or otherwise.requests_per_minute or 0,
+        own.tokens_per_minute or otherwise.tokens_per_minute or 0,
+        own.streams or otherwise.streams or 0,
+    )
 
 
 def _offered(headers: Mapping[str, str]) -> list[str]:

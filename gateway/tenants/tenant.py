@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from math import floor
 from typing import Any
 
-from gateway.config.settings import TenantSettings
+from gateway.config.tenants import TenantSettings
 from gateway.scheduling.types import Slo
 
 
@@ -26,6 +27,10 @@ class Tenant:
         if slo.ttft >= tightest.ttft and slo.tpot >= tightest.tpot:
             return slo
         return replace(slo, ttft=max(slo.ttft, tightest.ttft), tpot=max(slo.tpot, tightest.tpot))
+
+    def weighed(self, tokens: int, cached: int) -> int:
+        """What those tokens count for against a limit, if that many of them were cached."""
+        return tokens - floor(min(cached, tokens) * (1 - self.settings.cached_token_weight))
 
     def salt(self, own: Any) -> str:
         """A client's own salt divides its tenant's cache further, and can never leave it."""
