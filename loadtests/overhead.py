@@ -1,6 +1,6 @@
 """The gateway's own cost beside vllm-router's, on the same emulated backends in one run.
 
-    python -m loadtests.overhead [streams] [turns] [--router COMMAND]
+    python -m loadtests.overhead [PART ...] [--router COMMAND] [--earlier FOLDER]
 
 The gateway runs its default policy, with a real tokenizer, metrics and Redis.
 """
@@ -8,10 +8,10 @@ The gateway runs its default policy, with a real tokenizer, metrics and Redis.
 import asyncio
 import sys
 from itertools import product
+from pathlib import Path
 from statistics import median
 from uuid import uuid4
 
-import httpx
 import uvloop
 
 from gateway.lab.bench.prompts import Prompts
@@ -23,8 +23,10 @@ from loadtests import turns
 from loadtests.rig import Rig, parser_with_router
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STREAMS, TOKENS, ROUNDS = 200, 300, 5
-HEADINGS = ["CPU for", "gateway", "vllm-router", "ratio"]
+STREAMS, TOKENS, ROUNDS = 200, 300, 3
+CLIENTS, REQUESTS = 25, 1000
+# A turn's bytes, and the turns in a round.
+TURNS = ((450_000, 20), (4_500_000, 10))
 # Loose enough that no request is held back or handed off: this measures the relay.
 SLOS = {"x-slo-ttft-ms": "10000", "x-slo-tpot-ms": "1000"}
 
@@ -37,44 +39,30 @@ async def call(target, prompt, output):
     return stream
 
 
-async def cpu_per_event(rig, target):
-    before = rig.cpu_seconds(target.url)
-    streams = await asyncio.gather(*(call(target, 20, TOKENS) for _ in range(STREAMS)))
-    return 1e6 * (rig.cpu_seconds(target.url) - before) / sum(s.events for s in streams)
+async def chat_events(target, tokens):
+    streams = await asyncio.gather(*(call(target, 20, tokens) for _ in range(STREAMS)))
+    return sum(stream.events for stream in streams)
 
 
-async def cpu_per_message_event(rig, target):
-    async def events(http):
-        messages = [{"role": "user", "content": uuid4().hex}]
-        body = {"model": "emulated", "messages": messages, "stream": True}
-        body |= {"max_tokens": TOKENS, "min_tokens": TOKENS}
-        reply = await http.post(f"{target.url}/v1/messages", json=body, headers=SLOS)
-        return reply.raise_for_status().content.count(b"event: content_block_delta")
+async def message_events(target, tokens):
+    async def events():
+        body = {"model": "emulated", "messages": [{"role": "user", "content": uuid4().hex}]}
+        body |= {"stream": True, "max_tokens": tokens, "min_tokens": tokens}
+        reply = await target.client.post("/v1/messages", json=body, headers=SLOS, timeout=120)
+        if b"event: message_stop" not in reply.content:
+            raise RuntimeError(f"{target.url}: {reply.status_code} {reply.text[-300:]}")
+        return reply.content.count(b"event: content_block_delta")
 
-    before, limits = rig.cpu_seconds(target.url), httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(timeout=120, limits=limits, trust_env=False) as http:
-        counts = await asyncio.gather(*(events(http) for _ in range(STREAMS)))
-    return 1e6 * (rig.cpu_seconds(target.url) - before) / sum(counts)
+    return sum(await asyncio.gather(*(events() for _ in range(STREAMS))))
 
 
-async def cpu_per_request(rig, target):
+async def short_requests(target, count):
     async def one_after_another():
-        for _ in range(40):
+        for _ in range(count // CLIENTS):
             await call(target, 20, 2)
 
-    before = rig.cpu_seconds(target.url)
-    await asyncio.gather(*(one_after_another() for _ in range(25)))
-    return 1e6 * (rig.cpu_seconds(target.url) - before) / 1000
-
-
-async def added_ttft(targets, direct):
-    """Each proxy's median TTFT over a direct call's, in milliseconds, with nothing else running."""
-    times = {target: [] for target in (*targets, direct)}
-    for _ in range(200):
-        for target, each in times.items():
-            stream = await call(target, 1000, 1)
-            each.append(1e3 * (stream.first - stream.sent))
-    return [median(times[target]) - median(times[direct]) for target in targets]
+    await asyncio.gather(*(one_after_another() for _ in range(CLIENTS)))
+    return count
 
 
 async def prepared(*urls):
@@ -84,76 +72,128 @@ async def prepared(*urls):
     return targets
 
 
+async def cpu_in_rounds(rig, urls, load, size, rounds):
+    """Microseconds for each thing that `load` counts. The proxies take turns, so that a change in
+    the machine's speed touches them all.
+    """
+
+    async def cost(target):
+        before = rig.cpu_seconds(target.url)
+        count = await load(target, size)
+        return 1e6 * (rig.cpu_seconds(target.url) - before) / count
+
+    targets = await prepared(*urls)
+    for target in targets:
+        await load(target, size // 10)
+    return [[await cost(target) for target in targets] for _ in range(rounds)]
+
+
+async def added_ttft(*urls):
+    """Each one's median TTFT over that of the first, in milliseconds, with nothing else running."""
+    times = {target: [] for target in await prepared(*urls)}
+    for _ in range(200):
+        for target, each in times.items():
+            stream = await call(target, 1000, 1)
+            each.append(1e3 * (stream.first - stream.sent))
+    direct, *others = map(median, times.values())
+    return [other - direct for other in others]
+
+
 def row(label, rounds):
-    """The two take turns, so that a change in the machine's speed touches both."""
-    del rounds[0]  # It opens the connections, and the tokenizer may still be loading.
-    ratios = [ours / theirs for ours, theirs in rounds]
-    ours, theirs = (median(each) for each in zip(*rounds, strict=True))
-    spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    return [label, f"{ours:.1f}", f"{theirs:.1f}", spread]
+    """Each round has vllm-router's figure, and then each gateway's."""
+    theirs, *gateways = zip(*rounds, strict=True)
+    cells = [label, f"{median(theirs):.1f}"]
+    for ours in gateways:
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        cells += f"{median(ours):.1f}", spread
+    return cells
 
 
-async def measure(rig, urls):
-    targets, rows = await prepared(*urls), [HEADINGS]
-    for label, cost in (
-        ("an event of a chat", cpu_per_event),
-        ("an event of a message", cpu_per_message_event),
-        ("a short request", cpu_per_request),
-    ):
-        rounds = [[await cost(rig, target) for target in targets] for _ in range(ROUNDS + 1)]
-        rows.append(row(f"{label}, us", rounds))
-    return rows
+def show(title, rows):
+    headings = [title, "vllm-router", "gateway", "ratio", "earlier", "ratio"][: len(rows[0])]
+    rows = [each + [""] * (len(headings) - len(each)) for each in rows]
+    print(table([headings, *rows]), end="\n\n", flush=True)
 
 
-async def _ttft(urls):
-    *proxies, direct = await prepared(*urls)
-    return await added_ttft(proxies, direct)
+def start_gateway(rig, backends, tokenizer, checkout=None):
+    """With a Redis of its own, or it would take the other gateway for a replica."""
+    url = rig.gateway(backends, "--redis", rig.redis(), tokenizer=tokenizer, checkout=checkout)
+    if tokenizer != "none":
+        rig.wait_for_tokenizer(url)
+    return url
 
 
-def large_turns(args):
+def start_proxies(rig, args, backends):
+    checkouts = [None, args.earlier] if args.earlier else [None]
+    gateways = [start_gateway(rig, backends, args.tokenizer, each) for each in checkouts]
+    return [rig.router(args.router, backends), *gateways]
+
+
+def measure_events(rig, args):
+    urls = start_proxies(rig, args, rig.emulators(2, "--speed", "0.8"))
+    chats = uvloop.run(cpu_in_rounds(rig, urls, chat_events, TOKENS, args.rounds))
+    # An earlier gateway may only forward messages, which is not the same work.
+    messages = uvloop.run(cpu_in_rounds(rig, urls[:2], message_events, TOKENS, args.rounds))
+    show("CPU for an event, us", [row("of a chat", chats), row("of a message", messages)])
+
+
+def measure_requests(rig, args):
+    urls = start_proxies(rig, args, rig.emulators(2, "--speed", "0.8"))
+    rounds = uvloop.run(cpu_in_rounds(rig, urls, short_requests, REQUESTS, args.rounds))
+    show("CPU for a request, us", [row("a short one", rounds)])
+
+
+def measure_ttft(rig, args):
+    # So fast that the backend's own jitter does not hide a millisecond.
+    backends = rig.emulators(1, "--speed", "100")
+    added = uvloop.run(added_ttft(*backends, *start_proxies(rig, args, backends)))
+    named = zip(("vllm-router", "gateway", "earlier"), added, strict=False)
+    print("Added TTFT, ms:", ", ".join(f"{name} {ms:.2f}" for name, ms in named), end="\n\n")
+
+
+def measure_turns(rig, args):
+    port = free_port()
+    command = [sys.executable, "-m", "loadtests.instant_backend", str(port)]
+    rig.wait_until_up(backend := rig.start_other(command, port))
+    backends = [backend, *rig.emulators(1, "--model", "neighbour", "--speed", "10")]
+    router = rig.router(args.router, [backend])
     for tokenizer in (args.tokenizer, "none"):
-        with Rig() as rig:
-            port, rows = free_port(), [HEADINGS]
-            command = [sys.executable, "-m", "loadtests.instant_backend", str(port)]
-            rig.wait_until_up(backend := rig.start_other(command, port))
-            other = rig.emulators(1, "--model", "neighbour", "--speed", "10")
-            gateway = rig.gateway([backend, *other], "--redis", rig.redis(), tokenizer=tokenizer)
-            urls = gateway, rig.router(args.router, [backend])
-            for path, (size, count) in product(turns.APIS, ((450_000, 60), (4_500_000, 10))):
-                rounds = [
-                    [turns.cpu_per_turn(rig, url, path, size, count) for url in urls]
-                    for _ in range(4)
-                ]
-                rows.append(row(f"a turn of {size / 1e6} MB on {path}, ms", rounds))
-            print(f"With the tokenizer {tokenizer}:", table(rows), sep="\n", flush=True)
-            for path in turns.APIS:
-                cpu, wall = turns.longest_hold_up(rig, gateway, path, 4_500_000)
-                print(
-                    f"4.5 MB on {path} holds others for {cpu:.0f} ms of CPU, {wall:.0f} ms in all"
-                )
+        gateway, rows = start_gateway(rig, backends, tokenizer), []
+        for path, (size, count) in product(turns.APIS, TURNS):
+            rounds = turns.cpu_in_rounds(rig, (router, gateway), path, size, count, args.rounds)
+            rows.append(row(f"{size / 1e6} MB on {path}", rounds))
+        show(f"CPU for a turn, ms; tokenizer: {tokenizer.split('/')[-1]}", rows)
+        rows = [["Others' longest wait for 4.5 MB, ms", "in CPU", "in all"]]
+        for path in turns.APIS:
+            waits = turns.longest_hold_up(rig, gateway, path, TURNS[-1][0])
+            rows.append([f"on {path}", *(f"{wait:.0f}" for wait in waits)])
+        print(table(rows), end="\n\n", flush=True)
+        rig.kill(gateway)
 
 
-def streams(args):
-    with Rig() as rig:
-        backends = rig.emulators(2, "--speed", "0.8")
-        gateway = rig.gateway(backends, "--redis", rig.redis(), tokenizer=args.tokenizer)
-        router = rig.router(args.router, backends)
-        print(table(uvloop.run(measure(rig, [gateway, router]))), flush=True)
-    with Rig() as rig:
-        # So fast that the backend's own jitter does not hide a millisecond.
-        backends = rig.emulators(1, "--speed", "100")
-        gateway = rig.gateway(backends, "--redis", rig.redis(), tokenizer=args.tokenizer)
-        urls = gateway, rig.router(args.router, backends), backends[0]
-        print("Added TTFT, ms: gateway {:.2f}, vllm-router {:.2f}".format(*uvloop.run(_ttft(urls))))
+PARTS = {
+    "events": measure_events,
+    "requests": measure_requests,
+    "ttft": measure_ttft,
+    "turns": measure_turns,
+}
 
 
 def main():
-    parser, parts = parser_with_router(__doc__), {"streams": streams, "turns": large_turns}
-    parser.add_argument("parts", nargs="*", default=list(parts), help="streams, turns or both")
+    parser = parser_with_router(__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--tokenizer", default=TOKENIZER)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--earlier", type=Path, help="a checkout whose gateway is measured too")
     args = parser.parse_args()
-    for part in args.parts:
-        parts[part](args)
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(PARTS)}")
+    if args.earlier and not (args.earlier / "gateway" / "__main__.py").is_file():
+        parser.error(f"--earlier: {args.earlier} is not a checkout of this project")
+    for part in args.parts or PARTS:
+        with Rig() as rig:
+            PARTS[part](rig, args)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import subprocess
+import time
 from contextlib import suppress
 
 import httpx
@@ -38,11 +39,23 @@ class Rig(Processes):
         self.wait_until_up(*urls)
         return urls
 
-    def gateway(self, backends, *flags, tokenizer="none"):
+    def gateway(self, backends, *flags, tokenizer="none", checkout=None):
         listed = [part for url in backends for part in ("--backend", url)]
-        url = self.start("serve", *listed, "--tokenizer", tokenizer, "--admin-key", "admin", *flags)
+        flags = *listed, "--tokenizer", tokenizer, "--admin-key", "admin", *flags
+        environment = checkout and {"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"}
+        url = self.start("serve", *flags, environment=environment)
         self.wait_until_up(url, path="/ready")
         return url
+
+    def wait_for_tokenizer(self, url):
+        """It loads in the background, and a gateway that lacks it does less work."""
+        body = {"model": "emulated", "prompt": "Hi", "max_tokens": 1}
+        for _ in range(120):
+            httpx.post(f"{url}/v1/completions", json=body, trust_env=False).raise_for_status()
+            if metric(url, "taichi_prompt_counts_total", method="tokenizer"):
+                return
+            time.sleep(0.5)
+        raise RuntimeError("the gateway did not load its tokenizer")
 
     def router(self, command, backends, policy="round_robin"):
         port = free_port()
@@ -65,7 +78,9 @@ class Rig(Processes):
 
     def cpu_seconds(self, url):
         process = psutil.Process(self.children[url].pid)
-        return sum(sum(p.cpu_times()[:2]) for p in (process, *process.children(recursive=True)))
+        # Linux's clock for a process, as clock_getcpuclockid gives it. /proc counts in 10 ms.
+        clocks = [~each.pid << 3 | 2 for each in (process, *process.children(recursive=True))]
+        return sum(map(time.clock_gettime, clocks))
 
 
 def metric(url, name, **labels):

@@ -82,17 +82,20 @@ class Session:
         self._body += f", {json.dumps(step(self._path, self._steps))[1:-1]}".encode()
 
 
-def cpu_per_turn(rig, url, path, size, turns):
-    """In milliseconds, for sessions of ten turns after their first."""
-    seconds = 0.0
-    with httpx.Client(timeout=120, trust_env=False) as http:
+def cpu_in_rounds(rig, urls, path, size, turns, rounds):
+    """Each proxy's milliseconds for a turn, in each round. A session has ten after its first."""
+
+    def cost(url):
         sessions = [Session(url, path, size) for _ in range(turns // 10)]
         for session in sessions:
             session.turn(http)
-        seconds -= rig.cpu_seconds(url)
+        before = rig.cpu_seconds(url)
         for session in sessions * 10:
             session.turn(http)
-    return 1e3 * (seconds + rig.cpu_seconds(url)) / turns
+        return 1e3 * (rig.cpu_seconds(url) - before) / turns
+
+    with httpx.Client(timeout=120, trust_env=False) as http:
+        return [[cost(url) for url in urls] for _ in range(rounds)]
 
 
 def longest_hold_up(rig, url, path, size):
@@ -114,4 +117,7 @@ def longest_hold_up(rig, url, path, size):
             marks.append((int(stats.read_text().split()[0]) / 1e6, 1e3 * time.monotonic()))
             if not talking.is_alive():
                 break
+    talking.join()
+    if talking.exitcode:
+        raise RuntimeError(f"a turn on {path} failed")
     return [max(b - a for a, b in pairwise(each)) for each in zip(*marks, strict=True)]
