@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from gateway.lab.hardware.profile import A100
 from gateway.lab.workloads.traces import read_trace
 from tests.support.logs import logged, turns
 from tests.support.stack import chat, eventually
@@ -100,6 +101,18 @@ async def test_a_few_marks_show_what_prompts_share(stack, log):
     assert shared_tokens(first, second) == pytest.approx(first["input_tokens"], rel=0.02)
     assert shared_tokens(branched, first) == first["input_tokens"]
     assert not shared_tokens(first, other) and "rain" not in log.read_text()
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("continues", [True, False])
+async def test_a_ttft_that_only_warm_turns_can_meet_is_not_called_unmeetable(stack, continues):
+    await stack.fleet(1, options={"profile": A100}, classes={"chat": {"ttft": "150ms"}})
+    body = turns(1, words=700) | {"max_tokens": 20, "ignore_eos": True}
+    for number in range(5):
+        place = len(body["messages"]) if continues else 0
+        body["messages"].insert(place, {"role": "user", "content": f"Go on, {number}."})
+        await stack.post(body)
+    assert bool(stack.metric("slo_unmeetable", slo="ttft")) != continues
 
 
 async def test_another_gateway_cannot_confirm_a_guessed_prompt(stack, log):
