@@ -17,7 +17,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Over a tenth of class {{ $labels.slo_class }} misses its SLOs.
-          action: Open /dashboard, which says what limits goodput. Add backends, or turn on shed.
+          action: Open /dashboard, which says what limits goodput, or see the causes in taichi_slo_misses_total.
       - alert: RequestsWaitWhileBackendsIdle
         expr: |
           min by (fleet) (min_over_time(taichi_idle_backends[1m])) > 0
@@ -27,8 +27,9 @@ groups:
         annotations:
           summary: Requests for {{ $labels.fleet }} wait at the gateway while a backend has no work.
           action: >-
-            Look in /admin/status for an adapter that only the busy backends serve. Otherwise set
-            policy to aggregated, which holds nothing back and reloads live, and report it.
+            Look in /admin/status for an adapter that only the busy backends serve, or a backend that
+            takes no new sessions. Batch work can also wait for sessions' cached contexts to age.
+            Otherwise set policy to aggregated, which holds nothing back and reloads live, and report it.
       - alert: RequestsFail
         expr: sum(rate(taichi_requests_total{code=~"5.."}[5m])) / sum(rate(taichi_requests_total[5m])) > 0.01
         for: 5m
@@ -77,6 +78,12 @@ groups:
         annotations:
           summary: A new config was refused. The old one is in force, but a restart would fail.
           action: Fix the key that the gateway's log names.
+      - alert: RevokedKeyInUse
+        expr: sum by (tenant, key) (increase(taichi_key_calls_total{status="revoked"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Revoked key {{ $labels.key }} of {{ $labels.tenant }} is still being used, and gets 401.
+          action: Give its holder the new key. If it was leaked, somebody is trying it.
       - alert: RequestLogLosesLines
         expr: increase(taichi_request_log_dropped_total[10m]) > 0
         labels: {severity: warning}

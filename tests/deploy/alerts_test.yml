@@ -25,3 +25,14 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{slo_class="bad"}', value: 1}
+  - name: one call with a revoked key fires, and a valid or unused one does not
+    interval: 1m
+    input_series:
+      - {series: 'taichi_key_calls_total{tenant="t", key="old", status="revoked"}', values: 0x9 1x9}
+      - {series: 'taichi_key_calls_total{tenant="t", key="unused", status="revoked"}', values: 0x19}
+      - {series: 'taichi_key_calls_total{tenant="t", key="new", status="valid"}', values: 0+9x19}
+    promql_expr_test:
+      - expr: count by (key) (ALERTS{alertname="RevokedKeyInUse", alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{key="old"}', value: 1}
