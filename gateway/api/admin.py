@@ -12,8 +12,6 @@ from fastapi import APIRouter, Depends, Request, Response
 from gateway.api.calls import ApiState
 from gateway.api.replies import json_response
 from gateway.config import parse_duration
-from gateway.dashboard.history import History
-from gateway.dashboard.verdict import verdict
 from gateway.errors import Refusal, bad_request
 from gateway.http.uploads import declared_size, read_upload
 from gateway.http.wire import WIRE
@@ -34,7 +32,6 @@ def admin_routes(
     api: ApiState,
     status: Status,
     membership: Membership,
-    history: History,
     on_action: Callable[[AdminRecord], None],
 ) -> APIRouter:
     services, cluster = api.services, api.services.cluster
@@ -79,15 +76,6 @@ def admin_routes(
     @router.get("/slack")
     async def show_slack() -> Response:
         return json_response(await status.snapshots())
-
-    @router.get("/dashboard")
-    async def show_dashboard(after: str = "0") -> Response:
-        state = {"policy": services.settings.policy} | status.describe()
-        state["verdict"] = verdict(state, history.records())
-        state["attainment"], state["samples"] = history.attainment(), list(history.samples)
-        state["recent"] = history.requests(int(after) if _is_whole(after) else 0)
-        state["moves"] = [seam for kind in services.recent_moves for seam in kind]
-        return json_response(state | {"trace_ui": services.settings.trace_ui})
 
     @router.post("/backends")
     async def add(request: Request) -> Response:

@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from gateway.api.admin import admin_routes
 from gateway.api.calls import ApiState, shutting_down
+from gateway.api.dashboard import dashboard_routes
 from gateway.api.routes import Api
 from gateway.config import Settings
 from gateway.dashboard.history import History
@@ -51,7 +52,7 @@ class Gateway:
         self.status = Status(cluster, self.peers, store)
         self.request_log = RequestLog(settings.request_log, self.metrics.dropped_log_lines.inc)
         self._history = History(self.status)
-        self._services = Services(settings, cluster, StoredResponses(store))
+        self._services = Services(settings, cluster, StoredResponses(store), self._history.moved)
         self.api = ApiState(
             self._services,
             Keys(settings, self.metrics),
@@ -60,9 +61,8 @@ class Gateway:
             tracing.get_tracer("taichi-gateway") if tracing else None,
             self._record,
         )
-        admin = admin_routes(
-            self.api, self.status, self.membership, self._history, self.request_log.add
-        )
+        admin = admin_routes(self.api, self.status, self.membership, self.request_log.add)
+        admin.include_router(dashboard_routes(self.api, self.status, self._history))
         self.asgi = Api(self.api, self.status, self.membership, admin)
         self.asgi.allow_origins(settings.cors.origins)
 

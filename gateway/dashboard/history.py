@@ -1,67 +1,76 @@
-"""This replica's recent past: its last requests, and a sample of its state each second."""
+"""This replica's recent past, and its part of what the dashboard shows."""
 
 from collections import deque
-from time import time
+from collections.abc import Callable, Iterable
+from itertools import chain, count
+from time import monotonic, time
 from typing import Any
 
 import msgspec
 
+from gateway.dashboard.archive import Archive
+from gateway.dashboard.entries import Entry, pack
+from gateway.dashboard.minute import LastMinute, Summary
+from gateway.dashboard.search import Found, Query, SessionId, search
+from gateway.errors import Refusal
 from gateway.live.status import Status
-from gateway.telemetry.record import RequestRecord, milliseconds
-from gateway.telemetry.spans import Phase, RequestTrace
+from gateway.telemetry.record import RequestRecord
+from gateway.telemetry.spans import RequestTrace
 
-REQUESTS_KEPT, SECONDS_KEPT = 400, 300
-# Attainment is shown for this many seconds.
-WINDOW = 60
+SECONDS_KEPT = 300
+
+
+class Part(msgspec.Struct):
+    """What only one replica knows."""
+
+    replica: str
+    waiting: int
+    live: int
+    late: int
+    oldest_wait: float
+    minute: Summary
+    complete_since: dict[str, float]
+    found: Found
 
 
 class History:
-    def __init__(self, status: Status) -> None:
+    def __init__(
+        self,
+        replica: str,
+        status: Status,
+        running: Callable[[], Iterable[Entry]],
+        session_id: SessionId,
+    ) -> None:
+        # One a second, each of the whole gateway.
         self.samples: deque[dict[str, Any]] = deque(maxlen=SECONDS_KEPT)
-        self._status = status
-        self._requests: deque[tuple[int, RequestRecord, list[Phase], str | None]] = deque(
-            maxlen=REQUESTS_KEPT
-        )
-        self._added = 0
-        # For each second, by class: the requests that met their SLOs, and all of them.
-        self._tallies: deque[dict[str, list[int]]] = deque([{}], WINDOW)
+        self.minute = LastMinute()
+        self._replica, self._status = replica, status
+        self._running, self._session_id = running, session_id
+        self._archive, self._numbers = Archive(), count(1)
 
-    def add(self, record: RequestRecord, trace: RequestTrace) -> None:
-        if record.outcome != "left":
-            tally = self._tallies[-1].setdefault(record.slo_class, [0, 0])
-            tally[0] += record.outcome == "met"
-            tally[1] += 1
-            self._added += 1
-            self._requests.append((self._added, record, trace.phases, trace.trace_id))
+    def add(self, record: RequestRecord, trace: RequestTrace, refusal: Refusal | None) -> None:
+        entry = pack(next(self._numbers), record, trace.phases, refusal)
+        self._archive.add(entry)
+        self.minute.add(record, entry.result)
 
     def sample(self) -> None:
         fleets = self._status.fleets
-        sliders = {f.name: self._status.fleet(f)["sliders"] for f in fleets}
-        queue = sum(fleet.scheduler.waiting for fleet in fleets)
+        shown = [self._status.fleet(fleet) for fleet in fleets]
+        sliders = {fleet["name"]: fleet["sliders"] for fleet in shown}
+        queue = sum(fleet["queued_requests"] for fleet in shown)
         self.samples.append({"time": round(time()), "queue": queue, "sliders": sliders})
-        self._tallies.append({})
+        self.minute.unmeetable = [found for fleet in fleets for found in fleet.unmeetable()]
 
-    def attainment(self) -> dict[str, dict[str, int]]:
-        totals: dict[str, dict[str, int]] = {}
-        for second in self._tallies:
-            for name, (met, every) in second.items():
-                total = totals.setdefault(name, {"met": 0, "requests": 0})
-                total["met"] += met
-                total["requests"] += every
-        return totals
-
-    def records(self) -> list[RequestRecord]:
-        since = time() - WINDOW
-        return [r for _, r, _, _ in self._requests if r.timestamp + r.duration_ms / 1000 > since]
-
-    def requests(self, after: int) -> list[dict[str, Any]]:
-        return [
-            msgspec.structs.asdict(record)
-            | {"number": number, "trace_id": trace_id, "phases": _timed(phases)}
-            for number, record, phases, trace_id in self._requests
-            if number > after
-        ]
-
-
-def _timed(phases: list[Phase]) -> list[dict[str, Any]]:
-    return [{"name": p.name, "ms": milliseconds(p.ended - p.began), **p.attributes} for p in phases]
+    async def part(self, query: Query) -> Part:
+        entries = chain(self._running(), self._archive.entries())
+        found = await search(entries, query, self._session_id)
+        states = [fleet.scheduler.snapshot(monotonic()) for fleet in self._status.fleets]
+        return Part(
+            self._replica,
+            *self._status.load(),
+            late=sum(state.late for state in states),
+            oldest_wait=max((state.oldest_wait for state in states), default=0.0),
+            minute=self.minute.summary(),
+            complete_since={str(k): since for k, since in self._archive.complete_since.items()},
+            found=found,
+        )

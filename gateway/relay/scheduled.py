@@ -152,7 +152,7 @@ class ScheduledDriver(Driver):
 
     def _show_move(self, reason: str, source: str, target: str) -> None:
         seam = Seam(time(), self.request_id, reason, source, target, self._job.generated)
-        self._services.recent_moves[reason == "hand-off"].append(seam)
+        self._services.on_move(seam)
 
     def _faulted(self, fault: Fault) -> bool:
         self._reporter.faulted(fault, self._job.backend)

@@ -1,6 +1,6 @@
 """What every request's relay shares."""
 
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gateway.config import Settings
@@ -25,10 +25,7 @@ class Services:
     settings: Settings
     cluster: Cluster
     responses: StoredResponses
+    on_move: Callable[[Seam], None]
     quarantine: Quarantine = field(default_factory=Quarantine)
     # Retries that have been made and that later requests have not yet earned back.
     retries_owed: float = 0.0
-    # For the dashboard: moves, and apart from them hand-offs, which would crowd them out.
-    recent_moves: tuple[deque[Seam], deque[Seam]] = field(
-        default_factory=lambda: (deque(maxlen=12), deque(maxlen=6))
-    )

@@ -39,7 +39,7 @@ export function scatter(onPick) {
     points: { show: true, size: 6, space: 0, fill: colour(fill) },
   });
   const times = (label) => axis({ label, labelFont: "13px system-ui", filter: (_, ticks) => ticks, values: (_, ticks) => ticks.map((n) => `${n}×`) });
-  const chart = plot("scatter", 300, {
+  const chart = plot("scatter", 270, {
     scales: { x: { time: false, distr: 3, range: [LEAST, MOST] }, y: { distr: 3, range: [0.1, 10] } },
     axes: [{ ...times("TTFT"), splits: [0.01, 0.1, 1, 10, 100] }, { ...times("TPOT"), splits: [0.1, 0.3, 1, 3, 10] }],
     series: [{}, dots("in both SLOs", "good", "good"), dots("missed", "bad", "card")],
@@ -50,19 +50,14 @@ export function scatter(onPick) {
   chart.over.addEventListener("click", ({ offsetX, offsetY }) => {
     const distance = ({ x, y }) => Math.hypot(chart.valToPos(x, "x") - offsetX, chart.valToPos(y, "y") - offsetY);
     const [nearest] = points.toSorted((a, b) => distance(a) - distance(b));
-    if (nearest && distance(nearest) < CLICK_RADIUS) onPick(nearest.request);
+    if (nearest && distance(nearest) < CLICK_RADIUS) onPick(nearest);
   });
-  return (requests) => {
-    const within = (value, slo, least, most) => Math.min(Math.max(slo ? value / slo : 0, least), most);
-    points = requests
-      .filter((request) => request.ttft_ms !== null)
-      .map((request) => ({
-        request,
-        x: within(request.ttft_ms, request.ttft_slo_ms, LEAST, MOST),
-        y: within(request.tpot_ms, request.tpot_slo_ms, 0.1, 10),
-      }))
+  return (answers) => {
+    const within = (value, least, most) => Math.min(Math.max(value, least), most);
+    points = answers
+      .map(([timestamp, id, met, ttft, tpot]) => ({ timestamp, id, met, x: within(ttft, LEAST, MOST), y: within(tpot, 0.1, 10) }))
       .sort((a, b) => a.x - b.x);
-    const heights = (met) => points.map((point) => ((point.request.outcome === "met") === met ? point.y : null));
+    const heights = (met) => points.map((point) => (point.met === met ? point.y : null));
     chart.setData([points.map((point) => point.x), heights(true), heights(false)]);
   };
 }
@@ -71,7 +66,7 @@ const line = (label, name, more) => ({ label, stroke: colour(name), width: 2, po
 const fromZero = { range: (_, __, most) => [0, Math.max(most * 1.2, 4)] };
 
 export function sliders() {
-  const chart = plot("sliders", 170, {
+  const chart = plot("sliders", 140, {
     scales: { y: { range: [-0.03, 1.03] }, tokens: fromZero },
     axes: [
       clock,
