@@ -201,7 +201,8 @@ class Admission:
             self._services, model.fleet, request, job, reporter, responder, ended
         )
         responder.streamed, responder.server_timing = body.streamed, reporter.server_timing
-        responder.on_lag, call.abort, call.held.job = driver.client_lags, driver.give_up, job
+        responder.on_lag, call.abort = driver.client_lags, driver.give_up
+        call.job = call.held.job = job
         model.fleet.admit(job, driver)
         return driver.client_left
 

@@ -22,9 +22,10 @@ from gateway.http.wire import WIRE, Wire
 from gateway.live.catalog import ServedModel
 from gateway.prompts.body import Body
 from gateway.relay.services import Services
+from gateway.scheduling.job import Job
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.opaque import OpaqueIds
-from gateway.telemetry.record import RequestRecord
+from gateway.telemetry.record import RequestRecord, milliseconds
 from gateway.telemetry.spans import RequestTrace
 from gateway.tenants.keys import Key, Keys
 from gateway.tenants.limits import Limiter, Pass, limit_headers
@@ -44,7 +45,7 @@ class ApiState:
     limiter: Limiter
     metrics: Metrics
     tracer: Tracer | None
-    on_record: Callable[[RequestRecord, RequestTrace], None]
+    on_record: Callable[[RequestRecord, RequestTrace, Refusal | None], None]
     accepting: bool = True
     calls: set["Call"] = field(default_factory=set)
     waiting: WaitingBodies = field(default_factory=WaitingBodies)
@@ -76,12 +77,14 @@ class Call:
         self.caller = UNKNOWN
         self.held = Held()
         self.slo_class = ""
+        self.job: Job | None = None
         # Ends it with an error, whatever it is doing.
         self.abort: Callable[[Refusal], object] = _too_late
         self._api, self._receive = api, receive
         self._wire: Wire = scope[WIRE]
         self._key: Key | None = None
         self._passes: Sequence[Pass] = ()
+        self._has_ended = False
 
     async def serve(self, admit: Awaitable[Callable[[], None]]) -> None:
         """`admit` starts the answer, and returns what to call when the client has gone."""
@@ -200,9 +203,26 @@ class Call:
             outcome="failed" if overloaded and self.slo_class else "left",
         )
 
+    def record_so_far(self) -> RequestRecord | None:
+        """For the dashboard, while it runs."""
+        if self._has_ended or not self._key:
+            return None
+        record, job = self.plain_record(0), self.job
+        record.outcome = "running"
+        if job:
+            record.input_tokens, record.output_tokens = job.prompt_tokens, job.generated
+            record.cached_tokens, record.cached_is_reported = job.cached, job.cached_is_reported
+            record.ttft_ms, record.ttft_slo_ms = milliseconds(job.ttft), milliseconds(job.ttft_slo)
+            record.tpot_ms, record.tpot_slo_ms = milliseconds(job.tpot), milliseconds(job.slo.tpot)
+            record.stall_ms, record.cold = round(job.stall * 1000, 2), job.cold or None
+            if not job.started and job.is_late(monotonic()):
+                record.cause = job.held_by or "queue"
+        self._describe(record, self.caller.session or (job.session if job else ""))
+        return record
+
     def ended(self, record: RequestRecord, session: str = "") -> None:
         """`session` is the one that the scheduler knew it by."""
-        api, key = self._api, self._key
+        api, key, self._has_ended = self._api, self._key, True
         # The tokens of an answer that broke off count if they went out, or if its client left.
         in_part = record.output_tokens and (self.responder.streamed or record.status == CLIENT_LEFT)
         if not (record.status == 200 or in_part):
@@ -216,7 +236,7 @@ class Call:
         self.trace.end(record)
         # Strangers must not be able to fill the disk.
         if key:
-            api.on_record(record, self.trace)
+            api.on_record(record, self.trace, self.responder.refusal)
 
     def _describe(self, record: RequestRecord, session: str) -> None:
         api, code, user = self._api, self.responder.error_code, self.caller.user

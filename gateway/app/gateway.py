@@ -11,10 +11,11 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from gateway.api.admin import admin_routes
 from gateway.api.calls import ApiState, shutting_down
-from gateway.api.dashboard import dashboard_routes
+from gateway.api.dashboard import dashboard_routes, running_calls
 from gateway.api.routes import Api
 from gateway.config import Settings
 from gateway.dashboard.history import History
+from gateway.errors import Refusal
 from gateway.live.background import repeat
 from gateway.live.cluster import Cluster
 from gateway.live.gauges import note_own_load
@@ -29,6 +30,7 @@ from gateway.state.responses import StoredResponses
 from gateway.state.secret import agree_on_secret
 from gateway.state.slack import slack_key
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.opaque import OpaqueIds
 from gateway.telemetry.record import RequestRecord
 from gateway.telemetry.request_log import RequestLog
 from gateway.telemetry.spans import RequestTrace
@@ -51,8 +53,10 @@ class Gateway:
         self.peers = Peers(self.replica, cluster, self.membership, store, settings.workers)
         self.status = Status(cluster, self.peers, store)
         self.request_log = RequestLog(settings.request_log, self.metrics.dropped_log_lines.inc)
-        self._history = History(self.status)
-        self._services = Services(settings, cluster, StoredResponses(store), self._history.moved)
+        ids = OpaqueIds()
+        history = History(self.replica, self.status, lambda: running_calls(self.api), ids.session)
+        self._history = history
+        self._services = Services(settings, cluster, StoredResponses(store), history.minute.moved)
         self.api = ApiState(
             self._services,
             Keys(settings, self.metrics),
@@ -60,9 +64,10 @@ class Gateway:
             self.metrics,
             tracing.get_tracer("taichi-gateway") if tracing else None,
             self._record,
+            ids=ids,
         )
         admin = admin_routes(self.api, self.status, self.membership, self.request_log.add)
-        admin.include_router(dashboard_routes(self.api, self.status, self._history))
+        admin.include_router(dashboard_routes(self.api, self.status, history, self.peers, store))
         self.asgi = Api(self.api, self.status, self.membership, admin)
         self.asgi.allow_origins(settings.cors.origins)
 
@@ -135,9 +140,9 @@ class Gateway:
         self._history.sample()
         note_own_load(self.status, self.metrics)
 
-    def _record(self, record: RequestRecord, trace: RequestTrace) -> None:
+    def _record(self, record: RequestRecord, trace: RequestTrace, refusal: Refusal | None) -> None:
         self.request_log.add(record)
-        self._history.add(record, trace)
+        self._history.add(record, trace, refusal)
 
 
 def open_store(settings: Settings) -> Store:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
@@ -67,6 +68,7 @@ class Peers:
         self._edit_in_flight, self._edited = 0, -inf
         # Those that went silent without leaving: dead, or only cut off.
         self.lost: set[str] = set()
+        self.on_other_message: Callable[[bytes], None] = lambda _: None
         cluster.on_news, cluster.on_new_backend = self._flush_soon, self._fall_out_of_step
         membership.on_edit = self._tell_edits
 
@@ -128,7 +130,7 @@ class Peers:
         try:
             message, now = _decode(data), monotonic()
         except msgspec.DecodeError:
-            return
+            return self.on_other_message(data)
         if message.replica == self.replica:
             return self._heard_ourselves(message.number, now)
         self.lost.discard(message.replica)

@@ -96,6 +96,7 @@ class Status:
             "queued_requests": sum(fleet.scheduler.waiting_by_tenant().values()),
             "backends_needed": round(state.backends_needed, 2),
             "tenants_over_share": state.tenants_over_share,
+            "sessions": state.sessions,
         }
 
     def backend(self, name: str) -> dict[str, Any]:
@@ -126,6 +127,7 @@ class Status:
             "prefills": backend.prefills,
             "decodes": backend.requests - backend.prefills,
             "foreign_requests": backend.foreign,
+            "sessions": backend.sessions,
             "sequences": backend.sequences,
             "max_sequences": backend.max_sequences,
             "kv_booked_tokens": backend.booked_kv,

@@ -13,7 +13,7 @@ _PART_OF = {
     **dict.fromkeys(("hand-off", "migration", "failover"), "move"),
     "decode": "decode",
 }
-_CAUSE_OF = {"intake": "intake", "move": "move", "failed_legs": "backend_fault"}
+_CAUSE_OF = {"intake": "intake", "move": "move", "failed_legs": "backend_fault", "decode": "slow_backend",}
 # A prefill that took this many times its prediction was slow, however long its prompt.
 _SLOW = 2.0
 
@@ -23,7 +23,10 @@ def time_spent(phases: Sequence[Phase], arrived: float, until: float) -> dict[st
     spent = dict.fromkeys(_PARTS, 0.0)
     part, since = "intake", arrived
     for phase in phases:
-        for start, following in (phase.began, _PART_OF[phase.name]), (phase.failed, "failed_legs"):
+        # An answer in one piece shows no end to its hand-off, and is nearly all decoding.
+        is_decode = phase.name == "hand-off" and "with_decode" in phase.attributes
+        own = "decode" if is_decode else _PART_OF[phase.name]
+        for start, following in (phase.began, own), (phase.failed, "failed_legs"):
             if start is not None and start < until:
                 spent[part] += start - since
                 part, since = following, start

@@ -51,6 +51,8 @@ class Reporter:
             self._await("prefill", start.predicted_seconds)
             self.trace.phase("prefill", reason=start.reason, placement=placement)
             self.trace.note(placement_reason=start.placement_reason)
+            if not (job.observed or start.hand_off):
+                self.trace.note(with_decode=True)
         self.trace.note(backend=start.backend, predicted_ms=milliseconds(start.predicted_seconds))
 
     def pulling(self, start: Start) -> None:
@@ -78,6 +80,8 @@ class Reporter:
             self.trace.phase("hand-off", reason=landing.reason, source=source)
             token = "sent" if self._job.generated else "dropped"
             self.trace.note(first_token=token, predicted_ms=milliseconds(landing.predicted_pause))
+            if not self._job.observed:
+                self.trace.note(with_decode=True)
             if landing.backend == source:
                 self._metrics.handoffs.labels("in_place").inc()
                 self._awaiting = "in_place"
