@@ -45,7 +45,7 @@ class ApiState:
     limiter: Limiter
     metrics: Metrics
     tracer: Tracer | None
-    on_record: Callable[[RequestRecord, RequestTrace, Refusal | None], None]
+    on_record: Callable[[RequestRecord, RequestTrace, str], None]
     accepting: bool = True
     calls: set["Call"] = field(default_factory=set)
     waiting: WaitingBodies = field(default_factory=WaitingBodies)
@@ -236,7 +236,7 @@ class Call:
         self.trace.end(record)
         # Strangers must not be able to fill the disk.
         if key:
-            api.on_record(record, self.trace, self.responder.refusal)
+            api.on_record(record, self.trace, self.responder.error_message)
 
     def _describe(self, record: RequestRecord, session: str) -> None:
         api, code, user = self._api, self.responder.error_code, self.caller.user

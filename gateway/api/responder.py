@@ -30,7 +30,7 @@ class Responder:
     ) -> None:
         self.streamed = False
         self.model = ""
-        self.error_code = ""
+        self.error_code = self.error_message = ""
         # Its client has at some time been too slow for its answer.
         self.has_lagged = False
         # Those of an answer that is sent in one piece.
@@ -85,7 +85,7 @@ class Responder:
     def end(self, body: bytes | None, refusal: Refusal | None) -> None:
         headers = {"content-type": "application/json" if refusal else self.whole_type}
         if refusal:
-            self.error_code = str(refusal.code or "")
+            self.error_code, self.error_message = str(refusal.code or ""), refusal.message
             refusal = self._outages.with_wait(refusal, self.model, monotonic())
             body = msgspec.json.encode(self.form.error_body(refusal))
             headers |= refusal_headers(refusal)

@@ -15,7 +15,6 @@ from gateway.api.dashboard import dashboard_routes, running_calls
 from gateway.api.routes import Api
 from gateway.config import Settings
 from gateway.dashboard.history import History
-from gateway.errors import Refusal
 from gateway.live.background import repeat
 from gateway.live.cluster import Cluster
 from gateway.live.gauges import note_own_load
@@ -140,9 +139,9 @@ class Gateway:
         self._history.sample()
         note_own_load(self.status, self.metrics)
 
-    def _record(self, record: RequestRecord, trace: RequestTrace, refusal: Refusal | None) -> None:
+    def _record(self, record: RequestRecord, trace: RequestTrace, error_message: str) -> None:
         self.request_log.add(record)
-        self._history.add(record, trace, refusal)
+        self._history.add(record, trace, error_message)
 
 
 def open_store(settings: Settings) -> Store:

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from gateway.errors import Refusal
 from gateway.telemetry.record import RequestRecord, milliseconds
 from gateway.telemetry.spans import Phase
 
@@ -60,12 +59,9 @@ def result_of(record: RequestRecord) -> Result:
     return Result.FAILED if record.status >= 500 else Result(record.outcome)
 
 
-def pack(
-    number: int, record: RequestRecord, phases: list[Phase], refusal: Refusal | None = None
-) -> Entry:
+def pack(number: int, record: RequestRecord, phases: list[Phase], error_message: str = "") -> Entry:
     # Any other error may be in a backend's words, which can quote the prompt.
-    is_ours = refusal and (refusal.status >= 500 or refusal.status in (408, 429))
-    message = refusal.message if refusal and is_ours else None
+    message = error_message if record.status >= 500 or record.status in (408, 429) else ""
     values = msgspec.structs.astuple(msgspec.structs.replace(record, prefix=()))
     # `encode` would leave up to half as much again allocated behind the bytes.
     _encoder.encode_into((values, phases, monotonic(), message), _buffer)

@@ -12,7 +12,6 @@ from gateway.dashboard.archive import Archive
 from gateway.dashboard.entries import Entry, pack
 from gateway.dashboard.minute import LastMinute, Summary
 from gateway.dashboard.search import Found, Query, SessionId, search
-from gateway.errors import Refusal
 from gateway.live.status import Status
 from gateway.telemetry.record import RequestRecord
 from gateway.telemetry.spans import RequestTrace
@@ -48,8 +47,8 @@ class History:
         self._running, self._session_id = running, session_id
         self._archive, self._numbers = Archive(), count(1)
 
-    def add(self, record: RequestRecord, trace: RequestTrace, refusal: Refusal | None) -> None:
-        entry = pack(next(self._numbers), record, trace.phases, refusal)
+    def add(self, record: RequestRecord, trace: RequestTrace, error_message: str) -> None:
+        entry = pack(next(self._numbers), record, trace.phases, error_message)
         self._archive.add(entry)
         self.minute.add(record, entry.result)
 

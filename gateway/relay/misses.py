@@ -13,7 +13,12 @@ _PART_OF = {
     **dict.fromkeys(("hand-off", "migration", "failover"), "move"),
     "decode": "decode",
 }
-_CAUSE_OF = {"intake": "intake", "move": "move", "failed_legs": "backend_fault", "decode": "slow_backend",}
+_CAUSE_OF = {
+    "intake": "intake",
+    "move": "move",
+    "failed_legs": "backend_fault",
+    "decode": "slow_backend",
+}
 # A prefill that took this many times its prediction was slow, however long its prompt.
 _SLOW = 2.0
 

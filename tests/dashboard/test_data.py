@@ -80,7 +80,9 @@ async def test_running_hung_up_and_refused_requests_are_listed_and_overload_show
 
 
 @virtual_time
-@pytest.mark.parametrize(("policy", "name"), [("aggregated", "prefill"), ("disaggregated", "hand-off")])
+@pytest.mark.parametrize(
+    ("policy", "name"), [("aggregated", "prefill"), ("disaggregated", "hand-off")]
+)
 async def test_an_answer_in_one_piece_is_not_shown_as_all_prefill_or_hand_off(stack, policy, name):
     await stack.fleet(2, policy, {"profile": A100})
     tools = [{"type": "function", "function": {"name": "f"}}]
@@ -120,7 +122,7 @@ async def test_our_errors_say_why_and_a_backends_words_are_not_kept(stack):
     state = await shown(stack)
     assert "secret" not in str(state) and state["refusals"] == {"no_backend": 1}
     messages = {row["status"]: row["message"] for row in state["recent"]}
-    assert messages == {400: None, 503: refused.json()["error"]["message"]}
+    assert messages == {400: "", 503: refused.json()["error"]["message"]}
 
 
 @virtual_time

@@ -161,20 +161,30 @@ async def test_with_workers_the_page_is_the_whole_gateways(stack, page, processe
     async def each_workers_view():
         seen.clear()
         while len(seen) < 2:
-            state = (await stack.http.get(f"{url}/admin/dashboard", headers=ADMIN | any_worker)).json()
+            state = (
+                await stack.http.get(f"{url}/admin/dashboard", headers=ADMIN | any_worker)
+            ).json()
             if state["ready"] and state["replicas"]["answered"] == 2:
                 seen[state["replica"]] = state
             await asyncio.sleep(0.05)
         return seen.values()
 
+    async def agree_on_session_ids():
+        await stack.post(SHORT, headers=any_worker | {"x-session-id": "a", "x-slo-class": "batch"})
+        rows = next(iter(await each_workers_view()))["recent"]
+        latest = {row["replica"]: row["session"] for row in reversed(rows)}
+        return len(latest) == 2 and len(set(latest.values())) == 1
+
     async with asyncio.timeout(60):
         await each_workers_view()
+        while not await agree_on_session_ids():
+            pass
         for _ in range(20):
             await stack.post(SHORT, headers=PATIENT | any_worker | {"x-session-id": "hers"})
         for state in await each_workers_view():
-            assert state["attainment"] == {"chat": {"met": 20, "requests": 20}}
+            assert state["attainment"]["chat"] == {"met": 20, "requests": 20}
             assert len({row["replica"] for row in state["recent"]}) == 2
-            assert state["fleets"][0]["sessions"] == 1
+            assert state["fleets"][0]["sessions"] == 2
     await page.goto(f"{url}/dashboard#key=admin")
     await has(page, "#about", "2 replicas together")
     await has(page, "#attainment", "100% of 20")
