@@ -4,8 +4,8 @@
     python -m loadtests.soak --minutes 5 --rate 0.6 --engine 'vllm serve MODEL ... --port {port}'
 
 Every answer is compared with the one that a backend gave directly. Without --engine there are
-four emulators, at 1.2 times the simulator's goodput. It exits 1 on a wrong or silently short
-answer, or if a process dies that it did not kill.
+four emulators, at 1.2 times the simulator's goodput. It prints the share in SLO, and exits 1 on a
+wrong or silently short answer, or if a process dies that it did not kill.
 """
 
 import argparse
@@ -25,21 +25,23 @@ import uvloop
 
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.target import Calling, Target
+from gateway.lab.goodput import steady
 from gateway.lab.hardware.profile import A100
+from gateway.lab.outcomes import Outcome, attainment
 from gateway.lab.processes import free_port
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
-from gateway.lab.workloads.base import Request
+from gateway.lab.workloads.base import Drawn, Request
 from loadtests.rig import Rig, metric
 
-# A client hangs up after this long, which is what bounds the queue in a lasting overload.
+# A client hangs up if it has had no token for this long, which bounds the queue in overload.
 PATIENCE = 45.0
 
 
 class Soak:
     def __init__(self, rig, command, backends):
-        self.rig, self.command, self.tally = rig, command, Counter()
+        self.rig, self.command, self.tally, self.outcomes = rig, command, Counter(), []
         self.backends = [self.start_backend(free_port()) for _ in range(backends)]
         self.redis_port = free_port()
         rig.wait_until_up(*self.backends, within=600)
@@ -77,20 +79,24 @@ class Soak:
                 raise result
         await asyncio.sleep(10)
         self.show("idle")
+        print(f"in SLO, between warm-up and cool-down: {attainment(steady(self.outcomes)):.1%}")
 
     async def ask(self, target, prompt, request, right):
         slos = {
             "x-slo-ttft-ms": f"{request.slo.ttft * 1e3:.0f}",
             "x-slo-tpot-ms": f"{request.slo.tpot * 1e3:.0f}",
         }
-        try:
-            async with asyncio.timeout(PATIENCE):
-                stream = await target.call(
-                    prompt | {"cache_salt": uuid4().hex}, request.output, slos
-                )
-        except TimeoutError:
-            self.tally["hung up"] += 1
-            return
+        salted = prompt | {"cache_salt": uuid4().hex}
+        stream = await target.call(salted, request.output, slos, PATIENCE)
+        self.outcomes.append(
+            Outcome(
+                request,
+                ttft=stream.first - stream.sent,
+                tpot=stream.tpot,
+                error=stream.error,
+                arrived=stream.sent,
+            )
+        )
         text, whole = "".join(stream.text), "".join(right.text)
         if stream.error in (None, "cut_short"):
             self.tally[
@@ -145,11 +151,18 @@ def _signal(processes, number):
             process.send_signal(number)
 
 
+def simulated_goodput(requests):
+    """Of these very requests, which are too few to cost what their workload does on average."""
+    workload = Drawn("soak", lambda random: random.choice(requests))
+    return Experiment(workload, (A100,) * 4).goodput(Deployment("taichi"), precision=0.02)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--engine", help="a command that serves on {port}; two are started")
-    parser.add_argument("--rate", type=float)
+    parser.add_argument("--load", type=float, default=1.2, help="as a multiple of goodput")
+    parser.add_argument("--rate", type=float, help="requests a second, in place of --load")
     args = parser.parse_args()
     workload = synthetic.BUILT_IN["mixed"]()
     if args.engine:
@@ -158,10 +171,8 @@ def main():
         rate = args.rate or 0.6
     else:
         requests = workload.sample(1.0, 150, 0)
-        rate = args.rate or 1.2 * Experiment(workload, (A100,) * 4, 1500).goodput(
-            Deployment("taichi"), precision=0.04
-        )
-    print(f"{rate:.2g} requests a second", flush=True)
+        rate = args.rate or args.load * simulated_goodput(requests)
+    print(f"{rate:.3g} requests a second", flush=True)
     with Rig() as rig:
         emulator = f"{shlex.quote(sys.executable)} -m gateway emulate --port {{port}}"
         soak = Soak(rig, args.engine or emulator, 2 if args.engine else 4)

@@ -1,65 +1,64 @@
-"""The default policy with one rule taken out at a time."""
+"""The default policy with one rule taken out at a time, with clients that leave after 45 s."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from math import inf
 from unittest.mock import patch
 
-from gateway.lab.outcomes import score
-from gateway.lab.simulation.deployments import Deployment
 from gateway.scheduling import thresholds
-from gateway.scheduling.policies.taichi import affinity, gate
-from gateway.scheduling.policies.taichi import queue as queueing
-from gateway.scheduling.types import Tuning
+from gateway.scheduling.policies.taichi import flowing, gate, handoff, queue, roles, slices
+from gateway.scheduling.policies.taichi.dispatch import Dispatcher
+from loadtests.goodput import overload
+from loadtests.goodput.measures import deployment
+from loadtests.goodput.store import kept
 
-ROWS = (
-    *("summaries 6/50", "Azure code 3/80, real times", "mixed classes", "shifting"),
-    *("agents 2/50", "long reasoning 3/60, two backends"),
-)
-
-
-def _no_overflow(*_):
-    return []
+MIXED, SUMMARIES, NO_CONNECTOR = "mixed classes", "summaries 6/50", "mixed classes, no connector"
+# In requests a second: about 1.15 times goodput. At goodput itself, one burst can decide a run.
+LOADS = {MIXED: 8.0, SUMMARIES: 2.6, NO_CONNECTOR: 6.6}
 
 
 @contextmanager
 def _first_come_first_served():
-    def too_late(queue, now):
-        return [job for job in queue.on_time if job.latest_start < now]
+    def doomed(lines, now, backends):
+        return [job for job in lines.on_time.jobs if job.latest_start < now]
 
     with (
-        patch.object(queueing, "_urgency", queueing._age),
-        patch.object(queueing.PrefillQueue, "too_late", too_late),
-        patch.object(queueing.PrefillQueue, "overflow", _no_overflow),
+        patch.object(queue, "_by_slack", lambda job: (job.arrived, job.id, job.owner)),
+        patch.object(queue.PrefillQueue, "doomed", doomed),
     ):
         yield
 
 
-def _blind_to_prefixes(job, candidates, backends, now):
-    return [(backend, backend.cached_tokens(job)) for backend in backends]
+def _place_only(dispatcher, job, gated, now):
+    return dispatcher._place(job, gated, "waited_longest", now)
 
 
-PATCHES = {
+def _always(owner, name, value):
+    return partial(patch.object, owner, name, lambda *_: value)
+
+
+WITHOUT = {
+    "nothing": nullcontext,
+    "slack gate": _always(gate.Gate, "admits", True),
+    "hand-off": _always(handoff, "why_pin", "decode_heavy"),
+    "flowing roles": _always(roles.Roles, "_needed", 2),
     "length-aware order": _first_come_first_served,
-    "slack gate": lambda: patch.object(gate.Gate, "admits", lambda *_: True),
-    "guard for hand-offs": lambda: patch.object(gate.Gates, "_delays_hand_offs", lambda *_: False),
-    "last call": lambda: patch.object(thresholds, "LAST_CALL_MISSES", -1e9),
-    "prefixes": lambda: patch.object(affinity, "worth_trying", _blind_to_prefixes),
+    "limit on the floor": partial(patch.object, thresholds, "FEW_LATE", inf),
+    "floor": partial(patch.object, thresholds, "FLOOR", 0.0),
+    "reserving a backend": partial(patch.object, Dispatcher, "_place_or_reserve", _place_only),
+    "guard for hand-offs": _always(gate.Gates, "_delays_hand_offs", False),
+    "moves off a prefiller": _always(flowing, "_clear_the_way", None),
+    "moves to a faster step": _always(flowing, "_rescue_pace", None),
+    "slices": _always(slices.Slicer, "pays", False),
 }
-SETTINGS = {
-    "flowing roles": ({}, Tuning(decode_share=0.5)),
-    "hand-off": ({"connector": False}, Tuning()),
-    "flowing decode": ({}, Tuning(flow_decodes=False)),
-}
+# The rows on which each rule is tried.
+ROWS = {rule: (MIXED, SUMMARIES) for rule in WITHOUT if rule != "nothing"}
+ROWS["slices"] = (NO_CONNECTOR,)
 
 
-def without_each_rule(experiment, rate):
-    """The attainment at `rate`, by the rule left out."""
-    ours = Deployment("taichi")
-    found = {"nothing": score(experiment.run(ours, rate).outcomes)}
-    for name, patched in PATCHES.items():
-        with patched():
-            found[name] = score(experiment.run(ours, rate).outcomes)
-    for name, (changes, tuning) in SETTINGS.items():
-        run = replace(experiment, tuning=tuning).run(replace(ours, **changes), rate)
-        found[name] = score(run.outcomes)
-    return found
+@kept
+def without(row, seed, rule):
+    experiment = replace(overload.impatient(row.experiment(seed)), count=row.count // 2)
+    with WITHOUT[rule]():
+        return overload.summary(experiment.run(deployment(row), LOADS[row.name]))

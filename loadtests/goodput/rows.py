@@ -27,6 +27,25 @@ VARIANTS = {
     "unequal GPUs": (A100.slowed(1.5),) * 2 + (A100,) * 2,
 }
 
+# Where the search for the default policy's goodput starts. It saves runs, and changes no result by
+# more than the search's precision.
+NEAR = {
+    "chat 3/110": 23.0,
+    "chat 4/70": 22.0,
+    "summaries 4/70": 2.22,
+    "summaries 6/50": 2.25,
+    "Azure conv 1/100": 15.7,
+    "Azure code 3/80": 11.5,
+    "arXiv table 1/150": 7.0,
+    "Azure conv 5/35": 12.7,
+    "Azure conv 1/100, real times": 14.3,
+    "Azure code 3/80, real times": 5.2,
+    "mixed classes": 7.0,
+    "shifting": 5.9,
+    "Azure conv 5/35, no connector": 11.0,
+    "mixed classes, no connector": 5.9,
+}
+
 read = cache(read_trace)
 
 
@@ -40,6 +59,10 @@ class Row:
     connector: bool = True
     # The row whose tuned settings start this one's search.
     like: str | None = None
+
+    @property
+    def near(self):
+        return NEAR.get(self.name)
 
     def experiment(self, seed):
         return Experiment(self.workload(), self.fleet, self.count, seed)
