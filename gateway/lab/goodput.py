@@ -44,7 +44,11 @@ class Verdict:
     def score(self, share: float = GOODPUT_SHARE) -> float:
         """Its attainment, but short of `share` if that could not last."""
         fails = self.starved or self.queue_grows
-        return min(self.attainment, share - (1 - share) / 10) if fails else self.attainment
+        return min(self.attainment, _just_short_of(share)) if fails else self.attainment
+
+
+def _just_short_of(share: float) -> float:
+    return share - (1 - share) / 10
 
 
 def judge(outcomes: Sequence[Outcome]) -> Verdict:
@@ -126,6 +130,8 @@ def search(
         if passed and failed:
             if failed[0] / passed[0] <= 1 + 2 * precision:
                 between = (passed[1] - share) / (passed[1] - failed[1])
+                if failed[1] == _just_short_of(share):
+                    between = 0.5  # It could not last, which says nothing of how nearly it did.
                 return passed[0] + between * (failed[0] - passed[0])
             rate = sqrt(passed[0] * failed[0])
         else:

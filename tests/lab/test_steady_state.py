@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.lab.goodput import GOODPUT_SHARE, judge, report, steady
+from gateway.lab.goodput import GOODPUT_SHARE, Verdict, judge, report, search, steady
 from gateway.lab.outcomes import HUNG_UP, Outcome, summarise
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.types import Slo
@@ -43,6 +43,14 @@ def test_a_warm_up_that_is_shorter_than_the_requests_asks_for_a_longer_run():
 def test_attainment_cannot_be_bought_by_leaving_a_request_unserved(wait, passes):
     verdict = judge([served(n, wait if n == 500 else 0.5) for n in range(1000)])
     assert (verdict.score() >= GOODPUT_SHARE) == passes
+
+
+def test_a_rate_that_could_not_last_does_not_pull_goodput_toward_itself():
+    rates = search(100, precision=0.021)
+    assert (next(rates), rates.send(0.99)) == (100, 104)
+    with pytest.raises(StopIteration) as found:
+        rates.send(Verdict(0.98, starved=True, queue_grows=False, too_short=False).score())
+    assert found.value.value == 102
 
 
 def test_each_phase_has_to_pass_by_itself():
