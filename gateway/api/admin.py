@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from time import time
+from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
@@ -22,6 +23,7 @@ from gateway.telemetry.record import AdminRecord
 LONGEST_WAIT = 3600.0
 _BODY_BYTES = 64 * 1024
 _POLL = 0.02
+_ENDS = ("empty", "no_sessions")
 # Another replica may start a request there before it hears of the drain.
 _NEWS_TRAVELS = 0.25
 
@@ -55,16 +57,31 @@ def admin_routes(
     def shown(name: str) -> Response:
         return json_response(status.backend(cluster.named(known(name))[0].name))
 
-    async def drain_report(name: str, wait: float) -> Response:
+    def progress(name: str) -> dict[str, Any]:
+        backends = [cluster.backend(server.name) for server in cluster.named(name)]
+        return status.drain(name) | {
+            "takes_new_sessions": all(
+                b.spec.takes_new_sessions and not b.draining for b in backends
+            ),
+            "sessions": sum(backend.sessions for backend in backends),
+        }
+
+    async def drain_report(name: str, wait: float, until: str = "empty") -> Response:
+        def is_over(report: dict[str, Any]) -> bool:
+            # Between two turns it is empty, but a backend that keeps its sessions gets the next.
+            keeps_sessions = not (report["draining"] or report["takes_new_sessions"])
+            minds_sessions = keeps_sessions or until == "no_sessions"
+            return bool(report["empty"]) and not (minds_sessions and report["sessions"])
+
         if status.has_company:
             await asyncio.sleep(_NEWS_TRAVELS)
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
-                while (report := status.drain(name))["draining"] and not report["empty"]:
+                while not ((report := progress(name))["takes_new_sessions"] or is_over(report)):
                     await asyncio.sleep(_POLL)
         cluster.tidy()
-        report = status.drain(name)
-        return json_response(report, 200 if report["empty"] else 202)
+        report = progress(name)
+        return json_response(report, 200 if is_over(report) else 202)
 
     router = APIRouter(prefix="/admin", dependencies=[Depends(authorise)])
 
@@ -94,15 +111,21 @@ def admin_routes(
         return response
 
     @router.post("/backends/{name}/drain")
-    async def drain(request: Request, name: str, wait: str = "0") -> Response:
-        seconds = _seconds(wait)
-        membership.drain(known(name))
-        record("drain", name, request)
-        return await drain_report(name, seconds)
+    async def drain(
+        request: Request, name: str, wait: str = "0", until: str = "empty", only: str | None = None
+    ) -> Response:
+        seconds, until = _seconds(wait), _one_of("until", until, _ENDS)
+        if only is None:
+            membership.drain(known(name))
+        else:
+            _one_of("only", only, ("new_sessions",))
+            membership.refuse_new_sessions(known(name))
+        record("drain_new_sessions" if only else "drain", name, request)
+        return await drain_report(name, seconds, until)
 
     @router.get("/backends/{name}/drain")
-    async def show_drain(name: str, wait: str = "0") -> Response:
-        return await drain_report(known(name), _seconds(wait))
+    async def show_drain(name: str, wait: str = "0", until: str = "empty") -> Response:
+        return await drain_report(known(name), _seconds(wait), _one_of("until", until, _ENDS))
 
     @router.post("/backends/{name}/undrain")
     async def undrain(request: Request, name: str) -> Response:
@@ -122,6 +145,12 @@ def admin_routes(
 
 def _is_whole(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) < 16
+
+
+def _one_of(name: str, given: str, allowed: tuple[str, ...]) -> str:
+    if given not in allowed:
+        raise bad_request(f"{name} must be {' or '.join(allowed)}.", name)
+    return given
 
 
 def _seconds(wait: str) -> float:

@@ -37,6 +37,7 @@ class Cluster:
         self._homes: dict[str, Fleet] = {}
         self._listed: Mapping[str, BackendSettings] = {}
         self._drained: Collection[str] = ()
+        self._no_new_sessions: Collection[str] = ()
         self._ranks: dict[str, int] = {}
         # Servers that wait to be empty: to be removed, or to go to another model's scheduler.
         self._leaving: set[str] = set()
@@ -74,9 +75,13 @@ class Cluster:
             server.reconfigure(server.settings, settings)
         self.catalog.changed(settings, list(self.fleets.values()))
 
-    def follow(self, listed: Mapping[str, BackendSettings], drained: Collection[str]) -> None:
+    def set_drains(self, drained: Collection[str], no_new_sessions: Collection[str]) -> None:
+        """They take effect with the next `follow`."""
+        self._drained, self._no_new_sessions = drained, no_new_sessions
+
+    def follow(self, listed: Mapping[str, BackendSettings]) -> None:
         """Adds what is newly listed, and drains and then removes what no longer is."""
-        self._listed, self._drained = listed, drained
+        self._listed = listed
         for server in self.servers.values():
             backend = listed.get(server.label)
             if (
@@ -99,7 +104,7 @@ class Cluster:
 
     def tidy(self) -> None:
         if self._remove_the_empty():
-            self.follow(self._listed, self._drained)
+            self.follow(self._listed)
         for name in list(self._moving):
             self._place(self.servers[name])
         self.leases.free_those_of_probes()
@@ -144,7 +149,7 @@ class Cluster:
         if server.up and max(ranks, 1) != self._ranks.get(server.label, 1):
             self._ranks.pop(server.label, None)
             self._ranks |= {server.label: ranks} if ranks > 1 else {}
-            self.follow(self._listed, self._drained)
+            self.follow(self._listed)
         if self.servers.get(server.name) is server:
             self._place(server)
         if server.up:
@@ -178,3 +183,7 @@ class Cluster:
         if draining != self.backend(name).draining:
             fleet.scheduler.drain_changed(name, draining)
             fleet.decide_soon()
+        takes_new = not (name in self._no_new_sessions or server.label in self._no_new_sessions)
+        if takes_new != server.takes_new_sessions:
+            server.takes_new_sessions = takes_new
+            self._place(server)

@@ -15,10 +15,13 @@ from gateway.config.settings import MAX_BACKENDS
 from gateway.errors import Refusal, UsageError, bad_request
 from gateway.live.cluster import Cluster
 from gateway.state.base import Store
-from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, Edits
+from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, Edit, Edits
 
 # Other replicas may go on finding a backend for as long as DNS is cached.
 _ALL_HAVE_NOTICED = 60.0
+# A drain of new sessions is an edit of its own, under a name that no backend can have. A replica
+# that does not know of such drains passes that edit on whole, where it would drop a new field.
+_NEW_SESSIONS = " new sessions"
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +60,9 @@ class Membership:
             if not removed and backend.url not in urls and len(urls) < MAX_BACKENDS:
                 self._listed.setdefault(backend.label, backend)
                 urls.add(backend.url)
-        self._cluster.follow(self._listed, {name for name, edit in edits.items() if edit.drained})
+        drained = {name for name, edit in edits.items() if edit.drained}
+        self._cluster.set_drains(drained, _without_new_sessions(edits))
+        self._cluster.follow(self._listed)
 
     def _forget_edits_of_the_gone(self) -> None:
         """An address that comes back may be another pod's, so a drain must not stick to it."""
@@ -86,6 +91,11 @@ class Membership:
 
     def drain(self, name: str) -> None:
         self._edit(name, drained=True)
+
+    def refuse_new_sessions(self, name: str) -> None:
+        """It takes the place of a whole drain."""
+        self.edits.change(name, drained=False)
+        self._edit(name + _NEW_SESSIONS, drained=True)
 
     def undrain(self, name: str) -> None:
         servers = self._cluster.named(name)
@@ -141,6 +151,15 @@ class Membership:
             self._found = found
             self.apply()
         self.has_discovered = True
+
+
+def _without_new_sessions(edits: dict[str, Edit]) -> set[str]:
+    """Any later edit of the backend ends such a drain, whichever release made it."""
+    return {
+        name
+        for name, edit in edits.items()
+        if (drain := edits.get(name + _NEW_SESSIONS)) and drain.stamp > edit.stamp
+    }
 
 
 def _without_key(values: Any) -> BackendSettings:

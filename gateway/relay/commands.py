@@ -107,11 +107,18 @@ class EndSlice:
 
 
 @dataclass(slots=True)
+class EndPull:
+    """Answered, however it went, by the `STARTED` or `SLICE_ORDERED` that it came before."""
+
+    outcome: str
+
+
+@dataclass(slots=True)
 class Remember:
     """The open leg's backend keeps a response under this id."""
 
     response_id: str
 
 
-News = CountPrompt | CountTokens | Rewind | ChooseDecoder | EndMove | EndSlice | Remember
+News = CountPrompt | CountTokens | Rewind | ChooseDecoder | EndMove | EndSlice | EndPull | Remember
 Command = OpenLeg | CloseLeg | FreeLease | Ask | Retry | Send | End | News

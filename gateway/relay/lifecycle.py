@@ -22,6 +22,7 @@ from gateway.relay.commands import (
     Command,
     End,
     EndMove,
+    EndPull,
     EndSlice,
     FreeLease,
     Retry,
@@ -31,7 +32,7 @@ from gateway.relay.faults import MALFORMED, Fault
 
 class State(IntEnum):
     QUEUED = auto()  # for the scheduler to name a backend
-    PREPARING = auto()  # asking that backend what its leg needs, or for a slice of its prefill
+    PREPARING = auto()  # asking that backend what its leg needs, or for a pull or a slice
     EXPORTING = auto()
     CHOOSING = auto()  # for the scheduler to name a decoder
     RUNNING = auto()
@@ -42,6 +43,7 @@ class State(IntEnum):
 class Event(IntEnum):
     STARTED = auto()  # backend, hand_off
     SLICE_ORDERED = auto()  # the check that prefills it
+    PULL_ORDERED = auto()  # the check that fetches it
     LANDED = auto()  # backend
     MOVE_ORDERED = auto()  # target, with_kv
     CHUNK_CAME = auto()  # chunk, data
@@ -99,11 +101,11 @@ class Lifecycle:
         else:
             self._open_leg(export=self._hand_off)
 
-    def _begin_slice(self, check: Check[EndSlice | Fault]) -> None:
+    def _fill_cache(self, check: Check[EndSlice | EndPull | Fault]) -> None:
         self.state = State.PREPARING
-        self._run(check, Lifecycle._sliced)
+        self._run(check, Lifecycle._cache_filled)
 
-    def _sliced(self, outcome: EndSlice | Fault) -> None:
+    def _cache_filled(self, outcome: EndSlice | EndPull | Fault) -> None:
         if isinstance(outcome, Fault):
             return self._fail(outcome)
         self.state = State.QUEUED
@@ -279,7 +281,8 @@ _ASKING: _Row = {Event.ANSWERED: Lifecycle._advance_check}
 # An event whose step is `None` is held until the state is left.
 TRANSITIONS: dict[State, _Row] = {
     State.QUEUED: _ALWAYS
-    | {Event.STARTED: Lifecycle._start, Event.SLICE_ORDERED: Lifecycle._begin_slice},
+    | {Event.STARTED: Lifecycle._start}
+    | dict.fromkeys((Event.SLICE_ORDERED, Event.PULL_ORDERED), Lifecycle._fill_cache),
     State.PREPARING: _ALWAYS | _ASKING | {Event.LEG_FAILED: Lifecycle._fail},
     State.EXPORTING: _ALWAYS | _ON_A_LEG,
     State.CHOOSING: _ALWAYS | {Event.LANDED: Lifecycle._land},

@@ -12,12 +12,14 @@ from gateway.relay.driver import Client, Driver
 from gateway.relay.faults import Fault
 from gateway.relay.forwarded.answer import ForwardedAnswer
 from gateway.relay.lifecycle import Event, State
+from gateway.relay.prefixes.prompt_ids import PromptIds
+from gateway.relay.prefixes.pulls import Pull, may_pull
+from gateway.relay.prefixes.slices import Slices
 from gateway.relay.reader import LegReader
 from gateway.relay.reporting import Reporter
 from gateway.relay.request import Request
 from gateway.relay.retries import Retries
 from gateway.relay.services import Seam, Services
-from gateway.relay.slices import Slices
 from gateway.relay.stitched.answer import StitchedAnswer
 from gateway.scheduling.decisions import Decision, Move, Start
 from gateway.scheduling.job import Job, Stage
@@ -47,29 +49,38 @@ class ScheduledDriver(Driver):
         self._fleet, self._scheduler = fleet, fleet.scheduler
         self._response_id: str | None = None
         self._move: Move | None = None
-        self._slices: Slices | None = None
+        self._ids, self._was_sliced = PromptIds(request), False
+        # What waits for its pull to end.
+        self._pulling: Start | None = None
+        job.can_pull = may_pull(request)
 
     @property
     def why_unmovable(self) -> str | None:
         return self._life.answer.why_uncut or self._life.why_not_moved
 
     def obey(self, decision: Decision) -> None:
-        if isinstance(decision, Start) and decision.slice_end:
-            self._reporter.started(decision)
-            self._slices = self._slices or Slices(self._request)
-            self.feed(
-                Event.SLICE_ORDERED, self._slices.prefill(decision.backend, decision.slice_end)
-            )
-        elif isinstance(decision, Start):
-            self._reporter.started(decision)
-            if self._job.generated:
-                self._show_move("failover", self.legs[-1], decision.backend)
-            self.feed(Event.STARTED, decision.backend, decision.hand_off)
+        if isinstance(decision, Start):
+            self._pull(decision) if decision.pull_from else self._start(decision)
         elif isinstance(decision, Move):
             self._move = decision
             self.feed(Event.MOVE_ORDERED, decision.target, decision.with_kv)
         else:
             self.give_up(decision.refusal)
+
+    def _pull(self, start: Start) -> None:
+        self._pulling = start
+        self._reporter.pulling(start)
+        pull = Pull(self._services, self._request, self._ids, self._headers())
+        self.feed(Event.PULL_ORDERED, pull.fetch(start))
+
+    def _start(self, start: Start) -> None:
+        self._reporter.started(start)
+        if start.slice_end:
+            self._was_sliced, slices = True, Slices(self._request, self._ids)
+            return self.feed(Event.SLICE_ORDERED, slices.prefill(start.backend, start.slice_end))
+        if self._job.generated:
+            self._show_move("failover", self.legs[-1], start.backend)
+        self.feed(Event.STARTED, start.backend, start.hand_off)
 
     def client_left(self) -> None:
         exports = self._life.state is State.EXPORTING
@@ -113,7 +124,9 @@ class ScheduledDriver(Driver):
                 self._fleet.stage_changed()
         elif isinstance(news, commands.CountPrompt):
             if news.tokens:
-                scheduler.prompt_counted(job, news.tokens, news.cached)
+                # The first slice has told what was cached, and the rest is the slices' work.
+                cached = None if self._was_sliced else news.cached
+                scheduler.prompt_counted(job, news.tokens, cached)
         elif isinstance(news, commands.Rewind):
             scheduler.tokens_recounted(job, news.kept_tokens)
         elif isinstance(news, commands.ChooseDecoder):
@@ -124,6 +137,9 @@ class ScheduledDriver(Driver):
             job.can_slice &= not news.declined
             scheduler.sliced(job, news.cached, monotonic())
             self._fleet.decide_soon()
+        elif isinstance(news, commands.EndPull):
+            self._reporter.pulled(news.outcome)
+            self._wait_for(asyncio.sleep(0, self._pulling), self._start)
         elif isinstance(news, commands.EndMove):
             self._end_move(news.kept_tokens)
         else:

@@ -1,8 +1,10 @@
 """Opt-in tests against real vLLM servers. See docs/development.md."""
 
 import os
+import shlex
 import subprocess
 import time
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -75,8 +77,19 @@ class RealFleet:
         flags += more_flags
         url = processes.start("serve", *flags, "--policy", policy, "--admin-key", "admin")
         processes.wait_until_up(url, path="/ready")
-        wait_for(lambda: all(b["cuts_probed"] for b in self.backends(url)), 120)
+        self.wait_until_probed(url)
         return url
+
+    def wait_until_probed(self, gateway):
+        wait_for(lambda: all(b["up"] and b["cuts_probed"] for b in self.backends(gateway)), 300)
+
+    @contextmanager
+    def moves(self, gateway, count, **labels):
+        """The gateway is shared, since probing takes long, and a test may have killed a backend."""
+        self.wait_until_probed(gateway)
+        before = self.metric(gateway, "taichi_moves_total", **labels)
+        yield
+        assert self.metric(gateway, "taichi_moves_total", **labels) == before + count
 
 
 @pytest.fixture(scope="session")
@@ -90,7 +103,8 @@ def kill(fleet):
     """Kills a gateway's serving backend. The command gets its URL, and has it started again."""
     if not (command := os.environ.get("TAICHI_TEST_KILL")):
         pytest.skip("TAICHI_TEST_KILL is not set")
-    yield lambda gateway: subprocess.run([command, fleet.serving(gateway)["url"]], check=True)
+    words = shlex.split(command)
+    yield lambda gateway: subprocess.run([*words, fleet.serving(gateway)["url"]], check=True)
     fleet.wait_until_healthy()
 
 

@@ -1,5 +1,6 @@
 """/v1/messages, served as a chat, against real vLLM's own route. Anthropic's package reads both."""
 
+from functools import cache
 from uuid import uuid4
 
 import pytest
@@ -72,6 +73,11 @@ def ask(fleet, url, name, streamed=True, action=None):
         return comparable(stream.get_final_message())
 
 
+@cache
+def direct(fleet, name, streamed):
+    return ask(fleet, fleet.urls[0], name, streamed)
+
+
 def comparable(message):
     own = {"id", "signature"}
     blocks = [block.model_dump(exclude=own, exclude_none=True) for block in message.content]
@@ -83,33 +89,31 @@ def handing_off(fleet, processes):
     return fleet.start_gateway(processes, "disaggregated")
 
 
-@pytest.fixture
-def pinning(fleet, processes, tmp_path):
-    config = tmp_path / "gateway.yaml"
+@pytest.fixture(scope="module")
+def pinning(fleet, processes, tmp_path_factory):
+    config = tmp_path_factory.mktemp("messages") / "gateway.yaml"
     config.write_text("version: 1\nclasses: {chat: {whole_tool_calls: true}}")
-    url = fleet.start_gateway(processes, "aggregated", "--config", str(config))
-    yield url
-    processes.kill(url)
+    return fleet.start_gateway(processes, "aggregated", "--config", str(config))
 
 
 @pytest.mark.parametrize("streamed", [True, False])
 @pytest.mark.parametrize("name", BODIES)
 def test_it_is_what_a_direct_call_gives(fleet, handing_off, name, streamed):
-    expected = ask(fleet, fleet.urls[0], name, streamed)
+    expected = direct(fleet, name, streamed)
     assert ask(fleet, handing_off, name, streamed) == expected
     fleet.assert_no_block_is_pinned()
 
 
 @pytest.mark.parametrize("name", MAY_MOVE)
 def test_a_drain_in_mid_answer_changes_nothing(fleet, pinning, name):
-    expected = ask(fleet, fleet.urls[0], name)
-    assert ask(fleet, pinning, name, action=lambda: fleet.drain(pinning)) == expected
-    assert fleet.metric(pinning, "taichi_moves_total", reason="drain") == 1
+    expected = direct(fleet, name, True)
+    with fleet.moves(pinning, 1, reason="drain"):
+        assert ask(fleet, pinning, name, action=lambda: fleet.drain(pinning)) == expected
     fleet.assert_no_block_is_pinned()
 
 
 @pytest.mark.parametrize("name", ["system blocks", "a tool call"])
 def test_a_kill_in_mid_answer_changes_nothing(fleet, pinning, kill, name):
-    expected = ask(fleet, fleet.urls[0], name)
-    assert ask(fleet, pinning, name, action=lambda: kill(pinning)) == expected
-    assert fleet.metric(pinning, "taichi_moves_total", reason="failover") == 1
+    expected = direct(fleet, name, True)
+    with fleet.moves(pinning, 1, reason="failover"):
+        assert ask(fleet, pinning, name, action=lambda: kill(pinning)) == expected

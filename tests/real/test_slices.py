@@ -11,14 +11,16 @@ import pytest
 pytestmark = pytest.mark.timeout(900)
 
 WORDS = "apple river stone cloud lantern harbour meadow thunder ".split()
-TEXT = " ".join(WORDS[n * n % 7] for n in range(1500)) + ". Which word came most often?"
+TEXT = " ".join(WORDS[n * n % 7] for n in range(600)) + ". Which word came most often?"
 
 
 def ask(fleet, url):
     body = {"model": fleet.model, "messages": [{"role": "user", "content": TEXT}]}
-    body |= {"max_tokens": 16, "temperature": 0, "cache_salt": uuid4().hex}
+    body["return_token_ids"] = True
+    body |= {"max_tokens": 16, "temperature": 0, "ignore_eos": True, "cache_salt": uuid4().hex}
     answer = fleet.http.post(f"{url}/v1/chat/completions", json=body).json()
-    return answer["choices"][0]["message"]["content"], answer["usage"]
+    usage = {name: value for name, value in answer["usage"].items() if value is not None}
+    return answer["choices"][0]["token_ids"], usage
 
 
 def ask_beside_a_stream(fleet, url):
@@ -51,11 +53,11 @@ def test_it_gives_the_same_text_and_usage(fleet, processes, tmp_path):
     backend = fleet.urls[0]
     expected, step, whole = ask_beside_a_stream(fleet, backend)
     config = tmp_path / "gateway.yaml"
-    slos = f"ttft: 5m, tpot: {whole:.2f}s, stall: {whole / 2:.2f}s"
+    slos = f"ttft: 5m, tpot: {whole:.2f}s, stall: {whole / 3:.2f}s"
     config.write_text(f"version: 1\nclasses: {{chat: {{{slos}}}}}")
     gateway = processes.start("serve", "--backend", backend, "--config", str(config))
     processes.wait_until_up(gateway, path="/ready")
-    for _ in range(3):
+    for _ in range(2):
         ask(fleet, gateway)  # The gateway learns how long a prefill takes here.
     answer, _, sliced = ask_beside_a_stream(fleet, gateway)
     slices = fleet.metric(gateway, "taichi_slices_total")

@@ -29,11 +29,9 @@ LIMITED = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def gateway(fleet, processes):
-    url = fleet.start_gateway(processes, "aggregated")
-    yield url
-    processes.kill(url)
+    return fleet.start_gateway(processes, "aggregated")
 
 
 def stream(fleet, url, name, actions=()):
@@ -66,8 +64,8 @@ def test_there_and_back_by_drains_with_kv(fleet, gateway, name):
     def drain():
         visited.append(fleet.drain(gateway)["url"])
 
-    assert stream(fleet, gateway, name, [drain, drain]) == expected
-    assert fleet.metric(gateway, "taichi_moves_total", reason="drain", way="kv") == 2
+    with fleet.moves(gateway, 2, reason="drain", way="kv"):
+        assert stream(fleet, gateway, name, [drain, drain]) == expected
     assert fleet.imported_tokens(visited[1]) - before[visited[1]] >= expected.usage[0]
     fleet.assert_no_block_is_pinned()
 
@@ -77,9 +75,9 @@ def test_kill_in_mid_answer(fleet, gateway, kill, name):
     expected = stream(fleet, fleet.urls[0], name)
     if expected.error or (name == "the server's cap" and expected.usage[1] == UNCAPPED):
         pytest.skip("the backends have no such limit")
-    seen = stream(fleet, gateway, name, [lambda: kill(gateway)])
+    with fleet.moves(gateway, 1, reason="failover"):
+        seen = stream(fleet, gateway, name, [lambda: kill(gateway)])
     assert (seen.reasoning, seen.text) == (expected.reasoning, expected.text)
     assert (seen.finish_reason, seen.usage[:2]) == (expected.finish_reason, expected.usage[:2])
-    assert fleet.metric(gateway, "taichi_moves_total", reason="failover") == 1
     if name == "a thinking budget":
         assert seen.reasoning and seen.text

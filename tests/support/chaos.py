@@ -13,6 +13,7 @@ from gateway.lab.hardware.profile import A100
 from gateway.scheduling.policies import POLICIES
 from tests.support import chaos_requests, world
 from tests.support.engines import start_engine
+from tests.support.pulling import ordering_pulls
 from tests.support.stack import Stack
 from tests.support.virtual_time import virtual_time
 
@@ -72,6 +73,7 @@ class Run:
                 listed, policy=policy, timeouts=timeouts, classes=classes
             )
             self.pool = Pool(self.stack.url)
+            self.stack.enter_context(ordering_pulls(self.choose_pull))
             async with asyncio.timeout(600):
                 faults = [
                     self.fault(kind) for kind in self.faults for _ in range(dice.randint(1, 2))
@@ -89,9 +91,17 @@ class Run:
             )
             self.tally["moves"] = self.stack.metric("moves_total")
             self.tally["hand-offs"] = self.stack.metric("handoffs_total")
+            self.tally["pulls"] = self.stack.metric("pulls_total", outcome="pulled")
             self.pool.close()
         await asyncio.sleep(2)
         assert not errors
+
+    def choose_pull(self, start):
+        """From any backend: one that is down, drained, removed, or the target itself."""
+        if self.random.random() < 0.3:
+            tokens = round(start.job.prompt_tokens * self.random.uniform(0, 1.5))
+            return self.random.choice(self.fleet).name, tokens
+        return None
 
     async def start_backend(self, port=0):
         if not self.engine:

@@ -46,6 +46,7 @@ class ForwardedAnswer(Answer):
         self.token_events = self._tokens = 0
         self.counts = None, 0 if self._request.body.route is Route.EMBEDDINGS else None
         self._export_id: str | None = None
+        self._told_cached = False
         # A decoder counts the KV that it was sent as cached.
         self._prefillers_usage: Json = {}
 
@@ -120,7 +121,8 @@ class ForwardedAnswer(Answer):
         changed = self._note(whole) or self._form.translates
         self.lease, self._whole = None, _encode(self._form.whole(whole)) if changed else data
         self.finished = True
-        self.commands += CountPrompt(self.counts[0]), CountTokens(max(self.counts[1] or 0, 1))
+        self._count_prompt(None)
+        self.commands.append(CountTokens(max(self.counts[1] or 0, 1)))
 
     def close(self) -> bytes | None:
         if self._whole is None:
@@ -139,12 +141,13 @@ class ForwardedAnswer(Answer):
 
     def _take_export(self, whole: Json, connector: Connector, backend: str, leg_id: str) -> None:
         usage, (field, value) = whole.get("usage") or {}, self._form.at_limit
+        self._take_back_pull(usage)
         prompt_tokens, _, cached = self._counts(usage)
         self._prefillers_usage = {k: v for k, v in usage.items() if k in self._form.prompt_usage}
         self._export_id, self.counts, self.exported = whole.get("id"), (prompt_tokens, None), True
         answered = whole.get("kv_transfer_params")
         self.lease = connector.lease(backend, leg_id, answered, whole.get(field) == value)
-        self.commands.append(CountPrompt(prompt_tokens, cached))
+        self._count_prompt(cached)
 
     def _note(self, event: Json) -> bool:
         """Learns from an event. Returns whether it had to be changed."""
@@ -152,11 +155,29 @@ class ForwardedAnswer(Answer):
         if self._request.stores and not self._told_id and isinstance(holder.get("id"), str):
             self._told_id = True
             self.commands.append(Remember(holder["id"]))
-        if usage := holder.get("usage"):
-            prompt_tokens, output, _ = self._counts(usage)
-            self.counts = prompt_tokens or self.counts[0], output or self.counts[1]
-            usage |= self._prefillers_usage
-        return bool(usage and self._prefillers_usage)
+        if not (usage := holder.get("usage")):
+            return False
+        changed = self._take_back_pull(usage) or bool(self._prefillers_usage)
+        prompt_tokens, output, cached = self._counts(usage)
+        self.counts = prompt_tokens or self.counts[0], output or self.counts[1]
+        usage |= self._prefillers_usage
+        # A leg that goes on from the text so far has another prompt.
+        if cached is not None and not (self._replay and self._replay.leg_body):
+            self._count_prompt(cached)
+        return changed
+
+    def _count_prompt(self, cached: int | None) -> None:
+        if not self._told_cached:
+            self._told_cached = cached is not None
+            self.commands.append(CountPrompt(self.counts[0], cached))
+
+    def _take_back_pull(self, usage: Json) -> bool:
+        """What the source of a pull computed was no cache hit, for the client or for its bill."""
+        before, details = self._request.cached_before_slices, usage.get("input_tokens_details")
+        if before is None or not details or details["cached_tokens"] <= before:
+            return False
+        details["cached_tokens"] = before
+        return True
 
     def _counts(self, usage: Json) -> list[int | None]:
         return [None if count is None else token_count(count) for count in self._form.counts(usage)]

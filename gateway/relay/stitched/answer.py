@@ -35,6 +35,7 @@ class StitchedAnswer(Answer):
         self._chunks = Chunks(self._request)
         self._assembly = None if body.streamed else Assembly(body.is_chat)
         self._whole: bytes | None = None
+        self._told_cached = False
         # What it was made for, and itself.
         self._shortcut: tuple[object, Callable[[bytes], bytes | None]] | None = None
         self._read_state()
@@ -76,6 +77,8 @@ class StitchedAnswer(Answer):
         choices = chunk.get("choices")
         if not choices:
             self._chunks.note(chunk)
+            if not self._told_cached:  # A completion has this count only in its last chunk.
+                self._count_prompt()
         elif choices[0].get("finish_reason") in FAILED_FINISHES:
             raise LegFailed(Fault.ABORTED)
         if self._export:
@@ -95,7 +98,8 @@ class StitchedAnswer(Answer):
         self._take_back_slices(body)
         self._chunks.take_whole(body)
         self.lease, self._whole = None, _encode(self._form.whole(body))
-        self.commands += CountPrompt(usage.prompt_tokens), CountTokens(usage.completion_tokens)
+        self._count_prompt()
+        self.commands.append(CountTokens(usage.completion_tokens))
         self._read_state()
 
     def close(self) -> bytes | None:
@@ -136,7 +140,7 @@ class StitchedAnswer(Answer):
         return outcome
 
     def _take_back_slices(self, chunk: Json) -> None:
-        """What our own slices computed was no cache hit, for the client or for its bill."""
+        """What our own slices or pull computed was no cache hit, for the client or for its bill."""
         before = self._request.cached_before_slices
         details = before is not None and (chunk.get("usage") or {}).get("prompt_tokens_details")
         if details and (ours := details["cached_tokens"] - before) > 0:
@@ -148,11 +152,15 @@ class StitchedAnswer(Answer):
         self._is_first_chunk, chunks = False, self._chunks
         if not chunks.progress.output_ids:
             chunks.note(chunk)
-            sliced = self._request.cached_before_slices is not None
-            cached = None if sliced else chunks.usage.cached_tokens
-            self.commands.append(CountPrompt(chunks.usage.prompt_tokens, cached))
+            self._count_prompt()
         elif not chunks.progress.is_given_back(prompt_ids_of(chunk)):
             raise LegFailed(Fault.IDS_IGNORED)  # It is starting the answer again.
+
+    def _count_prompt(self) -> None:
+        usage = self._chunks.usage
+        cached = None if self._told_cached else usage.cached_tokens
+        self._told_cached |= cached is not None
+        self.commands.append(CountPrompt(usage.prompt_tokens, cached))
 
     def _take_export(self, export: Export, chunk: Json) -> None:
         if self.exported or not chunk.get("choices"):

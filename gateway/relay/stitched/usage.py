@@ -79,5 +79,7 @@ class Usage:
         """For an answer that came in one piece."""
         self.prompt_tokens = token_count(usage.get("prompt_tokens") or 0)
         self.completion_tokens = token_count(usage.get("completion_tokens") or 0)
-        if usage.get("prompt_tokens_details") and self._legs > 1:
-            usage["prompt_tokens_details"] |= self._prompt_details or {"cached_tokens": 0}
+        if details := usage.get("prompt_tokens_details"):
+            if self._legs > 1:
+                details |= self._prompt_details or {"cached_tokens": 0}
+            self._prompt_details = dict(details)

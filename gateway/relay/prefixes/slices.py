@@ -4,50 +4,35 @@ The request itself follows unchanged. So a slice that is evicted, or whose ids a
 prompt's, costs time but cannot change the answer.
 """
 
-from array import array
+from collections.abc import Sequence
 from functools import partial
 
 import httpx
 import msgspec
 
 from gateway.http.client import is_unclear, json_of
-from gateway.prompts.counting import tokenize_body
-from gateway.relay.answer import Check, Json
+from gateway.relay.answer import Check
 from gateway.relay.commands import Ask, EndSlice
 from gateway.relay.faults import MALFORMED, Fault, judge_error, token_count
+from gateway.relay.prefixes.prompt_ids import PromptIds
 from gateway.relay.request import Request
 
 
 class Slices:
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._ids: array[int] | None = None
+    def __init__(self, request: Request, ids: PromptIds) -> None:
+        self._request, self._ids = request, ids
 
     def prefill(self, backend: str, end: int) -> Check[EndSlice | Fault]:
-        if self._ids is None:
-            self._ids = yield Ask(backend, self._tokenize)
-        if not self._ids or end >= len(self._ids):
+        ids = yield from self._ids.find(backend)
+        if end >= len(ids):
             return EndSlice(None, declined=True)
-        result: EndSlice | Fault = yield Ask(backend, partial(self._complete, self._ids[:end]))
+        result: EndSlice | Fault = yield Ask(backend, partial(self._complete, ids[:end]))
         if isinstance(result, EndSlice) and self._request.cached_before_slices is None:
             self._request.cached_before_slices = result.cached
         return result
 
-    async def _tokenize(self, client: httpx.AsyncClient) -> "array[int] | None":
-        body = self._request.body
-        try:
-            if not body.is_chat and isinstance(ids := body.get("prompt"), list):
-                return array("i", ids)
-            return array(
-                "i", json_of(await client.post("/tokenize", content=tokenize_body(body)))["tokens"]
-            )
-        except (httpx.HTTPError, *MALFORMED):
-            return None
-
-    async def _complete(self, ids: "array[int]", client: httpx.AsyncClient) -> EndSlice | Fault:
-        fields = self._request.body.fields
-        body: Json = {name: fields[name] for name in ("model", "cache_salt") if name in fields}
-        data = msgspec.json.encode(body | {"prompt": ids.tolist(), "max_tokens": 1})
+    async def _complete(self, ids: Sequence[int], client: httpx.AsyncClient) -> EndSlice | Fault:
+        data = msgspec.json.encode(self._ids.completion(ids))
         try:
             # The driver's clock watches it, as it would a leg.
             response = await client.post("/v1/completions", content=data, timeout=None)
