@@ -22,8 +22,8 @@ function card(backend, state, onChange) {
     element("p", trouble ? "bad" : backend.role, trouble || role + (backend.warming_up ? ", warming up" : "")),
     element("p", "", `${backend.decodes} streams, ${backend.prefills} prefilling${foreign}`),
     bar(backend.kv_usage ?? 0, backend.role),
-    element("p", "quiet", `KV ${backend.kv_usage === null ? "unknown" : percent(backend.kv_usage)}, step ${time(backend.decode_step_ms)}, ${backend.sessions} sessions`),
-    element("p", "quiet", backend.models[0] ?? "no model yet"),
+    element("p", "quiet", `KV ${backend.kv_usage === null ? "unknown" : percent(backend.kv_usage)}, step ${time(backend.decode_step_ms)}`),
+    element("p", "quiet", `${backend.models[0] ?? "no model yet"}, sessions: ${backend.sessions}`),
   );
 }
 

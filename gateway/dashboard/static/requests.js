@@ -101,18 +101,20 @@ function row(request, open) {
   const cell = (text, className = "") => element("td", className, text);
   const timed = (value, slo) => cell(time(value), slo && value > slo ? "bad" : "");
   const why = request.cause ?? request.error_code;
+  const stage = request.result === "running" && request.phases.at(-1)?.name;
   const opens = button(clock(request.timestamp), `${request.replica} ${request.number}`, open);
   opens.setAttribute("aria-label", `${clock(request.timestamp)}, request ${request.request_id}`);
   return element(
     "tr", "",
     cell(opens),
-    cell(resultOf(request), colourOf(request)),
-    cell(why ? causeName(why) : request.result === "running" ? (request.phases.at(-1)?.name ?? "") : ""),
+    cell(resultOf(request) + (stage ? `: ${stage}` : ""), colourOf(request)),
+    cell(why ? causeName(why) : ""),
     cell(request.user ?? request.key ?? ""),
     cell(request.tenant),
     cell(request.slo_class),
     timed(request.ttft_ms, request.ttft_slo_ms),
-    timed(request.tpot_ms, request.tpot_slo_ms),
+    // The pace of a running answer is not final.
+    timed(request.tpot_ms, !stage && request.tpot_slo_ms),
     cell(request.input_tokens ? `${request.input_tokens} + ${request.output_tokens}` : "–"),
     cell(request.request_id, "quiet"),
   );
