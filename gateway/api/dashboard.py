@@ -52,4 +52,4 @@ def _read_query(request: Request) -> Query:
     try:
         return msgspec.convert(given, Query, strict=False)
     except msgspec.ValidationError as error:
-        raise bad_request(f"The search cannot be read: {str(error):.200}") from None
+        raise bad_request(f"The search cannot be read: {error!s:.200}") from None

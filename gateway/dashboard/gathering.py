@@ -45,7 +45,7 @@ class Gathering:
         """This replica's, and those of the others that answer in time."""
         awaited = set() if self._store.degraded else set(self._peers.names)
         question = _Question(self._peers.replica, secrets.token_hex(8), query)
-        self._answers[question.id] = answers = asyncio.Queue()
+        self._answers[question.id] = answers = asyncio.Queue[Part]()
         try:
             if awaited:
                 self._store.broadcast(msgspec.msgpack.encode(question))

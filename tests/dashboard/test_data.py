@@ -152,6 +152,15 @@ async def test_every_move_is_counted_though_few_are_listed(stack):
 
 
 @virtual_time
+async def test_no_text_of_a_users_keeps_a_request_from_being_listed(stack):
+    await stack.fleet(1)
+    for user in rb"\ud800", rb"\u0000\n":
+        body = b'{"model": "emulated", "prompt": "Hi", "max_tokens": 1, "user": "%s"}' % user
+        await stack.http.post(f"{stack.url}/v1/completions", content=body)
+    assert len((await shown(stack))["recent"]) == 2
+
+
+@virtual_time
 async def test_a_bad_search_is_refused_and_a_key_is_not_repeated(stack):
     await stack.fleet(1, tenants=TENANTS)
     bad = {"since": "nan"}, {"until": "noon"}, {"results": "slow"}, {"text": "x" * 257}

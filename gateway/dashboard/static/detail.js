@@ -38,11 +38,11 @@ function timeline(phases) {
 
 function headline(request) {
   const { result, status, message, error_code: code, cause } = request;
-  const name = resultOf(request);
-  const lasted = `${result === "running" ? "for" : "after"} ${time(request.duration_ms)}`;
+  const name = resultOf(request).replace(/^(met|missed)$/, "$1 its SLOs");
+  const lasted = ` It ${result === "running" ? "had lasted" : "lasted"} ${time(request.duration_ms)}${result === "running" ? " when this was opened" : ""}.`;
   const error = status >= 400 && status !== 499 ? ` Its client got ${status}${code ? ` (${code})` : ""}${message ? `: ${message}` : "."}` : "";
-  const title = element("b", colourOf(request), `${name[0].toUpperCase()}${name.slice(1)} ${lasted}.`);
-  return element("p", "", title, cause ? ` ${causeSentence(cause)}` : "", error);
+  const title = element("b", colourOf(request), `${name[0].toUpperCase()}${name.slice(1)}.`);
+  return element("p", "", title, cause ? ` ${causeSentence(cause)}` : "", error, lasted);
 }
 
 function speeds(request) {

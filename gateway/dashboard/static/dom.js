@@ -54,9 +54,9 @@ export function clock(seconds) {
 
 export const total = (counts) => Object.values(counts).reduce((sum, count) => sum + count, 0);
 
-// As in "queue 12, cold cache 3", the most frequent first.
+// As in "the queue (12), a cold cache (3)", the most frequent first.
 export const listed = (counts, word) =>
-  Object.entries(counts).sort((a, b) => b[1] - a[1]).map(([name, count]) => `${word(name)} ${count}`).join(", ");
+  Object.entries(counts).sort((a, b) => b[1] - a[1]).map(([name, count]) => `${word(name)} (${count})`).join(", ");
 
 // The result of what the user did. It stays in view until it is dismissed.
 export function report(text, isBad) {

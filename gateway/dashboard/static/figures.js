@@ -42,7 +42,7 @@ function showSessions({ fleets, tokens, turns }) {
   const later = warm + total(cold);
   const source = tokens.reported < tokens.input ? (tokens.reported ? ", partly predicted" : ", predicted") : "";
   fill("sessions", [
-    figure(total(fleets.map((fleet) => fleet.sessions)), "live sessions"),
+    figure(total(fleets.map((fleet) => fleet.sessions)), "sessions in 5 minutes"),
     figure(tokens.input ? percent(tokens.cached / tokens.input) : "–", `of input cached${source}`),
     figure(`${total(cold)} of ${later}`, "later turns cold"),
   ]);
