@@ -57,12 +57,12 @@ class Rig(Processes):
             time.sleep(0.5)
         raise RuntimeError("the gateway did not load its tokenizer")
 
-    def router(self, command, backends, policy="round_robin"):
+    def router(self, command, backends, policy="round_robin", *more):
         port = free_port()
         flags = ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
         flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         flags += ["--policy", policy, "--worker-startup-check-interval", "1"]
-        url = self.start_other([command, *flags, "--worker-urls", *backends], port)
+        url = self.start_other([command, *flags, *more, "--worker-urls", *backends], port)
         self.wait_until_up(url)
         return url
 

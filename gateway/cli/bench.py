@@ -4,6 +4,7 @@ examples:
   taichi-gateway bench --url http://127.0.0.1:8080 --workload mixed --rate 5
   taichi-gateway bench --url gateway:8080 --url router:30000 --trace trace.csv --duration 3m
   taichi-gateway bench --url http://127.0.0.1:8080 --sweep --ttft-slo 1s --tpot-slo 80ms
+  taichi-gateway bench --url http://127.0.0.1:8080 --workload coding-agents --sessions 32
   taichi-gateway bench --url http://gpu1:8000 --fit-profile mine.yaml
 """
 
@@ -16,7 +17,9 @@ from gateway.cli import lab_flags, values
 from gateway.errors import UsageError
 
 if TYPE_CHECKING:
+    from gateway.lab.bench.runs import Bench
     from gateway.lab.bench.target import Calling
+    from gateway.lab.workloads.base import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rate", type=values.positive, help="requests/s; a trace's own by default, or else 1")
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--requests", type=values.count, metavar="N", help="in each run; default 200")
-    size.add_argument("--duration", type=values.duration, metavar="TIME", help="of each run")
+    size.add_argument(
+        "--duration", type=values.duration, metavar="TIME", help="of each run; 10m with --sessions"
+    )
+    lab_flags.add_closed_loop(parser)
     add("--sweep", action="store_true", help="search for goodput, starting from --rate")
     add("--cache", type=str.lower, choices=("cold", "warm"), default="cold", help="default cold")
     add("--api", type=str.lower, choices=("chat", "completions"), default="chat")
@@ -42,28 +48,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    from gateway.lab.bench.runs import Bench
-    from gateway.lab.bench.target import Calling
+    from gateway.lab import reports
+    from gateway.lab.bench.sessions import SessionBench
     from gateway.lab.progress import Progress
-    from gateway.lab.reports import comparison
 
-    urls = arguments.url or ["http://127.0.0.1:8080"]
-    key = (arguments.api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("argument --api-key: must be printable ASCII")
-    chat, slo_headers = arguments.api == "chat", not arguments.no_slo_headers
-    calling = Calling(arguments.model, key or None, chat, slo_headers, arguments.timeout)
+    lab_flags.require_for(arguments, "--sessions", "--warm-up", "--session-header")
+    lab_flags.refuse_beside(arguments, "--sessions", "--requests", "--sweep", "--fit-profile")
+    lab_flags.refuse_beside(arguments, "--as-recorded", "--sessions", "--sweep")
+    if arguments.sessions and arguments.cache == "warm":
+        raise UsageError("argument --cache: sessions fill the cache themselves, in --warm-up")
+    urls, calling = arguments.url or ["http://127.0.0.1:8080"], _calling(arguments)
     if arguments.fit_profile:
         return _fit_profile(urls[0], calling, arguments.fit_profile)
     workload, progress = lab_flags.workload_from(arguments), Progress()
-    rate = arguments.rate or workload.natural_rate or 1.0
-    if rate * (arguments.duration or 0) > lab_flags.MOST_REQUESTS:
-        raise UsageError(
-            f"argument --duration: a run has at most {lab_flags.MOST_REQUESTS:,} requests"
-        )
-    bench = Bench(workload, rate, lab_flags.request_count(arguments, 200), calling, arguments.seed)
-    bench.duration, bench.sweep = arguments.duration, arguments.sweep
-    bench.warm = arguments.cache == "warm"
+    bench: Bench | SessionBench
+    if sessions := lab_flags.sessions_from(arguments, workload):
+        window = lab_flags.window_from(arguments, 600)
+        bench = SessionBench(sessions, arguments.sessions, window, calling, arguments.seed)
+    else:
+        bench = _at_a_rate(arguments, workload, calling)
     try:
         uvloop.run(bench.run(urls, progress))
     finally:
@@ -72,7 +75,38 @@ def run(arguments: argparse.Namespace) -> None:
             about = {"source": "measured", "workload": workload.name}
             lab_flags.print_json(about | {"results": bench.results})
         elif bench.results:
-            print(comparison(bench.results))
+            print((reports.session_comparison if sessions else reports.comparison)(bench.results))
+
+
+def _calling(arguments: argparse.Namespace) -> "Calling":
+    from gateway.lab.bench.target import Calling
+
+    key = (arguments.api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("argument --api-key: must be printable ASCII")
+    return Calling(
+        arguments.model,
+        key or None,
+        chat=arguments.api == "chat",
+        slo_headers=not arguments.no_slo_headers,
+        timeout=arguments.timeout,
+        session_header=arguments.session_header,
+    )
+
+
+def _at_a_rate(arguments: argparse.Namespace, workload: "Workload", calling: "Calling") -> "Bench":
+    from gateway.lab.bench.runs import Bench
+
+    rate = arguments.rate or workload.natural_rate or 1.0
+    if rate * (arguments.duration or 0) > lab_flags.MOST_REQUESTS:
+        raise UsageError(
+            f"argument --duration: a run has at most {lab_flags.MOST_REQUESTS:,} requests"
+        )
+    bench = Bench(workload, rate, lab_flags.request_count(arguments, 200), calling, arguments.seed)
+    bench.duration, bench.sweep = arguments.duration, arguments.sweep
+    bench.recorded = lab_flags.recorded_from(arguments, workload)
+    bench.warm = arguments.cache == "warm"
+    return bench
 
 
 def _fit_profile(url: str, calling: "Calling", path: Path) -> None:

@@ -45,6 +45,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
 
 def add_closed_loop(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--as-recorded", action="store_true", help="play a trace once, each turn after the last")
     add("--warm-up", type=values.duration, metavar="TIME", help="default: a quarter of --duration")
     add("--session-header", action="store_true", help="with --sessions: clients send X-Session-ID")
 
@@ -142,6 +143,12 @@ def sessions_from(arguments: argparse.Namespace, workload: "Workload") -> "Seque
         f"argument --sessions: {workload.name} has no session of several turns; use coding-agents, "
         "agents, a folder of sessions, or a request log whose lines have a session"
     )
+
+
+def recorded_from(arguments: argparse.Namespace, workload: "Workload") -> "list[Request]":
+    """Those that `--as-recorded` plays; none without that flag."""
+    refuse_beside(arguments, "--as-recorded", "--rate", "--requests", "--duration", "--arrivals")
+    return workload.as_recorded() if arguments.as_recorded else []
 
 
 def window_from(arguments: argparse.Namespace, default: float) -> "Window":

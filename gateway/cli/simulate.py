@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from gateway.lab.workloads.base import Session, Workload
 
 MOST_BACKENDS = 1024
+_OPEN_LOOP = (
+    "At a rate, a turn does not wait for the one before, which overstates an overload. "
+    "With --as-recorded or --sessions it does."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError(f"argument --backends: must be at most {MOST_BACKENDS}")
     lab_flags.require_for(arguments, "--sessions", "--duration", "--warm-up", "--session-header")
     lab_flags.refuse_beside(arguments, "--sessions", "--requests", "--plot")
+    lab_flags.refuse_beside(arguments, "--as-recorded", "--sessions", "--plot")
     lab_flags.require_writable(arguments.plot)
     policies, workload = _policies(arguments), lab_flags.workload_from(arguments, arguments.shed)
     sessions = lab_flags.sessions_from(arguments, workload)
@@ -69,15 +74,17 @@ def _run_requests(
         f"{tried.policy} at {rate:.3g} requests/s"
     )
     comparison = Comparison(experiment, not arguments.no_connector, arguments.chunk_size)
-    bound = experiment.bound()
+    comparison.recorded = lab_flags.recorded_from(arguments, workload)
+    rate = workload.natural_rate if comparison.recorded else arguments.rate
+    is_open = workload.natural_rate and not comparison.recorded and workload.sessions()
+    bound, about = experiment.bound(), _about(workload.name, fleet, [_OPEN_LOOP] if is_open else [])
     try:
         for policy in policies:
-            comparison.add(policy, arguments.rate)
+            comparison.add(policy, rate)
         if arguments.plot:
             comparison.draw(arguments.plot)
     finally:
         progress.clear()
-        about = _about(workload.name, fleet)
         if arguments.json:
             lab_flags.print_json(about | {"bound": bound, "results": comparison.results})
         elif comparison.results:

@@ -52,6 +52,20 @@ def run(monkeypatch, capsys):
         ("simulate --gpu rtx4090 --model llama-3.1-70b --tensor-parallel 1", "no room"),
         ("plan --workload chat", "--rate"),
         ("bench --ttft-slo soon", "--ttft-slo"),
+        ("simulate --workload coding-agents", "--sessions"),
+        ("simulate --workload chat --sessions 4", "no session"),
+        ("simulate --sessions 4 --rate 2", "--rate"),
+        ("simulate --sessions 10001", "10,000"),
+        ("simulate --sessions 4 --duration 25h", "24 hours"),
+        ("simulate --sessions 4 --policy disaggregated", "sticky"),
+        ("simulate --sessions 4 --max-model-len 100", "tokens that fit"),
+        ("simulate --policy sticky", "--sessions"),
+        ("simulate --duration 1m", "needs --sessions"),
+        ("simulate --offload-gbps 100", "needs --offload-tokens"),
+        ("simulate --weights fp8", "needs --gpu"),
+        ("simulate --as-recorded", "no arrival times"),
+        ("bench --sessions 4 --sweep", "--sweep"),
+        ("bench --workload coding-agents", "--sessions"),
     ],
 )
 def test_a_wrong_call_exits_2_with_one_line(run, line, cause):
@@ -93,6 +107,39 @@ def test_simulate_is_seeded_and_reports_and_draws(run, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     line += " --rate 2"
     assert run(line)[1] == run(line)[1] != run(f"{line} --seed 5")[1]
+
+
+def test_simulate_compares_policies_on_sessions_and_shows_its_hardware(run):
+    line = "simulate --workload agents --sessions 3 --backends 2 --duration 8s --gpu h100"
+    code, out, _ = run(f"{line} --model qwen3-30b-a3b --tensor-parallel 2 --weights fp8")
+    assert code == 0 and "(4 GPUs); 3 sessions for 8 s" in out
+    for said in ("session-admission", "turns/s", "cache hits", "time lost", "8 of 128 experts"):
+        assert said in out
+    assert "fp8" in out.splitlines()[-2].lower()
+
+    def result(flags):
+        return json.loads(run(f"{line} --policy sticky --json {flags}")[1])["results"][0]
+
+    assert result("--ttft-slo 1ms")["attainment"] == 0
+    assert result("--ttft-slo 1ms --ttft-per-1k 2s")["attainment"] == 1
+    scarce = "--sessions 6 --kv-tokens 10000 --duration 30s"
+    assert (
+        result(scarce)["cache_hits"] + 0.1
+        < result(f"{scarce} --offload-tokens 99000")["cache_hits"]
+    )
+
+
+def test_a_trace_as_recorded_is_played_whole_at_its_own_rate(run, emulators, tmp_path):
+    (table := tmp_path / "t.csv").write_text("time,input,output\n0,90,2\n0.05,50,2\n0.1,70,2\n")
+    for command in ("simulate --policy stock", f"bench --url {emulators[0].url}"):
+        (result,) = json.loads(run(f"{command} --trace {table} --as-recorded --json")[1])["results"]
+        assert (result["requests"], result["rate"], result["errors"]) == (3, 20, {})
+
+
+def test_bench_keeps_sessions_alive(run, emulators):
+    flags = "--workload agents --sessions 2 --duration 300ms"
+    code, out, _ = run(f"bench --url {emulators[0].url} {flags}")
+    assert code == 0 and "turns/s" in out and "longest wait" in out
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from gateway.errors import Refusal, UsageError
 from gateway.http.client import fetch
 from gateway.http.sse import EventTooLarge, SseParser
 from gateway.http.transport import Pool
+from gateway.lab.workloads.files import read_workload
 from gateway.lab.workloads.traces import read_trace
 from gateway.prompts.fields import split_fields
 from tests.state.test_formats import LOG
@@ -101,8 +102,19 @@ def memory_cap():
         (read_trace, LOG),
         (read_trace, b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n"),
         (read_trace, b'{"timestamp":0,"input_length":600,"output_length":9,"hash_ids":[0,1]}\n'),
+        (read_workload, b'{"requests":[{"t":0,"in":70,"out":9,"hash_ids":[1],"think_time":2}]}'),
+        (read_workload, LOG.rstrip()[:-1] + b',"session":"a","prefix":[[1,2],[3,4]]}'),
     ],
-    ids=["config", "tenants", "backends", "log", "csv", "mooncake"],
+    ids=[
+        "config",
+        "tenants",
+        "backends",
+        "log",
+        "csv",
+        "mooncake",
+        "sessions",
+        "log-with-sessions",
+    ],
 )
 def test_a_file_is_read_or_refused_in_one_line(tmp_path, read, sample):
     random, path, outcomes = Random(1), tmp_path / "file", set()

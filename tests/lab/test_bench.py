@@ -81,6 +81,7 @@ async def test_it_warns_when_it_is_itself_late(stack):
     assert "bottleneck" in load.report()["warnings"][0]
 
 
+@pytest.mark.virtual_time
 async def test_a_sweep_closes_in_on_the_rate_that_the_server_stops_taking(stack, monkeypatch):
     backend, rates = await stack.backend(), [0]
     sample = SHORT.sample

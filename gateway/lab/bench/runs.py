@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.lab import goodput
 from gateway.lab.bench.load import Load
-from gateway.lab.bench.target import Calling, Target
+from gateway.lab.bench.target import Calling, Target, prepared
 from gateway.lab.goodput import GOODPUT_SHARE, LENGTHS, STRICT_SHARE, Verdict, judge
 from gateway.lab.outcomes import attainment
 from gateway.lab.progress import Progress
@@ -23,20 +23,17 @@ class Bench:
     duration: float | None = None
     warm: bool = False
     sweep: bool = False
+    # Sent in place of a sample.
+    recorded: Sequence[Request] = ()
     # Filled as it goes, so that an interrupted run still has something to show.
     results: list[dict[str, Any]] = field(default_factory=list)
 
     async def run(self, urls: Sequence[str], progress: Progress) -> None:
-        targets = [Target(url, self.calling) for url in urls]
-        try:
-            for target in targets:
-                await target.prepare()
+        has_turns = bool(self.workload.sample(self.rate, 1, self.seed)[0].session)
+        async with prepared(urls, self.calling, has_turns) as targets:
             for target in targets:
                 self.results.append({"name": target.url})
                 await (self._sweep if self.sweep else self._once)(target, self.rate, progress)
-        finally:
-            for target in targets:
-                target.pool.close()
 
     async def _sweep(self, target: Target, rate: float, progress: Progress) -> None:
         search, curve = goodput.search(rate, precision=0.025, stride=1.3), []
@@ -81,6 +78,6 @@ class Bench:
             self.results[-1] |= {"rate": rate} | load.report()
         return judge(load.outcomes)
 
-    def _requests(self, rate: float, length: int) -> list[Request]:
+    def _requests(self, rate: float, length: int) -> Sequence[Request]:
         count = max(round(rate * self.duration), 1) if self.duration else self.count
-        return self.workload.sample(rate, length * count, self.seed)
+        return self.recorded or self.workload.sample(rate, length * count, self.seed)

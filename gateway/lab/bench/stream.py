@@ -34,6 +34,12 @@ class TimedStream:
         return int(self.usage.get("completion_tokens") or self.events)
 
     @property
+    def cached(self) -> int | None:
+        details = self.usage.get("prompt_tokens_details")
+        tokens = details.get("cached_tokens") if isinstance(details, dict) else None
+        return tokens if isinstance(tokens, int) and tokens >= 0 else None
+
+    @property
     def tpot(self) -> float:
         return (self.last - self.first) / max(self.tokens - 1, 1)
 

@@ -35,12 +35,12 @@ class PredictedLatency(Immediate):
             seconds = backend.prefill_seconds(job, cached)
             ttft = backend.wait(now) + seconds
             if not backend.has_room(job.context, 1.0):
-                ttft += job.slo.ttft
+                ttft += job.ttft_slo
             tpot = backend.decode_step() / job.slo.tpot
-            strain = ttft / job.slo.ttft + abs(self._weight) * tpot
+            strain = ttft / job.ttft_slo + abs(self._weight) * tpot
             if self._weight >= 0:
-                return ttft > job.slo.ttft or tpot > 1, strain
-            if ttft > 0.9 * job.slo.ttft:
+                return ttft > job.ttft_slo or tpot > 1, strain
+            if ttft > 0.9 * job.ttft_slo:
                 return (2, -ttft) if ttft < _LONGEST_LINE else (3, ttft)
             gate = Gate(backend, frozenset(), now)
             return not gate.admits(job.context - cached, seconds, now), strain

@@ -36,7 +36,7 @@ class ClosedLoop:
     longest_think: float = LONGEST_THINK
     offload: Offload | None = None
     tuning: Tuning = field(default_factory=Tuning)
-    replicas: Callable[[], Replicas | None] = lambda: None
+    replicas: Callable[[], Replicas] | None = None
     # Requests of no session, each of which is sent again, with a new prompt, as soon as it ends.
     background: Sequence[Request] = ()
     # Clients name their sessions to every policy, and not only to those that need it.
@@ -58,7 +58,7 @@ class ClosedLoop:
             deployment,
             self.seed,
             self.tuning,
-            self.replicas(),
+            self.replicas() if self.replicas else None,
             offload=self.offload,
             block_size=self._block_size,
             stretches=not self.exact,

@@ -9,6 +9,7 @@ from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE, judge, report, stea
 from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
+from gateway.lab.workloads.base import Request
 
 # Baselines are tuned on other requests than those that they are measured on.
 TUNING_SEED_OFFSET = 1000
@@ -21,6 +22,8 @@ class Comparison:
     connector: bool = True
     # Fixed for every policy; otherwise 2,048 for ours and for stock, and searched for the rest.
     chunk_size: int | None = None
+    # Played in place of a sample at the rate given.
+    recorded: Sequence[Request] = ()
     deployments: dict[str, Deployment] = field(default_factory=dict)
     results: list[dict[str, Any]] = field(default_factory=list)
 
@@ -46,6 +49,8 @@ class Comparison:
                 # Goodput lies between a rate that passed and one that failed, up to 2% apart.
                 rate /= 1.02
                 run = experiment.settled_run(deployment, rate)
+        elif self.recorded:
+            run = experiment.simulator(deployment).run(self.recorded)
         else:
             run = experiment.run(deployment, rate)
         counts = {"preemptions": run.preemptions, "seams": dict(run.seams), "slices": run.slices}

@@ -68,7 +68,10 @@ class Experiment:
     ) -> Run:
         self.on_run(deployment, rate)
         requests = self.workload.sample(rate, length * self.count, self.seed)
-        simulator = Simulator(
+        return self.simulator(deployment).run(requests, give_up_at)
+
+    def simulator(self, deployment: Deployment) -> Simulator:
+        return Simulator(
             self.fleet,
             deployment,
             self.seed,
@@ -77,7 +80,6 @@ class Experiment:
             tells_limits=self.tells_limits,
             offload=self.offload,
         )
-        return simulator.run(requests, give_up_at)
 
     def settled_run(self, deployment: Deployment, rate: float) -> Run:
         """The shortest run that gives a final verdict, or else the longest."""

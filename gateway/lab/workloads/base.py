@@ -8,6 +8,7 @@ from math import inf
 from random import Random
 from statistics import fmean
 
+from gateway.errors import UsageError
 from gateway.lab.hardware.profile import Profile
 from gateway.scheduling.types import BUILT_IN_CLASSES, Slo
 
@@ -37,6 +38,13 @@ class Request:
     session: str = ""
     turn: int = 0
     added: int | None = None
+    # From its arrival to its end, when it was recorded.
+    took: float = 0.0
+
+    @property
+    def allowance(self) -> float:
+        """What `ttft_per_1k` adds to its TTFT SLO."""
+        return self.slo.ttft_per_1k * (self.prompt if self.added is None else self.added) / 1000
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,10 @@ class Workload(ABC):
     def sessions(self) -> Sequence[Session]:
         """For a closed loop; none if its requests are independent."""
         return ()
+
+    def as_recorded(self) -> list[Request]:
+        """All of it, at its own times; but a turn waits for the one before, and then thinks."""
+        raise UsageError(f"argument --as-recorded: {self.name} has no arrival times")
 
     def least_seconds(self, profile: Profile, count: int = 4000, seed: int = 0) -> float:
         """The mean GPU time of a request at best, with every repeated prefix cached."""
@@ -134,6 +146,9 @@ class Recorded(Workload):
         scale = (len(rows) - 1) / span / rate
         return [replace(row, at=(row.at - rows[0].at) * scale) for row in rows]
 
+    def as_recorded(self) -> list[Request]:
+        return list(self.rows) if self.natural_rate else super().as_recorded()
+
 
 def mix(name: str, parts: Sequence[tuple[float, Drawn]]) -> Drawn:
     shares, workloads = zip(*parts, strict=True)
@@ -172,6 +187,9 @@ class Adjusted(Workload):
 
     def sample(self, rate: float, count: int, seed: int) -> list[Request]:
         return [self._change(r) for r in self._workload.sample(rate, count, seed)]
+
+    def as_recorded(self) -> list[Request]:
+        return [self._change(r) for r in self._workload.as_recorded()]
 
     def sessions(self) -> Sequence[Session]:
         return [session.changed(self._change) for session in self._workload.sessions()]

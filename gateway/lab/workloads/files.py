@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gateway.lab.workloads.base import Recorded, Workload
+from gateway.lab.workloads.request_logs import Logged
 from gateway.lab.workloads.session_files import holds_sessions, read_sessions
 from gateway.lab.workloads.sessions import Sessions
 from gateway.lab.workloads.tables import read_text
@@ -15,4 +16,5 @@ def read_workload(path: Path, real_times: bool = True) -> Workload:
     text = None if path.is_dir() else read_text(path)
     if text is None or holds_sessions(text):
         return Sessions(name, read_sessions(path, text))
-    return Recorded(name, read_trace(path, text), real_times)
+    rows = read_trace(path, text)
+    return (Logged if any(row.session for row in rows) else Recorded)(name, rows, real_times)

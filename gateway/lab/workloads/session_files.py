@@ -16,7 +16,7 @@ from gateway.lab.workloads.base import Request, Segment, Session
 from gateway.lab.workloads.coding_agents import COMMON_TOKENS, agent_turn
 from gateway.lab.workloads.sessions import COMMON, leading
 from gateway.lab.workloads.tables import read_text
-from gateway.lab.workloads.traces import MAX_TOKENS
+from gateway.lab.workloads.traces import MAX_TOKENS, starts_with_a_request
 
 MOST_FILES, MOST_TURNS, MOST_SESSION_TURNS = 10_000, 500_000, 5_000
 MOST_BLOCKS = 5_000_000
@@ -71,7 +71,10 @@ class _Compact(Struct):
 
 
 def holds_sessions(text: str) -> bool:
-    return text.lstrip()[:1] in ("{", "[") and bool(_LIST_OF_TURNS.search(text, 0, 100_000))
+    """A trace's row may have a list of turns too, but it has counts of its own."""
+    head = text[:100_000]
+    is_json = head.lstrip()[:1] in ("{", "[")
+    return is_json and bool(_LIST_OF_TURNS.search(head)) and not starts_with_a_request(head)
 
 
 def read_sessions(path: Path, text: str | None = None) -> list[Session]:

@@ -1,5 +1,6 @@
 """Recognises a request trace by its column names: Azure, Mooncake, BurstGPT, Vidur, or our log."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +14,8 @@ from typing import Any
 from gateway.errors import UsageError
 from gateway.lab.workloads.base import Request, Segment
 from gateway.lab.workloads.numbers import Numbers
-from gateway.lab.workloads.tables import Table, read_text
+from gateway.lab.workloads.request_logs import Line, linked, read_prefix
+from gateway.lab.workloads.tables import Table, normalise, read_text
 from gateway.scheduling.types import Slo
 
 MAX_TOKENS = 10_000_000
@@ -33,7 +35,7 @@ _WHOLE = re.compile(r"[0-9]{1,40}(\.0)?")
 
 def read_trace(path: Path, text: str | None = None) -> list[Request]:
     """The trace's requests by arrival. Rows with no tokens are failed requests, and left out."""
-    requests: list[Request] = []
+    lines: list[Line] = []
     in_steps, table = False, Table(path, read_text(path) if text is None else text, _is_header)
     numbers = Numbers(
         lambda: _cells(table, _INPUT, _OUTPUT), lambda: _cells(table, _TIME), table.separator
@@ -42,18 +44,27 @@ def read_trace(path: Path, text: str | None = None) -> list[Request]:
         if "action" in values and "version" in values:
             continue  # An admin's, in our own log.
         try:
-            request = _request(values, numbers)
+            line = _line(values, numbers)
         except ValueError as error:
             raise table.error(number, error) from None
         in_steps |= "hashids" in values
-        if request.prompt and request.output:
-            requests.append(request)
+        if line.request.prompt and line.request.output:
+            lines.append(line)
     table.warn_of_torn_lines()
-    if not requests:
+    if not lines:
         raise UsageError(f"{path} has no request with both input and output tokens")
-    requests.sort(key=lambda r: r.at)
+    requests = linked(sorted(lines, key=lambda line: line.request.at))
     requests = _spread(requests) if in_steps else requests
     return [replace(r, at=r.at - requests[0].at) for r in requests]
+
+
+def starts_with_a_request(text: str) -> bool:
+    """Whether the first object in that JSON has counts of tokens."""
+    try:
+        values, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+    except (ValueError, RecursionError):
+        return False
+    return _is_header([normalise(key) for key in values])
 
 
 def _column(names: Iterable[str], aliases: tuple[str, ...]) -> str | None:
@@ -70,6 +81,18 @@ def _is_header(names: list[str]) -> bool:
     return bool(_column(names, _INPUT) and _column(names, _OUTPUT))
 
 
+def _line(values: dict[str, Any], numbers: Numbers) -> Line:
+    line = Line(_request(values, numbers))
+    if "sloclass" in values and (values.get("session") or values.get("prefix")):
+        took = _seconds(values.get("durationms") or 0, numbers) / 1000
+        line.request = replace(line.request, took=max(took, 0.0))
+        line.session = str(values.get("session") or "")
+        line.prefix = read_prefix(values.get("prefix") or [])
+        if str(values.get("cachedisreported")).lower() == "true":
+            line.cached = _count(values.get("cachedtokens"), "cached", numbers)
+    return line
+
+
 def _request(values: dict[str, Any], numbers: Numbers) -> Request:
     prompt = _count(values.get(_column(values, _INPUT) or ""), "input", numbers)
     output = _count(values.get(_column(values, _OUTPUT) or ""), "output", numbers)
@@ -78,7 +101,7 @@ def _request(values: dict[str, Any], numbers: Numbers) -> Request:
     if "hashids" in values:
         return Request(prompt, output, at / 1000, segments=_segments(values["hashids"], prompt))
     if "sloclass" in values:
-        if values.get("version", 1) != 1:
+        if values.get("version", 1) not in (1, "1"):
             raise ValueError(f"request log version {values['version']!r} needs a newer gateway")
         ttft, tpot = (
             _seconds(values.get(k) or 0, numbers) / 1000 or inf for k in ("ttftsloms", "tpotsloms")
