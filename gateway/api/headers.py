@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from random import getrandbits
 
 from gateway.errors import bad_request
@@ -26,8 +27,11 @@ def requested_slo(headers: Mapping[str, str], classes: Mapping[str, Slo], defaul
         raise bad_request(f"X-SLO-Class must be one of {', '.join(classes)}.", "X-SLO-Class")
     ttft = _seconds(headers, "X-SLO-TTFT-Ms", "x-llm-d-slo-ttft-ms")
     tpot = _seconds(headers, "X-SLO-TPOT-Ms", "x-llm-d-slo-tpot-ms")
-    if not (name or ttft or tpot):
-        return slo
+    return _chosen(slo, ttft, tpot) if name or ttft or tpot else slo
+
+
+@lru_cache(maxsize=128)
+def _chosen(slo: Slo, ttft: float | None, tpot: float | None) -> Slo:
     return replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True)
 
 

@@ -49,6 +49,8 @@ class Body:
         self.model: str | None = self._typed("model", str, "a string") or None
         self.streamed = self._streams()
         self.stream_options: dict[str, Any] = self._typed("stream_options", dict, "an object") or {}
+        # The most tokens that the answer may have; `None` means the rest of the context.
+        self.token_limit = self._token_limit()
         has_messages = route in (Route.CHAT, Route.MESSAGES)
         if has_messages and not self.has_items("messages"):
             raise bad_request("messages must be a list of at least one message.", "messages")
@@ -94,14 +96,6 @@ class Body:
             self._values.pop(name, None)
 
     @property
-    def token_limit(self) -> Any:
-        """The most tokens that the answer may have; `None` means the rest of the context."""
-        if not self.is_chat:
-            return 16 if self.get("max_tokens") is None else self.get("max_tokens")
-        newer = self.get("max_completion_tokens")
-        return self.get("max_tokens") if newer is None else newer
-
-    @property
     def choices(self) -> int:
         """For each prompt. In a beam search these are the beams."""
         if self.route not in CHUNKED or (given := self.get("n")) is None:
@@ -110,6 +104,12 @@ class Body:
             return min(max(_as_int(given), 1), _MOST_CHOICES)
         except ValidationError:
             return 1
+
+    def _token_limit(self) -> Any:
+        if not self.is_chat:
+            return 16 if (limit := self.get("max_tokens")) is None else limit
+        newer = self.get("max_completion_tokens")
+        return self.get("max_tokens") if newer is None else newer
 
     def _streams(self) -> bool:
         given = self.get("stream")

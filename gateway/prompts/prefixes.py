@@ -1,6 +1,7 @@
 """Chained hashes of a prompt's text, which find a shared prefix with no tokenizer."""
 
 from array import array
+from contextlib import suppress
 from copy import copy
 from hashlib import blake2b
 
@@ -35,11 +36,14 @@ class PrefixHashes:
         new = copy(self)
         new._chain, new._hashes, new._places = self._chain.copy(), self._hashes[:], self._places[:]
         new._last_ends = self._last_ends[:]
-        for piece in [array("I", text.ids).tobytes()] if text.ids is not None else text.pieces:
-            if new._hashed == new._size:
-                new._add(piece, _MOST_BYTES_PER_TOKEN * tokens)
-            new._size += len(piece)
+        new.extend(text, tokens)
         return new
+
+    def extend(self, text: PromptText, tokens: int) -> None:
+        for piece in [array("I", text.ids).tobytes()] if text.ids is not None else text.pieces:
+            if self._hashed == self._size:
+                self._add(piece, _MOST_BYTES_PER_TOKEN * tokens)
+            self._size += len(piece)
 
     def marks(self, tokens: int) -> list[PrefixMark]:
         marks = list(zip(self._places, self._hashes, strict=True))
@@ -66,13 +70,11 @@ class PrefixHashes:
 
 
 def hash_prefixes(body: Body, text: PromptText, tokens: int, cache: str) -> PrefixHashes:
-    empty = PrefixHashes(body, cache)
-    if text.prompts > 1 or body.route is Route.EMBEDDINGS:
-        return empty
-    try:
-        return empty.extended(text, tokens)
-    except (TypeError, OverflowError):
-        return empty
+    hashes = PrefixHashes(body, cache)
+    if text.prompts <= 1 and body.route is not Route.EMBEDDINGS:
+        with suppress(TypeError, OverflowError):  # What should be token ids is not.
+            hashes.extend(text, tokens)
+    return hashes
 
 
 def prefix_marks(body: Body, text: PromptText, tokens: int, cache: str = "") -> list[PrefixMark]:

@@ -48,6 +48,13 @@ REPLAYED = frozenset(
     top_k min_p seed stop ignore_eos logit_bias cache_salt cache_prompt chat_template_kwargs user
     """.split()
 )
+# Most requests have no others. None of these is a reason to stay, but for an odd token limit.
+_COMMON = frozenset(
+    """
+    model messages prompt stream stream_options max_tokens max_completion_tokens temperature top_p
+    top_k min_p seed ignore_eos cache_salt chat_template_kwargs user
+    """.split()
+)
 TURNED_OFF = "the model's cuts setting is false"
 UNTOLD_DEFAULTS = "the backends do not tell their sampling defaults"
 _ODD_VALUES = "values that only the backend can judge"
@@ -182,6 +189,9 @@ def _why_pinned(body: Body, text: PromptText) -> str | None:
         return "multimodal input"
     if text.prompts > 1:
         return "a list of prompts"
+    if body.fields.keys() <= _COMMON and body.route is Route.CHAT:
+        limit = body.token_limit
+        return None if limit is None or (type(limit) is int and limit > 0) else _ODD_VALUES
     for name in ("n", "best_of"):
         if body.get(name) not in (None, 1):
             return name
@@ -212,6 +222,8 @@ def _has_odd_values(body: Body) -> bool:
 
 
 def _why_uncut(body: Body, has_tools: bool, speculative: bool) -> str | None:
+    if body.fields.keys() <= _COMMON:
+        return None
     if name := body.first_set(_STATEFUL):
         return name
     if body.get("response_format") not in (None, {"type": "text"}):

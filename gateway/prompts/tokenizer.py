@@ -16,8 +16,9 @@ _COUNTS_KEPT = 100_000
 class ModelTokenizer:
     def __init__(self, source: str) -> None:
         """`source` is a folder or a name on the Hugging Face Hub. This can block, and raise."""
-        import jinja2.sandbox
         import tokenizers
+
+        from gateway.prompts.sandbox import Sandbox
 
         path = _fetch(source, "tokenizer.json")
         if path is None:
@@ -42,7 +43,7 @@ class ModelTokenizer:
         template = path.read_text(encoding="utf-8") if path else config.get("chat_template")
         if isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json

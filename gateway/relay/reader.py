@@ -22,9 +22,11 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class LegReader:
-    # Where a token goes that takes the shortcut: to the ledger with its time, and to the client.
+    # Where a token goes that takes the shortcut: to the ledger with its time, and to the client,
+    # either at once or together with the others of its read.
     count_token: Callable[[float], None]
     write_token: Callable[[bytes], None]
+    write: Callable[[bytes], None]
 
     def __init__(self, feed: Callable[..., None], streamed: bool, limit: int) -> None:
         self.closed, self.status, self.content_type = False, 0, b""
@@ -42,7 +44,7 @@ class LegReader:
         self.shortcut = shortcut if self._events and self._events.between_events else None
 
     def take_token(self, data: bytes) -> bool:
-        """Relays the data by the shortcut, if it is one plain token."""
+        """Relays a whole read by the shortcut, if it is one plain token."""
         if (take := self.shortcut) is None or (event := take(data)) is None:
             return False
         self.count_token(monotonic())
@@ -52,8 +54,9 @@ class LegReader:
     def body_came(self, data: bytes) -> None:
         if (events := self._events) is None:
             return self._collect(data)
-        if self.take_token(data):
-            return
+        if self.shortcut and (token := self.shortcut(data)) is not None:
+            self.count_token(monotonic())
+            return self.write(token)
         self.shortcut = None
         try:
             parsed = events.feed(data)

@@ -102,7 +102,7 @@ class ScheduledDriver(Driver):
     def _new_reader(self, leg: commands.OpenLeg) -> LegReader:
         reader = LegReader(self.feed, leg.streamed, self._services.settings.limits.event_bytes)
         reader.count_token = partial(self._scheduler.add_tokens, self._job, 1)
-        reader.write_token = self._client.write_token
+        reader.write_token, reader.write = self._client.write_token, self._client.write
         return reader
 
     def _headers(self) -> dict[str, str]:

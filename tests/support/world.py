@@ -230,7 +230,7 @@ class World:
         self.backend = leg.backend
         self.reader = reader = LegReader(self.feed, leg.streamed, 10**6)
         reader.count_token = lambda now: self.carry_out(commands.CountTokens(1))
-        reader.write_token = lambda event: self.carry_out(commands.Send(event))
+        reader.write = reader.write_token = lambda event: self.carry_out(commands.Send(event))
         try:
             self.response = respond(leg.body, self.is_chat, self.setup, len(self.legs))
         except Rejected as rejected:

@@ -71,7 +71,8 @@ class StitchedAnswer(Answer):
         return self._shortcut[1]
 
     def take(self, chunk: Json, data: bytes) -> Check[None] | None:
-        self._take_back_slices(chunk)
+        if self._request.cached_before_slices is not None:
+            self._take_back_slices(chunk)
         if self._is_first_chunk:
             self._take_first(chunk)
         choices = chunk.get("choices")
@@ -191,4 +192,4 @@ class StitchedAnswer(Answer):
             for chunk in chunks:
                 self._assembly.add(chunk)
         elif chunks:
-            self.commands.append(Send(b"".join([self._form.write(chunk) for chunk in chunks])))
+            self.commands.append(Send(b"".join(map(self._form.write, chunks))))

@@ -13,6 +13,7 @@ from gateway.relay.stitched.usage import Usage
 Chunk = dict[str, Any]
 
 CHAT_TEXT = ("reasoning_content", "reasoning", "content")
+_LAST_FIRST, _PLAIN_FIELDS = CHAT_TEXT[::-1], frozenset(("role", *CHAT_TEXT))
 
 
 class Chunks:
@@ -81,7 +82,7 @@ class Chunks:
         delta = (choice.get("delta") or {}) if self._is_chat else choice
         ids, finish = choice.get("token_ids") or [], choice.get("finish_reason")
         text = self._text_of(delta)
-        has_call = self._is_chat and _has_more_than_text(delta)
+        has_call = self._is_chat and any(map(delta.get, delta.keys() - _PLAIN_FIELDS))
         if self._is_chat and "role" in delta and not (text or has_call or ids or finish):
             return self._hold_role(chunk, choice)
 
@@ -116,7 +117,7 @@ class Chunks:
     @property
     def is_between_plain_tokens(self) -> bool:
         """Whether the next event may skip `take`: in mid-leg, with nothing to rewrite."""
-        in_mid_leg = self.started and self.usage.by_choice.get(0)
+        in_mid_leg = self.started and self._open_choices and self.usage.by_choice.get(0)
         return bool(in_mid_leg and self._is_plain and not (self.why_uncut or self.is_in_held_call))
 
     def take_blank(self, text: str) -> list[Chunk]:
@@ -147,12 +148,11 @@ class Chunks:
     def _text_of(self, delta: Chunk) -> str:
         """The delta's last text. One delta can end the reasoning and begin the content."""
         if self._is_chat:
-            kinds = [kind for kind in CHAT_TEXT if delta.get(kind)]
-            if not kinds:
+            if (kind := next(filter(delta.get, _LAST_FIRST), None)) is None:
                 return ""
-            if self._stops and kinds[-1] != self._kind and (held := self._stops.flush()):
+            if self._stops and kind != self._kind and (held := self._stops.flush()):
                 delta[self._kind] = held + (delta.get(self._kind) or "")
-            self._kind = kinds[-1]
+            self._kind = kind
         return str(delta.get(self._kind) or "")
 
     def _hold_role(self, chunk: Chunk, choice: Chunk) -> list[Chunk]:
@@ -210,12 +210,8 @@ def prompt_ids_of(chunk: Chunk) -> memoryview | None:
     """As JSON. Chat has them in its role chunk, and completions in the first choice."""
     choices = chunk.get("choices") or [{}]
     ids = chunk.get("prompt_token_ids") or choices[0].get("prompt_token_ids")
-    if not isinstance(ids, list | msgspec.Raw | None):
+    if ids is not None and not isinstance(ids, (list, msgspec.Raw)):
         raise TypeError("not a list of token ids")
     if not ids:
         return None
     return memoryview(ids if isinstance(ids, msgspec.Raw) else msgspec.json.encode(ids))
-
-
-def _has_more_than_text(delta: Chunk) -> bool:
-    return any(value for key, value in delta.items() if key != "role" and key not in CHAT_TEXT)

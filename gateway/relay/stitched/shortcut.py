@@ -12,24 +12,29 @@ from gateway.relay.stitched.progress import Progress
 from gateway.relay.stitched.usage import Usage
 
 # Text that does not end in U+FFFD; or none, as when a token is only a part of a character.
-_TEXT = rb'"(?:[^"\\\n]|\\[^u\n])*+(?<!\xef\xbf\xbd)"'
+_TEXT = rb'"[^"\\\n]*+(?:\\[^u\n][^"\\\n]*+)*+(?<!\xef\xbf\xbd)"'
+_DETAILS = rb'(?:,"completion_tokens_details":(?:null|\{[^{}\n]*+\}))?\}'
+_END = b',"kv_transfer_params":null}\n\n'
 _PLAIN = re.compile(
     rb'data: \{"id":"[^"\\]*+","object":"[a-z._]++","created":\d++,'
-    rb'("model":"[^"\\]*+","choices":\[\{"index":0,'
-    rb'(?:"delta":\{(?:(?:"content":null,)?"(c|r)(?:ontent|easoning)":(%b)(?:,"reasoning":null)?)?\}'
-    rb'|"text":(%b)),'
+    rb'(?P<choice>"model":"[^"\\]*+","choices":\[\{"index":0,'
+    rb'(?:"delta":\{(?:(?:"content":null,)?"(?P<field>c|r)(?:ontent|easoning)":(?P<delta>%b)'
+    rb'(?:,"reasoning":null)?)?\}|"text":(?P<text>%b)),'
     rb'"logprobs":null,"finish_reason":null,(?:"stop_reason":null,"prompt_token_ids":null,)?'
-    rb'"token_ids":)\[(\d{1,9})\]((?:,"weight_versions":null)?\}\]),'
-    rb'"usage":\{"prompt_tokens":\d++,"total_tokens":\d++,"completion_tokens":(\d{1,9})'
-    rb'(?:,"completion_tokens_details":(?:null|\{[^{}\n]*+\}))?\}'
-    rb'(,"kv_transfer_params":null\}\n\n)' % (_TEXT, _TEXT)
+    rb'"token_ids":)\[(?P<token>\d{1,9})\](?P<choice_end>(?:,"weight_versions":null)?\}\]),'
+    rb'"usage":\{"prompt_tokens":\d++,"total_tokens":(?P<total>\d{1,10}),'
+    rb'"completion_tokens":(?P<count>\d{1,9})%b%b' % (_TEXT, _TEXT, _DETAILS, re.escape(_END))
 ).fullmatch
+_IS_TEXT, _IS_END = re.compile(_TEXT).fullmatch, re.compile(_DETAILS + re.escape(_END)).fullmatch
+_MOST_DIGITS, _NO_TEXT = 9, len(b'""')
 
 
 class Shortcut:
-    """Each call on this path shows in the CPU per event, so it does its own bookkeeping."""
+    """Each call on this path shows in the CPU per event, so it does its own bookkeeping.
 
-    __slots__ = ("_after", "_before", "_field", "_head", "_progress", "_usage")
+    A leg's events differ only in their text, their token and their counts. So the first is read by
+    the pattern, and the rest are compared with it, which is quicker.
+    """
 
     def __init__(
         self,
@@ -40,25 +45,37 @@ class Shortcut:
         after: bytes,
     ) -> None:
         """With `before` and `after`, a token's event is its text between those two."""
-        head = {key: envelope[key] for key in ("id", "object", "created")}
-        self._head = b"data: %b," % msgspec.json.encode(head)[:-1]
-        self._progress, self._usage, self._before, self._after = progress, usage, before, after
+        self._envelope, self._progress, self._usage = envelope, progress, usage
+        self._translates, self._before, self._after = bool(before), before, after
         self._field = progress.kind[:1].encode()
+        # What the leg's events have before their text, between it and the token, and after that.
+        self._start, self._middle, self._counts = b"", b"?", b"?%d%d"
+        self._leg_prompt = 0
 
     def take(self, event: bytes) -> bytes | None:
         """The client's event, if this is the leg's next token and plain. With no text, empty."""
-        if (match := _PLAIN(event)) is None:
-            return None
-        choice, field, content, text, token, choice_end, count, end = match.groups()
-        usage, progress, nth = self._usage, self._progress, int(count)
-        if nth != usage.by_choice[0] + 1 or (field and field != self._field):
-            return None
+        usage, progress = self._usage, self._progress
+        nth = usage.by_choice[0] + 1
+        start, _, rest = event.partition(self._middle)
+        token, _, end = rest.partition(b"]")
+        counts = self._counts % (self._leg_prompt + nth, nth)
+        if not (
+            end.startswith(counts)
+            and _IS_END(end, len(counts))
+            and (quoted := start.removeprefix(self._start)) != start
+            and _IS_TEXT(quoted)
+            and token.isdigit()
+            and len(token) <= _MOST_DIGITS
+        ):
+            if (found := self._read(event, nth)) is None:
+                return None
+            quoted, token = found
         usage.by_choice[0] = nth
         usage.completion_tokens += 1
-        if len(quoted := content or text or b"") <= len(b'""'):
+        if len(quoted) <= _NO_TEXT:
             progress.pending.append(int(token))
             return b""
-        if field == b"r":
+        if self._field == b"r":
             progress.reasoning_tokens += len(progress.pending) + 1
         if progress.pending:
             progress.output_ids.extend(progress.pending)
@@ -66,6 +83,26 @@ class Shortcut:
         progress.output_ids.append(int(token))
         progress.texts.append(quoted)
         progress.in_doubt = False
-        if self._before:
-            return self._before + quoted + self._after
-        return b"".join((self._head, choice, b"null", choice_end, end))
+        return self._before + quoted + self._after
+
+    def _read(self, event: bytes, nth: int) -> tuple[bytes, bytes] | None:
+        """Its text and its token."""
+        if (match := _PLAIN(event)) is None:
+            return None
+        field, delta, text, token, count = match.group("field", "delta", "text", "token", "count")
+        if int(count) != nth or (field and field != self._field):
+            return None
+        if delta or text:
+            self._learn(event, match, *match.span("delta" if delta else "text"))
+        return delta or text or b"", token
+
+    def _learn(self, event: bytes, match: re.Match[bytes], start: int, end: int) -> None:
+        self._start, self._middle = event[:start], event[end : match.start("token")]
+        before_total = event[match.start("choice_end") : match.start("total")]
+        self._counts = before_total + b'%d,"completion_tokens":%d'
+        self._leg_prompt = int(match["total"]) - int(match["count"])
+        if not self._translates:
+            head = {key: self._envelope[key] for key in ("id", "object", "created")}
+            choice = event[match.start("choice") : start]
+            self._before = b"data: %b,%b" % (msgspec.json.encode(head)[:-1], choice)
+            self._after = b"%bnull%b%b" % (self._middle[:-1], match["choice_end"], _END)

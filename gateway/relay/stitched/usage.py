@@ -34,6 +34,8 @@ class Usage:
         self._reported, self.by_choice = {}, {}
 
     def reported(self, usage: Json) -> None:
+        if usage is self._reported:
+            return
         prompt_tokens, _ = (
             token_count(usage["prompt_tokens"]),
             token_count(usage["completion_tokens"]),
