@@ -51,7 +51,7 @@ class Cell:
     # Prompts, answers and KV are multiplied by `size`, and think times by `think`.
     size: float = 1
     think: float = 1
-    # On A100s with a dense model, where a prefill of an eighth of the size takes half as long.
+    # On A100s with a dense model, and their own KV, which is twice the scaled one.
     slow: bool = False
     connector: bool = False
 
@@ -68,8 +68,8 @@ CELLS = {
     "2x-connector": Cell(18, connector=True),
     "2x-eighth": Cell(18, size=1 / 8, think=0.5),
     "3x-eighth": Cell(27, size=1 / 8, think=0.5),
-    "2x-eighth-a100": Cell(18, size=1 / 8, think=0.5, slow=True),
-    "3x-eighth-a100": Cell(27, size=1 / 8, think=0.5, slow=True),
+    "2x-eighth-a100": Cell(36, size=1 / 8, think=0.5, slow=True),
+    "3x-eighth-a100": Cell(54, size=1 / 8, think=0.5, slow=True),
 }
 
 
@@ -88,13 +88,12 @@ def sessions_of(trace, tuning_half, size=1, think=1):
 
 def closed_loop(cell, trace=None, seed=1, tuning_half=False, policy="taichi", window=WINDOW):
     cell = CELLS.get(cell, cell)
-    kv_tokens = int(cell.size * PROFILE.kv_tokens)
-    profile = replace(A100 if cell.slow else PROFILE, kv_tokens=kv_tokens)
+    profile = A100 if cell.slow else replace(PROFILE, kv_tokens=int(cell.size * PROFILE.kv_tokens))
     sessions = sessions_of(trace, tuning_half, cell.size, cell.think)
     loop = ClosedLoop(sessions, [profile] * BACKENDS, cell.each * BACKENDS, window, seed)
     loop.longest_think = cell.think * LONGEST_THINK
     if cell.offload:
-        loop.offload = Offload(int(cell.offload * kv_tokens), told=cell.told)
+        loop.offload = Offload(int(cell.offload * profile.kv_tokens), told=cell.told)
     if cell.replicas > 1 and policy not in BASELINES:
         loop.replicas = lambda: Replicas(
             [Scheduler(POLICIES[policy]) for _ in range(cell.replicas)], DELAY

@@ -75,6 +75,8 @@ def _run_requests(
     )
     comparison = Comparison(experiment, not arguments.no_connector, arguments.chunk_size)
     comparison.recorded = lab_flags.recorded_from(arguments, workload)
+    # The gateway that wrote a log had to learn its backends' chunk sizes.
+    experiment.tells_limits = not comparison.recorded
     rate = workload.natural_rate if comparison.recorded else arguments.rate
     is_open = workload.natural_rate and not comparison.recorded and workload.sessions()
     bound, about = experiment.bound(), _about(workload.name, fleet, [_OPEN_LOOP] if is_open else [])

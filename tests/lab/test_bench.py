@@ -83,7 +83,7 @@ async def test_it_warns_when_it_is_itself_late(stack):
 
 @pytest.mark.virtual_time
 async def test_a_sweep_closes_in_on_the_rate_that_the_server_stops_taking(stack, monkeypatch):
-    backend, rates = await stack.backend(), [0]
+    backend, rates = await stack.backend(profile=A100.slowed(0.001)), [0]
     sample = SHORT.sample
     monkeypatch.setattr(
         SHORT, "sample", lambda rate, *rest: rates.append(rate) or sample(rate, *rest)

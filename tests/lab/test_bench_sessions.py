@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -33,7 +34,7 @@ async def test_turns_append_messages_of_the_exact_length_and_carry_their_session
     assert 8 <= result["turns"] <= 10 and result["attainment"] == 1
     assert result["cache_hits"] > 0.8 and not [w for w in result["warnings"] if "counted" in w]
     sent = list(zip(backend.legs, backend.headers, strict=True))[2:]
-    for (before, its), (leg, headers) in zip(sent, sent[1:], strict=False):
+    for (before, its), (leg, headers) in pairwise(sent):
         goes_on = headers["x-session-id"] == its["x-session-id"]
         assert goes_on == (leg["messages"][:-2] == before["messages"])
         assert headers["x-slo-ttft-ms"] == ("10200.000" if goes_on else "14000.000")

@@ -4,10 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from collections.abc import Sequence as ReadOnlyList
 from dataclasses import dataclass, field, replace
-from heapq import heappop, heappush
 from math import inf
 from random import Random
-from typing import Any
 
 from gateway.lab.engine import Engine, Sequence
 from gateway.lab.hardware.profile import Profile
@@ -16,7 +14,8 @@ from gateway.lab.outcomes import HUNG_UP, UNFINISHED, Outcome
 from gateway.lab.simulation.deployments import SESSION_POLICIES, Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
 from gateway.lab.simulation.replicas import Replicas
-from gateway.lab.simulation.stretches import Stretch
+from gateway.lab.simulation.steps import Steps
+from gateway.lab.simulation.timeline import Timeline
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.decisions import Move, Start
 from gateway.scheduling.scheduler import Scheduler
@@ -65,16 +64,12 @@ class Simulator:
         self.scheduler = replicas or Scheduler(deployment.build_policy(), tuning)
         self.engines: dict[str, Engine[Flight]] = {}
         self._in_engine = deployment.in_engine
-        self._ranks: dict[str, list[str]] = {}
-        groups: dict[int, list[str]] = {}
         for index, profile in enumerate(fleet[::-1] if deployment.reverse else fleet):
             name, chunk = f"backend-{index}", deployment.chunk(index)
             random = Random(seed * 1000 + index)
             self.engines[name] = Engine(
                 profile, chunk, block_size, random, self._in_engine, offload
             )
-            self._ranks[name] = groups.setdefault(index // ranks, [])
-            self._ranks[name].append(name)
             spec = BackendSpec(
                 name,
                 role=deployment.role(index),
@@ -92,12 +87,9 @@ class Simulator:
         self.longest = min(min(p.max_model_len, p.kv_tokens - block_size) for p in fleet)
         self._block_size, self._can_pull = block_size, deployment.connector
         self._session_headers = session_headers or deployment.policy in SESSION_POLICIES
-        self._takes_stretches = stretches and ranks == 1
-        self._stretches: dict[str, Stretch] = {}
-        self._now = 0.0
-        self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
-        self._event_count = 0
-        self._stepping: set[str] = set()
+        self._time = Timeline()
+        listeners = self.scheduler.tokens_came, self._end_step, self._imported
+        self._steps = Steps(self._time, self.engines, ranks, stretches, *listeners)
         self._flights: dict[int, Flight] = {}
         self._requests: list[Request] = []
         self._next_turn: dict[int, int] = {}
@@ -114,7 +106,7 @@ class Simulator:
         self._requests = list(requests)
         for index, request in enumerate(requests):
             if request.follows is None:
-                self._at(request.at, self._arrive, index)
+                self._time.at(request.at, self._arrive, index)
             else:
                 self._next_turn[request.follows] = index
         return self._go(give_up_at * len(requests), until)
@@ -131,68 +123,60 @@ class Simulator:
 
     def _send(self, requests: list[Request]) -> None:
         for request in requests:
-            self._at(self._now + request.at, self._arrive, len(self._requests))
+            self._time.after(request.at, self._arrive, len(self._requests))
             self._requests.append(request)
 
     def _go(self, most_misses: float, until: float) -> Run:
-        events = self._events
-        while self._misses <= most_misses and self._now <= until:
-            if events and events[0][0] <= self._decide_at:
-                self._now, _, action, argument = heappop(events)
-                action(argument)
-            elif self._decide_at < inf:
-                self._now = self._decide_at
-                self._decide()
-            else:
+        while self._misses <= most_misses and self._time.now <= until:
+            if self._time.run_next(by=self._decide_at):
+                continue
+            if self._decide_at == inf:
                 break
+            self._time.now = self._decide_at
+            self._decide()
         self._run.given_up = self._misses > most_misses
         self._run.preemptions = sum(engine.preemptions for engine in self.engines.values())
         return self._run
 
     def call_at(self, when: float, action: Callable[[float], None]) -> None:
         """For what changes the fleet in mid-run. It is given the time."""
-        self._at(when, action, when)
-
-    def _at(self, when: float, action: Callable[[Any], None], argument: Any) -> None:
-        self._event_count += 1
-        heappush(self._events, (when, self._event_count, action, argument))
+        self._time.at(when, action, when)
 
     # The gateway's side
 
     def _arrive(self, index: int) -> None:
         request = self._requests[index]
         if request.prompt + request.output > self.longest:
-            self._record(index, Outcome(request, error="too_long", arrived=self._now))
+            self._record(index, Outcome(request, error="too_long", arrived=self._time.now))
             return
-        flight = self._flights[index] = Flight(index, request, self._now, self._block_size)
+        flight = self._flights[index] = Flight(index, request, self._time.now, self._block_size)
         flight.job.can_pull = self._can_pull
         if self._session_headers:
             flight.job.session = request.session or f"request-{index}"
-        self.scheduler.arrived(flight.job, self._now)
-        self._decide_at = self._now
+        self.scheduler.arrived(flight.job, self._time.now)
+        self._decide_at = self._time.now
         if request.patience < inf:
-            self._at(self._now + request.patience, self._hang_up, flight)
+            self._time.after(request.patience, self._hang_up, flight)
 
     def _hang_up(self, flight: Flight) -> None:
         job, sequence, backend = flight.job, flight.sequence, flight.backend
         if job.first_token is None and flight.index in self._flights:
-            self.scheduler.finished(job, self._now, completed=False)
+            self.scheduler.finished(job, self._time.now, completed=False)
             self._fail(flight, HUNG_UP)
-            self._decide_at = self._now
+            self._decide_at = self._time.now
             if sequence:
                 self.engines[backend].remove(sequence)
                 self._end_lease(flight)
-                self._step(backend)
+                self._steps.wake(backend)
 
     def _fail(self, flight: Flight, error: str) -> None:
         del self._flights[flight.index]
         flight.sequence = None
-        self._record(flight.index, flight.outcome(self._now, error))
+        self._record(flight.index, flight.outcome(self._time.now, error))
 
     def _decide(self) -> None:
-        now, scheduler = self._now, self.scheduler
-        for stretch in self._stretches.values():
-            stretch.catch_up(now, scheduler.tokens_came)
+        now, scheduler = self._time.now, self.scheduler
+        self._steps.catch_up()
         if now >= self._metrics_due:
             self._metrics_due = now + _METRICS_INTERVAL
             for name, engine in self.engines.items():
@@ -236,11 +220,11 @@ class Simulator:
 
     def _send_leg(self, flight: Flight, backend: str, sequence: Sequence[Flight]) -> None:
         flight.backend, flight.sequence = backend, sequence
-        self._at(self._now + HOP, self._reach_engine, (backend, sequence))
+        self._time.after(HOP, self._reach_engine, (backend, sequence))
 
     def _lease(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
         flight.lease = source, sequence
-        self._at(self._now + _LEASE_SECONDS, self._expire, sequence)
+        self._time.after(_LEASE_SECONDS, self._expire, sequence)
 
     def _move(self, flight: Flight, move: Move) -> None:
         job, sequence = flight.job, flight.sequence
@@ -251,15 +235,15 @@ class Simulator:
         self._run.seams[move.reason] += 1
         source, direct = job.backend, self._in_engine and move.with_kv and bool(sequence.held)
         self.engines[source].remove(sequence, keep_kv=direct)
-        self._cut_stretch(source)
-        backend = self.scheduler.was_cut(job, job.generated, self._now)
+        self._steps.cut_stretch(source)
+        backend = self.scheduler.was_cut(job, job.generated, self._time.now)
         if direct:
             self._land(flight, source, sequence)
         else:
             self._open_leg(flight, backend, export=move.with_kv)
 
     def _land(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
-        target = self.scheduler.exported(flight.job, True, self._now).backend
+        target = self.scheduler.exported(flight.job, True, self._time.now).backend
         if target == source:
             self.engines[source].release(sequence)
             self._open_leg(flight, source, export=False)
@@ -269,7 +253,7 @@ class Simulator:
             self._open_leg(flight, target, export=False, remote_tokens=sequence.computed)
 
     def _finish(self, flight: Flight, engine: Engine[Flight], sequence: Sequence[Flight]) -> None:
-        job, now = flight.job, self._now
+        job, now = flight.job, self._time.now
         engine.remove(sequence)
         self.scheduler.finished(job, now, completed=True)
         flight.sequence = None
@@ -279,10 +263,10 @@ class Simulator:
 
     def _record(self, index: int, outcome: Outcome) -> None:
         self._run.outcomes.append(outcome)
-        self._run.seconds = outcome.ended = self._now
+        self._run.seconds = outcome.ended = self._time.now
         self._misses += not outcome.met
         if (turn := self._next_turn.get(index)) is not None:
-            self._at(self._now + self._requests[turn].at, self._arrive, turn)
+            self._time.after(self._requests[turn].at, self._arrive, turn)
         if self._after:
             self._send(self._after(outcome.request))
 
@@ -292,45 +276,13 @@ class Simulator:
         name, sequence = leg
         if sequence.owner.sequence is sequence:
             self.engines[name].add(sequence)
-            self._step(name)
-
-    def _step(self, name: str) -> None:
-        if name in self._stepping:
-            return self._cut_stretch(name)
-        ranks = self._ranks[name]
-        if seconds := max([self._begin_step(rank) for rank in ranks]):
-            self._stepping.update(ranks)
-            if self._takes_stretches and self.engines[name].like_steps() > 1:
-                stretch = self._stretches[name] = Stretch(self.engines[name], self._now, seconds)
-                self._at(stretch.end, self._end_stretch, (name, stretch))
-            else:
-                self._at(self._now + seconds, self._end_steps, ranks)
-
-    def _cut_stretch(self, name: str) -> None:
-        """Something has changed on the engine, so the step that it is in is its stretch's last."""
-        if stretch := self._stretches.pop(name, None):
-            stretch.catch_up(self._now, self.scheduler.tokens_came)
-            stretch.steps = 1
-            self._at(max(stretch.end, self._now), self._end_steps, self._ranks[name])
-
-    def _end_stretch(self, ended: tuple[str, Stretch]) -> None:
-        name, stretch = ended
-        if self._stretches.get(name) is stretch:
-            self._stretches.pop(name).catch_up(self._now, self.scheduler.tokens_came)
-            self._end_steps(self._ranks[name])
-
-    def _begin_step(self, name: str) -> float:
-        engine = self.engines[name]
-        seconds, imports = engine.begin_step()
-        for sequence in imports:
-            self._at(self._now + engine.import_seconds(sequence), self._imported, (name, sequence))
-        return seconds
+            self._steps.wake(name)
 
     def _imported(self, leg: tuple[str, Sequence[Flight]]) -> None:
         name, sequence = leg
         self.engines[name].imported(sequence)
         self._end_lease(sequence.owner)
-        self._step(name)
+        self._steps.wake(name)
 
     def _expire(self, leased: Sequence[Flight]) -> None:
         """Two full engines could otherwise wait for each other's leases for ever."""
@@ -344,16 +296,10 @@ class Simulator:
         if lease := flight.lease:
             flight.lease = None
             self.engines[lease[0]].release(lease[1])
-            self._step(lease[0])
-
-    def _end_steps(self, ranks: list[str]) -> None:
-        for name in ranks:
-            self._end_step(name)
-        self._stepping.difference_update(ranks)
-        self._step(ranks[0])
+            self._steps.wake(lease[0])
 
     def _end_step(self, name: str) -> None:
-        engine, now, tokens_came = self.engines[name], self._now, self.scheduler.tokens_came
+        engine, now, tokens_came = self.engines[name], self._time.now, self.scheduler.tokens_came
         prefilled, decoded, count = engine.end_step()
         for sequence in decoded:
             flight = sequence.owner
@@ -373,23 +319,23 @@ class Simulator:
     def _end_slice(self, name: str, sequence: Sequence[Flight]) -> None:
         self.engines[name].remove(sequence)  # Its blocks are now only in the evictable cache.
         self._run.slices += 1
-        self._at(self._now + _SLICE_RETURN, self._slice_returned, sequence)
+        self._time.after(_SLICE_RETURN, self._slice_returned, sequence)
 
     def _slice_returned(self, sequence: Sequence[Flight]) -> None:
         if (flight := sequence.owner).sequence is sequence:
             flight.sequence = None
-            self.scheduler.sliced(flight.job, sequence.cached, self._now)
-            self._decide_at = self._now
+            self.scheduler.sliced(flight.job, sequence.cached, self._time.now)
+            self._decide_at = self._time.now
 
     def _first_token(self, name: str, sequence: Sequence[Flight]) -> None:
         flight, engine = sequence.owner, self.engines[name]
         job = flight.job
         self.scheduler.prompt_counted(job, job.prompt_tokens, sequence.cached)
         if job.keeps_first_token or not flight.exporting:
-            self.scheduler.tokens_came(job, 1, self._now)
+            self.scheduler.tokens_came(job, 1, self._time.now)
         if job.generated >= flight.output:
             self._finish(flight, engine, sequence)
         elif flight.exporting:
             engine.remove(sequence, keep_kv=True)
             self._land(flight, name, sequence)
-        self._decide_at = self._now
+        self._decide_at = self._time.now
