@@ -86,6 +86,7 @@ def test_a_trace_whose_rows_list_turns_is_still_a_trace(tmp_path):
     ("data", "cause"),
     [
         (TEXT[:-9], "line 1: not JSON"),
+        ("// Mine\n" + TEXT, "line 1: not JSON"),
         (TEXT.replace('"in": 330', '"in": -1'), r"requests\[1\].in"),
         (TEXT.replace('"in": 330', '"in": 1e99'), r"requests\[1\].in"),
         (TEXT.replace('"hash_ids": [1, 6]', '"x": 1'), 'request 4 needs .*"hash_ids"'),

@@ -73,8 +73,7 @@ class _Compact(Struct):
 def holds_sessions(text: str) -> bool:
     """A trace's row may have a list of turns too, but it has counts of its own."""
     head = text[:100_000]
-    is_json = head.lstrip()[:1] in ("{", "[")
-    return is_json and bool(_LIST_OF_TURNS.search(head)) and not starts_with_a_request(head)
+    return bool(_LIST_OF_TURNS.search(head)) and not starts_with_a_request(head)
 
 
 def read_sessions(path: Path, text: str | None = None) -> list[Session]:
