@@ -118,6 +118,8 @@ PREFIX_PATIENCE = 3.0
 ELSEWHERE_MARGIN, ELSEWHERE_STEPS = 1.1, 3
 # While it has time, it waits for a holder whose step is within this factor of the lightest's.
 LIGHT_HOLDER = 1.1
+# After this share of its TTFT SLO, it counts on fetching its prefix to another backend.
+PULL_AFTER = 0.5
 
 # Sessions
 
@@ -128,21 +130,16 @@ WARM = 0.75
 LARGE = 1 / 28
 # Whether most traffic is sessions is judged by about this many requests.
 SESSION_MEMORY = 50
-BATCH_WAITS_FOR = 0.95
-X_BATCH_LEAST = 60.0
-X_HOME = 1
-X_JUMP = 1.5
-X_PROTECT = 2.0
-X_QUANTILE = 0.5
-X_AHEAD = 1
-X_BOUND = 0.5
-X_FLOOR_COLD = 0
-X_FLOOR_WARM = 1
-X_SLICE_COLD = 1
-X_ROOMIEST = 1
-X_BALANCE = 0
-X_WARM_GATE = 1
-X_COLD_GATE = 1
+# A context is protected for this many times the median pause between turns. Longer keeps more
+# turns in SLO, but leaves GPUs idle while cold turns wait.
+PROTECTED_PAUSES = 3.0
+# From batch work it is protected for this quantile of the pauses, and for as long as a person may
+# take to read an answer.
+BATCH_WAITS_FOR, BATCH_WAITS_AT_LEAST = 0.95, 60.0
+# Cold turns that are on time pass the late ones until those have waited this many `max_wait`s.
+PASSED_FOR = 2.0
+# After this share of its queue timeout, a cold turn starts whatever it evicts or slows.
+COLD_BOUND = 0.5
 
 # Tenants
 

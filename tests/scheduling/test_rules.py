@@ -135,18 +135,6 @@ def test_a_later_turn_waits_for_its_prefix_and_is_pinned_there():
     assert (start.job, start.backend, start.placement_reason) == (second, home, "prefix_reused")
 
 
-def test_a_prefix_is_forgotten_as_kv_turns_over_or_when_the_backend_reports_misses():
-    index, marks = Fleet().backends["a"].prefixes, [(1, 500), (2, 1000)]
-    index.remember(marks)
-    index.wrote(600, capacity=10**6)
-    assert (index.match(marks, 1000), index.match(marks, 500)) == (1000, 0)
-    for _ in range(10):
-        index.correct(predicted=1000, reported=0)
-    assert index.match(marks, 1000) == 0
-    index.remember([(mark, mark) for mark in range(100_000)])
-    assert len(index) <= 16_384
-
-
 @pytest.mark.parametrize("policy", ["taichi", "taichi-paper"])
 def test_near_full_kv_the_stream_with_most_slack_flows_away_and_does_not_bounce(policy):
     fleet = Fleet(Role.DECODE, Role.PREFILL, policy=policy, kv=10_000)

@@ -59,6 +59,7 @@ const REASONS = {
   step_fits_tpot: "even a full step here fits its TPOT",
   decode_heavy: "this backend is decode-heavy",
   prefix_reused: "its prefix is cached here",
+  session: "its session will come back to this context",
   request_features: "it has a feature that cannot go on from another backend",
   single_backend: "there is only one backend",
   no_connector: "this backend has no KV connector",

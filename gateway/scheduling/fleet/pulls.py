@@ -1,4 +1,4 @@
-"""A context that is cached on a backend that is being drained is fetched, not computed again."""
+"""A turn that starts away from its context fetches it, if that is quicker than computing it."""
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.job import Job

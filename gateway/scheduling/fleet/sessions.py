@@ -44,10 +44,10 @@ class Sessions:
     def are_most_traffic(self) -> bool:
         return self._continued > self._asked / 2
 
-    def pause(self, quantile: float) -> float | None:
+    def pause(self, quantile: float) -> float:
         """How long sessions have taken between an answer and their next turn."""
         pauses = self._sorted_pauses
-        return pauses[int(quantile * len(pauses))] if pauses else None
+        return pauses[int(quantile * len(pauses))] if pauses else 0.0
 
     def live(self, now: float) -> int:
         live = self._live
@@ -68,16 +68,18 @@ class Sessions:
         if earlier:
             job.home, job.is_later_turn = earlier.backend, True
         self._heard_of(job, job.home, now)
-        if not job.slo.is_batch:
-            keep = 1 - 1 / tuned.SESSION_MEMORY
-            self._continued = keep * self._continued + continued
-            self._asked = keep * self._asked + job.prompt_tokens
         if job.prefix:
             first = earlier.first_tokens if earlier else 0 if job.is_named else job.prompt_tokens
             turn = self._running[job] = _Turn(job.session, job.prefix[-1][0], first, job.home)
             self._remember(turn, job.prefix, scope)
 
     def finished(self, job: Job, now: float) -> None:
+        # Only what was served counts, or a flood that waits would end the sessions' protection.
+        if job.generated and not job.slo.is_batch:
+            keep = 1 - 1 / tuned.SESSION_MEMORY
+            continued = job.prompt_tokens - job.added_tokens if job.is_later_turn else 0
+            self._continued = keep * self._continued + continued
+            self._asked = keep * self._asked + job.prompt_tokens
         if turn := self._running.pop(job, None):
             turn.backend, turn.answer, turn.ended = job.backend or job.home, job.generated, now
             self._heard_of(job, turn.backend, now)

@@ -61,7 +61,7 @@ class FleetView:
     ) -> Start:
         """Books a prefill, so that the next choice sees it. Unless pinned, it hands off."""
         cached, wait = backend.cached_tokens(job), backend.wait(now)
-        pulled = self._pulled(job, backend, now)
+        pulled = self.pulled(job, backend, now)
         if not job.started:
             job.cached, job.was_pulled = max(cached, pulled), bool(pulled)
             job.cold = self._why_cold(job)
@@ -75,15 +75,22 @@ class FleetView:
         return start
 
     def will_have(self, job: Job, backend: Backend, now: float) -> int:
-        """The tokens that it need not compute there, since they are cached or can be pulled."""
-        return self._pulled(job, backend, now) or backend.cached_tokens(job)
+        """The tokens that a choice may count on there.
 
-    def _pulled(self, job: Job, backend: Backend, now: float) -> int:
-        if not job.can_pull or job.started or not (home := self.ledger.backends.get(job.home)):
-            return 0
-        return (
-            pullable(self.links, job, home, backend, now) if home.draining or tuned.X_BALANCE else 0
-        )
+        A pull leaves two copies of a context, so it is a reason to go only if its home is drained.
+        """
+        home = self.ledger.backends.get(job.home)
+        pulled = self.pulled(job, backend, now) if home and home.draining else 0
+        return pulled or backend.cached_tokens(job)
+
+    def pulled(self, job: Job, backend: Backend, now: float) -> int:
+        """The tokens that it would have there after a pull, or 0 if none would be made."""
+        home = self.ledger.backends.get(job.home) if job.can_pull and not job.started else None
+        return pullable(self.links, job, home, backend, now) if home else 0
+
+    def copy_would_evict(self, job: Job, backend: Backend) -> bool:
+        """Whether the copy that a move leaves behind would take the place of another session's."""
+        return self.sessions.are_most_traffic and backend.is_large(job.context)
 
     def _why_cold(self, job: Job) -> str:
         if not job.is_later_turn:

@@ -103,12 +103,6 @@ class PrefixCache:
             kept = newer if context.is_expected_back else kept
         return self.size - kept - sum([c.tokens for c in self._running.values()]) if kept else inf
 
-    def used_since(self, since: float) -> float:
-        return (
-            sum([c.tokens for c in (*self._idle, *self._running.values()) if c.ended > since])
-            / self.size
-        )
-
     def hold(self, job: Job) -> None:
         context = _Context(job.prefix, job.context)
         if job.prefix and job.prefix[0][0] in self._owners:

@@ -31,6 +31,8 @@ def worth_trying(
         if job.latest_start - now > job.ttft_slo / 2:
             lightest = min([b.decode_step() for b in candidates if cached[b] >= near])
             holders = [b for b in holders if b.decode_step() < tuned.LIGHT_HOLDER * lightest]
+    if job.can_pull and now - job.arrived > tuned.PULL_AFTER * job.ttft_slo:
+        cached |= {b: view.pulled(job, b, now) or cached[b] for b in others}
     if others and now >= _patience_ends(job, others[0], cached[others[0]]):
         holders += others
     return [(b, cached[b]) for b in holders]

@@ -13,9 +13,9 @@ from gateway.scheduling.policies.taichi.gate import Gates
 from gateway.scheduling.policies.taichi.queue import PrefillQueue, TenantQueues
 from gateway.scheduling.policies.taichi.room import has_room
 from gateway.scheduling.policies.taichi.slices import Slicer
-from gateway.scheduling.policies.taichi.warmth import Warmth
+from gateway.scheduling.policies.taichi.warmth import Warmth, is_at_its_bound
 from gateway.scheduling.replicas.giving_way import GivingWay
-from gateway.scheduling.types import QUEUE_TIMEOUT, Role
+from gateway.scheduling.types import Role
 
 
 class Dispatcher:
@@ -49,9 +49,7 @@ class Dispatcher:
                 or self._first_of(queue.on_time.jobs, True, "least_slack", now)
                 or self._late(queue.late_by_default.jobs, over_share, now)
                 or self._late(queue.late.jobs, True, now)
-                or self._first_of(
-                    queue.cold.jobs[: tuned.X_AHEAD], bool(tuned.X_COLD_GATE), "cold_turn", now
-                )
+                or self._first_of(queue.cold.jobs[:1], True, "cold_turn", now)
                 or self._batch(queue, now)
             ):
                 return start
@@ -84,9 +82,9 @@ class Dispatcher:
 
     def _cold_at_its_bound(self, queue: PrefillQueue, now: float) -> Start | None:
         """Well before it would time out, a cold turn starts whatever it evicts or slows."""
-        for job in queue.cold.jobs[:1]:
-            if now - job.arrived > tuned.X_BOUND * min(job.slo.longest_queued, QUEUE_TIMEOUT):
-                return self._place_or_reserve(job, False, now)
+        line = queue.cold.jobs
+        if line and is_at_its_bound(line[0], now):
+            return self._place_or_reserve(line[0], False, now)
         return None
 
     def _late(self, line: list[Job], gated: bool, now: float) -> Start | None:
@@ -114,14 +112,6 @@ class Dispatcher:
             return None  # An empty backend would not help it.
         view = self._view
         holder = view.ledger.backends.get(job.sliced_on)
-        if (
-            tuned.X_FLOOR_WARM
-            and not holder
-            and job.home
-            and view.sessions.are_most_traffic
-            and not job.is_cold
-        ):
-            holder = view.ledger.backends.get(job.home)
         large = [b for b in view.candidates(job) if job.context <= b.kv_capacity]
         if free := [b for b in ([holder] if holder else large) if b not in self._reserved]:
             self._reserved.append(min(free, key=lambda b: (b.role is Role.DECODE, b.kv_used)))
@@ -134,26 +124,8 @@ class Dispatcher:
             return None
         candidates, open_backends = self._view.choices(job, self._open, self._limit, now)
         options = affinity.worth_trying(self._view, job, candidates, open_backends, now)
-        if (
-            tuned.X_ROOMIEST
-            and self._view.sessions.are_most_traffic
-            and len(options) > 1
-            and options[0][0].is_large(job.context)
-        ):
-            best = max([cached for _, cached in options])
-            options.sort(
-                key=lambda o: (
-                    o[0].is_large(8 * (best - o[1])),
-                    o[0].name != job.home,
-                    o[0].prefixes.used_since(now - 300) if tuned.X_ROOMIEST == 2 else 0,
-                )
-            )
-        spares_warm = (
-            gated
-            or (not job.is_cold and job.overdue_at > now)
-            or (job.is_cold and reason == "cold_turn")
-        )
-        allowed = [o for o in options if not spares_warm or self._warmth.allows(job, *o, now)]
+        forced = not gated and (job.is_cold or job.overdue_at < now)
+        allowed = options if forced else self._warmth.allowed(job, options, now)
         if options and not allowed:
             job.held_by = "warm_contexts"
         for backend, cached in allowed:
@@ -168,8 +140,6 @@ class Dispatcher:
     def _what_holds(self, job: Job, backend: Backend, cached: int, gated: bool, now: float) -> str:
         if backend in self._reserved:
             return "queue"
-        if not tuned.X_WARM_GATE and cached > tuned.WARM * job.prompt_tokens:
-            gated = False
         if gated and not backend.spec.opaque and not self._gates.admit(job, backend, cached, now):
             return "gate"
         if not has_room(self._view, job, backend, gated and self._yields(job)):
@@ -177,16 +147,7 @@ class Dispatcher:
         return "" if _is_in_time(job, backend, cached, now) else "queue"
 
     def _slice_end(self, job: Job, backend: Backend, cached: int, now: float) -> int | None:
-        if (
-            backend in self._reserved
-            or not self._slicer.pays(job, backend, now)
-            or self._yields(job)
-            or (
-                not tuned.X_SLICE_COLD
-                and self._view.sessions.are_most_traffic
-                and backend.is_large(job.context)
-            )
-        ):
+        if backend in self._reserved or not self._slicer.pays(job, backend, now) or self._yields(job):
             return None
         end = self._slicer.next_end(self._gates.of(backend, job, now), job, backend, cached, now)
         return end if end and has_room(self._view, job, backend, yields=False) else None

@@ -48,10 +48,6 @@ class Floor:
             over_share = tenant in self._view.shares.over_share
             if job := next((j for j in queue.late.jobs if j not in self.first), None):
                 found.append((over_share, job.overdue_at, job))
-            if tuned.X_FLOOR_COLD and (
-                job := next((j for j in queue.cold.jobs if j not in self.first), None)
-            ):
-                found.append((over_share, job.overdue_at, job))
             if job := next((j for j in queue.batch.jobs if j not in self.first), None):
                 # A backlog of batch work is always old, so its wait counts from the last to go.
                 went = max([job.arrived, *queue.batch.departures])

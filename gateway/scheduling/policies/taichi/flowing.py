@@ -93,6 +93,8 @@ def _clear_the_way(view: FleetView, source: Backend, now: float) -> Move | None:
     if source.prefills or len(source.decodes) > tuned.MOVES_PRICED:
         return None
     for job in _settled(view, source, now):
+        if view.copy_would_evict(job, source):
+            continue
         if job.met_ttft and job.tpot_slack(now) < source.full_step():
             importers = [b for b in view.decoders(job) if view.links.works(source, b, now)]
             targets = [b for b in importers if b.has_room(job.context, tuned.DECODER_FULL)]

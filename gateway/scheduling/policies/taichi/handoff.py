@@ -24,6 +24,8 @@ def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float)
         return "step_fits_tpot"
     if cached >= tuned.REUSE_TO_PIN * job.prompt_tokens:
         return "prefix_reused"
+    if view.copy_would_evict(job, source):
+        return "session"
     targets = _decoders(view, job, source, now)
     if not targets:
         return "no_room"

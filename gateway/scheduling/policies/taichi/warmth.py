@@ -11,6 +11,10 @@ from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.taichi.queue import TenantQueues
+from gateway.scheduling.types import QUEUE_TIMEOUT
+
+# A backend, and the tokens that a job need not compute there.
+Option = tuple[Backend, int]
 
 
 class Warmth:
@@ -29,31 +33,40 @@ class Warmth:
             if queue.cold.jobs and tenant not in view.shares.over_share:
                 self._oldest = min(self._oldest, queue.cold.jobs[0].arrived)
 
-    def allows(self, job: Job, backend: Backend, cached: int, now: float) -> bool:
-        sessions = self._view.sessions
-        if job.sliced:
-            return True
+    def allowed(self, job: Job, options: list[Option], now: float) -> list[Option]:
+        if job.sliced or not (job.slo.is_batch or self._view.sessions.are_most_traffic):
+            return options
+        return [option for option in options if self._allows(job, *option, now)]
+
+    def _allows(self, job: Job, backend: Backend, cached: int, now: float) -> bool:
+        # What is pulled is not computed, but it evicts as much.
+        sessions, held = self._view.sessions, self._view.will_have(job, backend, now)
         if job.slo.is_batch:
-            pause = max(sessions.pause(tuned.BATCH_WAITS_FOR) or 0.0, tuned.X_BATCH_LEAST)
-            return backend.prefixes.room(now - pause) >= job.context - cached
-        if not sessions.are_most_traffic or _is_warm(job, backend, cached):
+            protected = max(sessions.pause(tuned.BATCH_WAITS_FOR), tuned.BATCH_WAITS_AT_LEAST)
+        elif _is_warm(job, backend, held):
             return True
-        if tuned.X_HOME and self._is_warm_somewhere(job, now):
+        elif self._has_its_turn(job, cached > held, now):
+            protected = tuned.PROTECTED_PAUSES * sessions.pause(0.5)
+        else:
             return False
-        if not job.is_cold and now - self._oldest > tuned.X_JUMP * self._expected_within():
-            return False
-        return self.room(backend, now) >= job.context - cached
+        return backend.prefixes.room(now - protected) >= job.context - held
 
-    def room(self, backend: Backend, now: float) -> float:
-        return backend.prefixes.room(now - self._expected_within())
-
-    def _expected_within(self) -> float:
-        return tuned.X_PROTECT * (self._view.sessions.pause(tuned.X_QUANTILE) or 0.0)
+    def _has_its_turn(self, job: Job, pulls: bool, now: float) -> bool:
+        if job.is_cold or not job.is_later_turn:
+            return True
+        if self._is_warm_somewhere(job, now):
+            # It leaves its context only when it has waited too long there, and KV is to spare.
+            return (job.demoted or pulls) and self._oldest == inf
+        return now - self._oldest < tuned.PASSED_FOR * self._view.tuning.max_wait
 
     def _is_warm_somewhere(self, job: Job, now: float) -> bool:
         view = self._view
         backends = view.sample(view.candidates(job)) + view.favourites(job)
         return any(_is_warm(job, b, view.will_have(job, b, now)) for b in backends)
+
+
+def is_at_its_bound(job: Job, now: float) -> bool:
+    return now - job.arrived > tuned.COLD_BOUND * min(job.slo.longest_queued, QUEUE_TIMEOUT)
 
 
 def _is_warm(job: Job, backend: Backend, cached: int) -> bool:

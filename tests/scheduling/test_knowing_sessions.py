@@ -1,0 +1,119 @@
+"""Which turns belong together, and what each backend still holds."""
+
+from random import Random
+
+import pytest
+
+from gateway.scheduling.fleet import sessions
+from gateway.scheduling.predict import prefixes
+from gateway.scheduling.types import Slo
+from tests.scheduling.sessions import AGENT, Agents, marks
+
+
+def test_a_turn_is_known_by_its_prefix():
+    fleet = Agents()
+    first, second = fleet.serve(0, 1, 20_000), fleet.serve(10, 1, 23_000)
+    assert first.session and second.session == first.session
+    assert (first.cold, first.added_tokens) == ("new", 20_000)
+    assert (second.cold, second.added_tokens) == ("", 2999)
+
+
+def test_sessions_that_open_alike_are_told_apart():
+    fleet = Agents()
+    turns = [
+        fleet.serve(now, session, tokens, shared=18_000)
+        for now, (session, tokens) in enumerate([(1, 20_000), (2, 20_000), (1, 22_000), (3, 21_000)])
+    ]
+    assert turns[2].session == turns[0].session
+    assert len({turn.session for turn in turns}) == 3
+
+
+def test_a_session_outlives_a_rewrite_of_its_last_messages():
+    fleet = Agents()
+    first = fleet.serve(0, 1, 10_000)
+    fleet.serve(1, 1, 40_000)
+    rewritten = fleet.arrive(2, 42_000, AGENT, prefix=marks(1, 37_000) + marks(2, 42_000)[37:])
+    assert rewritten.session == first.session
+
+
+def test_a_session_never_crosses_tenants():
+    fleet = Agents()
+    ours, theirs = fleet.serve(0, 1, 20_000, tenant="a"), fleet.serve(1, 1, 21_000, tenant="b")
+    assert ours.session != theirs.session and theirs.added_tokens == 21_000
+
+
+def test_a_clients_own_id_beats_the_prefix():
+    fleet = Agents()
+    fleet.serve(0, 1, 20_000)
+    job = fleet.arrive(1, 21_000, AGENT, prefix=marks(1, 21_000), session="its-own")
+    assert job.session == "its-own" and not job.is_later_turn
+
+
+def test_a_cache_miss_earns_no_time():
+    fleet, slo = Agents(kv=30_000), Slo("agent", 100.0, 0.2, chosen=True, ttft_per_1k=0.5)
+    first = fleet.serve(0, 1, 20_000, slo=slo)
+    fleet.serve(1, 2, 29_000, slo=slo)
+    again = fleet.serve(2, 1, 22_000, slo=slo)
+    assert again.cold == "evicted"
+    assert (first.ttft_slo, again.ttft_slo) == (110, pytest.approx(101, abs=0.01))
+
+
+def test_the_context_that_was_used_longest_ago_goes_first_from_its_end():
+    fleet = Agents(kv=100_000)
+    for now, session in enumerate([1, 2, 1, 3]):
+        fleet.serve(now, session, 40_000)
+    held = [fleet.holds(session, 40_000) for session in (1, 2, 3)]
+    assert held == pytest.approx([40_000, 20_000, 40_000], abs=10)
+
+
+def test_an_offload_tier_holds_what_the_gpu_has_lost():
+    fleet = Agents(kv=100_000)
+    fleet.change("a", offload_tokens=400_000)
+    for session in range(1, 9):
+        fleet.serve(session, session, 40_000)
+    assert fleet.holds(1, 40_000) == 40_000
+
+
+def test_a_restarted_backend_holds_nothing():
+    fleet = Agents()
+    fleet.serve(0, 1, 20_000)
+    fleet.change("a", up=False)
+    fleet.change("a", up=True)
+    assert fleet.holds(1, 20_000) == 0
+
+
+@pytest.mark.parametrize("true_size", [120_000, 800_000])
+def test_the_size_of_a_cache_is_learned_from_its_hits(true_size):
+    fleet, random, really = Agents(kv=300_000), Random(0), []
+    for turn in range(400):
+        session, now = random.randrange(1, 60), 1000 * turn
+        job = fleet.turn(now, session, 20_000, slo=Slo())
+        fleet.scheduler.ledger.start_prefill(job, fleet.backends["a"], 0, now)
+        fleet.scheduler.policy.withdraw(job, now)
+        fleet.scheduler.ledger.correct_prompt(job, 20_000, 19_999 * (session in really))
+        fleet.end(job, now)
+        really = [session, *(other for other in really if other != session)][: true_size // 20_000]
+    assert fleet.backends["a"].prefixes.size == pytest.approx(true_size, rel=0.2)
+
+
+def test_memory_has_a_bound_where_the_kv_is_unknown():
+    fleet = Agents(kv=None)
+    for session in range(1, 200):
+        fleet.serve(session, session, 200_000)
+    assert prefixes.MOST_MARKS / 2 < len(fleet.backends["a"].prefixes) <= prefixes.MOST_MARKS
+
+
+def test_the_oldest_session_is_forgotten_at_the_bound(monkeypatch):
+    monkeypatch.setattr(sessions, "MOST_MARKS", 10)
+    fleet = Agents()
+    for session in range(1, 12):
+        fleet.serve(session, session, 2000)
+    assert [fleet.turn(20, session, 3000).is_later_turn for session in (11, 1)] == [True, False]
+
+
+def test_a_backend_counts_its_sessions_until_they_fall_silent():
+    fleet = Agents()
+    for now, (session, tokens) in enumerate([(1, 5000), (1, 6000), (1, 7000), (2, 5000)]):
+        fleet.serve(now, session, tokens)
+    assert fleet.scheduler.snapshot(10).sessions == fleet.scheduler.backend("a").sessions == 1
+    assert fleet.scheduler.snapshot(400).sessions == fleet.scheduler.backend("a").sessions == 0
