@@ -22,7 +22,9 @@ def test_sessions_that_open_alike_are_told_apart():
     fleet = Agents()
     turns = [
         fleet.serve(now, session, tokens, shared=18_000)
-        for now, (session, tokens) in enumerate([(1, 20_000), (2, 20_000), (1, 22_000), (3, 21_000)])
+        for now, (session, tokens) in enumerate(
+            [(1, 20_000), (2, 20_000), (1, 22_000), (3, 21_000)]
+        )
     ]
     assert turns[2].session == turns[0].session
     assert len({turn.session for turn in turns}) == 3

@@ -20,7 +20,9 @@ class Busy(Agents):
         for session in self._sessions:
             job = self.turn(0, session, self.tokens, **fields)
             self.scheduler.policy.withdraw(job, 0)
-            self.scheduler.ledger.start_prefill(job, self.backends["abcd"[(session - 1) // 2]], 1, 0)
+            self.scheduler.ledger.start_prefill(
+                job, self.backends["abcd"[(session - 1) // 2]], 1, 0
+            )
             self.end(job, 0)
         self.run(40)
 

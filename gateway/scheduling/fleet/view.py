@@ -38,7 +38,7 @@ class FleetView:
         self.transfer_cap = inf
         # False while an elder replica sets them.
         self.sets_roles = True
-        self._outputs: dict[Slo, OutputLengths] = {}
+        self._outputs: dict[tuple[str, float], OutputLengths] = {}
         # By the id of a job's `eligible`, which the entry keeps alive: all, and those not on trial.
         self._usable: dict[int, tuple[Container[str] | None, list[Backend], list[Backend]]] = {}
 
@@ -109,7 +109,8 @@ class FleetView:
             self.shares.started(job)
 
     def outputs(self, slo: Slo) -> OutputLengths:
-        self._outputs[slo] = lengths = self._outputs.pop(slo, None) or OutputLengths()
+        key = slo.name, slo.tpot  # A client may well give each request a TTFT SLO of its own.
+        self._outputs[key] = lengths = self._outputs.pop(key, None) or OutputLengths()
         if len(self._outputs) > _MOST_SLOS:
             del self._outputs[next(iter(self._outputs))]
         return lengths

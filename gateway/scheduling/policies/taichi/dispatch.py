@@ -147,7 +147,11 @@ class Dispatcher:
         return "" if _is_in_time(job, backend, cached, now) else "queue"
 
     def _slice_end(self, job: Job, backend: Backend, cached: int, now: float) -> int | None:
-        if backend in self._reserved or not self._slicer.pays(job, backend, now) or self._yields(job):
+        if (
+            backend in self._reserved
+            or not self._slicer.pays(job, backend, now)
+            or self._yields(job)
+        ):
             return None
         end = self._slicer.next_end(self._gates.of(backend, job, now), job, backend, cached, now)
         return end if end and has_room(self._view, job, backend, yields=False) else None
