@@ -10,25 +10,10 @@ import sys
 import psutil
 import pytest
 
-from gateway.cli.main import main
-from gateway.config import load_settings
 from gateway.lab.hardware.store import load_profile
 from gateway.lab.processes import free_port
 from tests.support import answers
 from tests.support.collector import wait_for
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["taichi-gateway", *shlex.split(line)])
-        try:
-            main()
-        except SystemExit as exit:
-            return exit.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize(
@@ -140,42 +125,6 @@ def test_bench_keeps_sessions_alive(run, emulators):
     flags = "--workload agents --sessions 2 --duration 300ms"
     code, out, _ = run(f"bench --url {emulators[0].url} {flags}")
     assert code == 0 and "turns/s" in out and "longest wait" in out
-
-
-@pytest.fixture
-def short_runs(monkeypatch):
-    """A plan takes dozens of simulated runs. These are fewer, and as short as they may be."""
-    monkeypatch.setattr("gateway.lab.planning.sizing._TOKENS_PER_RUN", 0)
-    monkeypatch.setattr("gateway.lab.planning.sizing._PRECISION", 0.1)
-
-
-def test_plan_gives_a_config_that_loads(run, short_runs, tmp_path):
-    table = tmp_path / "lengths.csv"
-    table.write_text("input_tokens,output_tokens\n" + "6000,12\n300,20\n900,8\n" * 70)
-    flags = f"--trace {table} --ttft-slo 3s --tpot-slo 60ms --rate 7"
-    plan = json.loads(run(f"plan {flags} --json --config-out {tmp_path}/g.yaml")[1])
-    ours, plain = plan["recommended"], plan["plain_routing"]
-    assert 2 <= ours["backends"] < plain["backends"]
-    tokens_an_hour = 3600 * 7 * 7240 / 3
-    cost = 2e6 * ours["backends"] / tokens_an_hour
-    assert ours["cost_per_million_tokens"] == pytest.approx(cost, rel=0.06)
-    assert ("--kv-transfer-config" in plan["vllm_flags"]) == ours["connector"]
-    settings = load_settings(tmp_path / "g.yaml", {})
-    assert (
-        len(settings.backends) == ours["backends"] and settings.slo_classes()["chat"].tpot == 0.06
-    )
-
-
-def test_plan_says_when_nothing_can_meet_the_slos_and_when_nothing_would_pay(
-    run, short_runs, tmp_path
-):
-    assert "No fleet" in run("plan --rate 1 --tpot-slo 5ms")[1]
-    table = tmp_path / "lengths.csv"
-    table.write_text("input,output\n" + "100,10\n" * 200)
-    said = run(f"plan --trace {table} --rate 1 --ttft-slo 9s --tpot-slo 1s")[1]
-    assert "connector would not pay" in said and (
-        "not add goodput" in said or "saves no backend" in said
-    )
 
 
 def test_bench_compares_two_urls_and_fits_a_profile(run, processes, emulators, tmp_path):

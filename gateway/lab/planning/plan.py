@@ -1,145 +1,115 @@
-"""The recommendation: a fleet, its cost, its flags and its config, beside plain routing's."""
+"""The recommendation: a fleet, its margin, its cost and its settings, beside plain routing's."""
 
-import shlex
-from math import inf
+from dataclasses import replace
+from math import ceil
 from statistics import fmean
 from typing import Any
 
-import yaml
+from gateway.lab.kv_cache import Offload
+from gateway.lab.planning.checking import Checked, check_fleet
+from gateway.lab.planning.feasibility import why_impossible
+from gateway.lab.planning.of_sessions import OfSessions
+from gateway.lab.planning.setup import gateway_config, vllm_flags
+from gateway.lab.planning.sizing import Option, Sizer
+from gateway.lab.planning.trials import WORTH_IT, Trials
 
-from gateway.lab.hardware.profile import Profile
-from gateway.lab.planning.sizing import LARGEST_SIMULATED, Sized, Sizer, why_impossible
-from gateway.lab.reports import table
-from gateway.scheduling.types import Slo
-
-_CONNECTOR = '{"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'
-# A gain in goodput below this is within the simulation's noise.
-_WORTH_IT = 1.03
-_FIRST_PORT, _MOST_LISTED = 8001, 4096
+# The offload tier that is tried, in units of a backend's KV cache.
+_TIER = 4
 
 
-def make_plan(sizer: Sizer, profile: Profile, rate: float, gpu_price: float) -> dict[str, Any]:
-    plan: dict[str, Any] = {"source": "simulated", "profile": profile.name, "rate": rate}
-    if why := why_impossible(sizer.sample, profile):
-        return plan | {
-            "feasible": False,
-            "advice": [f"No fleet of this GPU meets these SLOs: {why}."],
-        }
-    stock, plain = sizer.stock(), sizer.tuned_plain()
-    pinning = sizer.taichi(False, plain)
-    moving = sizer.taichi(True, plain) if pinning.backends != 1 else pinning
-    best = moving if _beats(moving, pinning) else pinning
-    if best.backends is None:
-        return plan | {
-            "feasible": False,
-            "advice": ["No simulated fleet met these SLOs at any rate."],
-        }
+def make_plan(trials: Trials, gpu_price: float) -> dict[str, Any]:
+    profile = trials.profile
+    plan: dict[str, Any] = {"source": "simulated", "profile": profile.name, "rate": trials.load}
+    plan |= {"feasible": False, "gpus_per_backend": profile.gpus, "notes": list(profile.notes)}
+    if isinstance(trials, OfSessions):
+        plan |= {"rate": None, "sessions": trials.load, "notes": plan["notes"] + trials.warnings()}
+    if why := why_impossible(trials.sample, profile):
+        return plan | {"advice": [f"No fleet of this GPU meets these SLOs: {why}."]}
+    sizer = Sizer(trials)
+    plain = sizer.tuned_plain()
+    best = sizer.taichi(plain)
+    if not best.each or not (checked := check_fleet(trials, best)):
+        return plan | {"advice": ["No simulated fleet met these SLOs."]}
+    options = {
+        "recommended": best,
+        "plain_routing": sizer.stock(plain),
+        "plain_routing_tuned": plain,
+    }
+    tier = None if trials.offload else Offload(_TIER * profile.kv_tokens)
+    if any(request.segments for request in trials.sample):
+        options["with_offload" if tier else "without_offload"] = sizer.with_tier(best, tier)
+    # The long runs set the level, and the short ones how the options compare.
+    level = checked.each / best.each
+    for name, option in options.items():
+        plan[name] = _row(trials, checked, replace(option, each=level * option.each), gpu_price)
+    if tier and "with_offload" in plan:
+        size = tier.tokens * profile.kv_bytes_per_token
+        plan["with_offload"] |= {"offload_tokens": tier.tokens, "offload_bytes": size}
+    plan["recommended"] |= checked.held.who_pays
+    if "sessions" not in plan:
+        plan["recommended"]["goodput_99_per_backend"] = level * sizer.strict(best)
+    return plan | {
+        "rate": trials.rate(checked.held),
+        "feasible": True,
+        "gpu_price_per_hour": gpu_price,
+        "check": _check(checked),
+        "vllm_flags": vllm_flags(trials, best.deployment),
+        "config": gateway_config(trials, best.deployment, checked.backends),
+        "advice": _advice(plan, options),
+    }
 
-    tokens_per_hour = 3600 * rate * fmean(r.prompt + r.output for r in sizer.sample)
 
-    def option(sized: Sized) -> dict[str, Any]:
-        hourly = (sized.backends or 0) * profile.gpus * gpu_price
-        return {
-            "backends": sized.backends,
-            "goodput_per_backend": sized.goodput_per_backend,
-            "cost_per_million_tokens": 1e6 * hourly / tokens_per_hour if hourly else None,
-            "chunk_size": sized.deployment.chunk_size,
-            "connector": sized.deployment.connector,
-        }
+def _row(trials: Trials, checked: Checked, option: Option, gpu_price: float) -> dict[str, Any]:
+    backends = ceil(round(trials.load / option.each, 6)) if option.each else None
+    if round(option.each / checked.each, 6) == 1:
+        backends = checked.backends
+    gpus = (backends or 0) * trials.profile.gpus
+    rate = trials.rate(checked.held)
+    tokens_per_hour = 3600 * rate * fmean(r.prompt + r.output for r in trials.sample)
+    row = {
+        "backends": backends,
+        "gpus": gpus or None,
+        "goodput_per_backend": option.each * rate / trials.load,
+        "cost_per_million_tokens": 1e6 * gpus * gpu_price / tokens_per_hour or None,
+        "chunk_size": option.deployment.chunk_size,
+        "connector": option.deployment.connector,
+    }
+    if isinstance(trials, OfSessions):
+        row["developers_per_gpu"] = option.each / trials.profile.gpus
+    return row
 
-    advice = []
-    if best is pinning:
+
+def _check(checked: Checked) -> dict[str, Any]:
+    held, failed = checked.held, checked.failed
+    return {
+        "backends": held.backends,
+        "share_of_load": 1 / checked.scale,
+        "run": held.extent,
+        "attainment": held.attainment,
+        "headroom": checked.headroom,
+        "with_one_fewer": failed and failed.fault,
+    }
+
+
+def _advice(plan: dict[str, Any], options: dict[str, Option]) -> list[str]:
+    best, plain, advice = options["recommended"], options["plain_routing_tuned"], []
+    if not best.deployment.connector:
         advice.append("A KV connector would not pay here: pinning does as well.")
-    if not _beats(best, plain):
+    if best.each < WORTH_IT * plain.each:
         advice.append(
             "This gateway would not add goodput here: plain routing does as well with "
             f"--max-num-batched-tokens {plain.deployment.chunk_size}."
         )
-    elif plain.backends is not None and plain.backends <= best.backends:
-        advice.append("At this rate the gateway saves no backend; it gives headroom only.")
-    if best.backends > LARGEST_SIMULATED:
-        advice.append(f"Counts over {LARGEST_SIMULATED} are scaled up from a fleet of that size.")
-    return plan | {
-        "feasible": True,
-        "gpus_per_backend": profile.gpus,
-        "gpu_price_per_hour": gpu_price,
-        "recommended": option(best) | sizer.price(best),
-        "plain_routing": option(stock),
-        "plain_routing_tuned": option(plain),
-        "vllm_flags": _vllm_flags(best, profile),
-        "config": _config(best, profile, {r.slo.name: r.slo for r in sizer.sample}),
-        "advice": advice,
-    }
-
-
-def describe(plan: dict[str, Any]) -> str:
-    heading = f"For {plan['rate']:g} requests/s on {plan['profile']} (simulated):"
-    if not plan["feasible"]:
-        return "\n".join([heading, *plan["advice"]])
-    price = f"cost per million tokens, at {plan['gpu_price_per_hour']:g} a GPU-hour"
-    rows = [["", "backends", "chunk size", "goodput each", price]]
-    names = {"recommended": "taichi-gateway", "plain_routing": "plain routing"}
-    for key, name in (names | {"plain_routing_tuned": "plain routing, tuned"}).items():
-        option = plan[key]
-        cost = f"{option['cost_per_million_tokens']:.3f}" if option["backends"] else "-"
-        each = f"{option['goodput_per_backend']:.3g}/s"
-        rows.append(
-            [name, str(option["backends"] or "none"), str(option["chunk_size"]), each, cost]
-        )
-    start = (
-        f"Start each backend with:\n  vllm serve MODEL --port PORT {shlex.join(plan['vllm_flags'])}"
-    )
-    if plan["recommended"]["connector"]:
-        start += "\n  and its own VLLM_NIXL_SIDE_CHANNEL_PORT."
-    config = f"Gateway config (--config-out writes it to a file):\n\n{plan['config']}"
-    who_pays = (
-        "At its goodput, {attainment_by_tokens:.0%} of tokens and {attainment_longest_tenth:.0%} "
-        "of the longest tenth of prompts are in SLO,\nand the worst request is "
-        "{worst_lateness_s:.0f} s late. For 99% in SLO, allow {goodput_99_per_backend:.3g}/s each."
-    ).format(**plan["recommended"])
-    return "\n\n".join([heading, table(rows), who_pays, *plan["advice"], start, config.rstrip()])
-
-
-def _beats(ours: Sized, theirs: Sized) -> bool:
-    fewer = (ours.backends or inf) < (theirs.backends or inf)
-    more = (ours.backends or inf) > (theirs.backends or inf)
-    return fewer or (not more and ours.goodput_per_backend > _WORTH_IT * theirs.goodput_per_backend)
-
-
-def _vllm_flags(sized: Sized, profile: Profile) -> list[str]:
-    chunk = sized.deployment.chunk_size
-    flags = [
-        "--max-num-batched-tokens",
-        str(chunk),
-        "--max-num-seqs",
-        str(_sequences(sized, profile)),
-    ]
-    flags += ["--enable-prompt-tokens-details"]
-    flags += ["--tensor-parallel-size", str(profile.gpus)] * (profile.gpus > 1)
-    return flags + ["--kv-transfer-config", _CONNECTOR] * sized.deployment.connector
-
-
-def _sequences(sized: Sized, profile: Profile) -> int:
-    """vLLM refuses to start with more sequences than tokens in a step."""
-    return min(profile.max_sequences, sized.deployment.chunk_size)
-
-
-def _config(sized: Sized, profile: Profile, slos: dict[str, Slo]) -> str:
-    def duration(seconds: float) -> str:
-        return "off" if seconds == inf else f"{seconds * 1000:.3f}".rstrip("0").rstrip(".") + "ms"
-
-    if len(slos) == 1:
-        slos = {"chat": next(iter(slos.values()))}  # The default class: no header is needed.
-    limits = {
-        "chunk_size": sized.deployment.chunk_size,
-        "max_sequences": _sequences(sized, profile),
-    }
-    ports = range(_FIRST_PORT, _FIRST_PORT + min(sized.backends or 0, _MOST_LISTED))
-    config = {
-        "version": 1,
-        "classes": {
-            n: {"ttft": duration(s.ttft), "tpot": duration(s.tpot)} for n, s in slos.items()
-        },
-        "backends": [{"url": f"http://127.0.0.1:{port}", **limits} for port in ports],
-    }
-    return yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120)
+    elif plan["plain_routing_tuned"]["backends"] == plan["recommended"]["backends"]:
+        advice.append("At this load the gateway saves no backend; it gives headroom only.")
+    if tier := plan.get("with_offload"):
+        gain = options["with_offload"].each / best.each
+        effect = "would not pay here"
+        if gain > WORTH_IT**2:
+            effect = (
+                f"would let it carry {gain - 1:.0%} more. "
+                f"To plan with it, add --offload-tokens {tier['offload_tokens']}"
+            )
+        size = f"{tier['offload_bytes'] / 2**30:,.0f} GiB of CPU memory"
+        advice.append(f"An offload tier of {size} for each backend {effect}.")
+    return advice

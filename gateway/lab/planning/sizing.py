@@ -1,125 +1,82 @@
-"""How many backends each way of running a fleet needs."""
+"""Short runs on a small fleet: the best settings for each way of routing, and their goodput."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil
-from statistics import fmean
-from typing import Any
 
-from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE, steady
-from gateway.lab.hardware.profile import Profile
-from gateway.lab.outcomes import percentile, summarise
+from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE
+from gateway.lab.kv_cache import Offload
+from gateway.lab.planning.trials import WORTH_IT, Trials
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.experiments import Experiment
-from gateway.lab.workloads.base import Request, Workload
 
-# A larger fleet is taken to carry this one's load per backend.
-LARGEST_SIMULATED = 8
-# Runs are sized by their output tokens, which is what takes the simulator's time.
-_TOKENS_PER_RUN = 350_000
-_PRECISION = 0.015
+# The precision of a search whose answer no setting is chosen by.
+_ROUGHLY = 0.07
+_TAICHI = Deployment("taichi", connector=False)
 
 
 @dataclass(frozen=True)
-class Sized:
+class Option:
     deployment: Deployment
-    # `None` if it meets the SLOs at no rate.
-    backends: int | None
-    goodput_per_backend: float
+    # The goodput of a backend: 0 if it meets the SLOs under no load.
+    each: float
 
 
 class Sizer:
-    def __init__(
-        self,
-        workload: Workload,
-        profile: Profile,
-        rate: float,
-        seed: int,
-        on_run: Callable[[Deployment, float], None],
-    ) -> None:
-        self.sample = workload.sample(rate, 2000, seed)
-        self._profile, self._rate = profile, rate
-        count = min(max(round(_TOKENS_PER_RUN / fmean(r.output for r in self.sample)), 200), 2000)
-        self._fewest = ceil(rate / workload.bound([profile], seed=seed))
-        backends = min(ceil(1.1 * self._fewest), LARGEST_SIMULATED)
-        self._experiment = Experiment(workload, [profile] * backends, count, seed, on_run=on_run)
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        each = trials.rough_goodput()
+        self._set_fleet(each)
+        self._untuned = self._measure(_TAICHI, each)
+        # A lone backend says nothing of routing, nor of a connector.
+        if self._backends == 1 and 0 < self._untuned.each < trials.load:
+            self._set_fleet(self._untuned.each)
+            self._untuned = self._measure(_TAICHI, self._untuned.each)
+        self._guess = self._untuned.each or each
 
-    def stock(self) -> Sized:
-        deployment = Deployment("stock", connector=False)
-        return self._size(deployment, self._experiment.goodput(deployment, None, _PRECISION))
+    def stock(self, plain: Option) -> Option:
+        stock = Deployment("stock", connector=False)
+        return self._measure(stock, 0.8 * plain.each or self._guess, _ROUGHLY)
 
-    def tuned_plain(self) -> Sized:
+    def tuned_plain(self) -> Option:
         """The best routing that needs neither a queue nor a connector."""
-        policy = "cache-aware" if any(r.segments for r in self.sample) else "aggregated"
+        policy = "cache-aware" if any(r.segments for r in self._trials.sample) else "aggregated"
         start = replace(self._experiment.starting_point(policy), connector=False)
-        return self._size(*self._experiment.tune(start))
+        best, goodput = self._experiment.tune(start, 0.9 * self._guess * self._backends)
+        return Option(best, goodput / self._backends)
 
-    def taichi(self, connector: bool, plain: Sized) -> Sized:
-        """Tries vLLM's usual chunk size, and smaller ones near that which suits plain routing."""
-        experiment, small = self._experiment, plain.deployment.chunk_size
-        best = Deployment("taichi", connector=connector)
-        guess = plain.goodput_per_backend * len(experiment.fleet) or None
-        best_rate = experiment.goodput(best, guess, _PRECISION)
-        for chunk in sorted({min(2 * small, 2048), small} - {2048}, reverse=True):
-            candidate, target = replace(best, chunk_size=chunk), 1.015 * (best_rate or guess or 1)
-            if experiment.score(candidate, target) >= GOODPUT_SHARE:
-                best, best_rate = (
-                    candidate,
-                    experiment.goodput(candidate, 1.03 * target, _PRECISION),
-                )
-        return self._size(best, best_rate)
+    def taichi(self, plain: Option) -> Option:
+        """vLLM's usual chunk size and no connector, unless another setting does clearly better."""
+        best, small = self._untuned, plain.deployment.chunk_size
+        chunks = sorted({2048, min(2 * small, 2048), min(small, 2048)}, reverse=True)
+        for connector in (False, True)[: self._backends]:
+            for chunk in chunks:
+                candidate = replace(_TAICHI, chunk_size=chunk, connector=connector)
+                target = WORTH_IT * (best.each or plain.each or self._guess)
+                if candidate != _TAICHI and self._passes(candidate, target):
+                    best = Option(candidate, max(self._measure(candidate, target).each, target))
+        return best
 
-    def price(self, sized: Sized) -> dict[str, Any]:
-        """Who misses when its backends run at their goodput, and the rate at which few do."""
-        experiment, backends = self._experiment, len(self._experiment.fleet)
-        rate = sized.goodput_per_backend * backends
-        found = summarise(steady(experiment.settled_run(sized.deployment, rate).outcomes))
-        strict = experiment.goodput(sized.deployment, 0.8 * rate, 2 * _PRECISION, STRICT_SHARE)
-        shown = ("attainment_by_tokens", "attainment_longest_tenth", "worst_lateness_s")
-        each = min(strict, rate) / backends
-        return {"goodput_99_per_backend": each} | {name: found[name] for name in shown}
+    def with_tier(self, option: Option, tier: Offload | None) -> Option:
+        other = replace(self._trials, offload=tier).experiment(self._backends)
+        goodput = other.goodput(option.deployment, option.each * self._backends, _ROUGHLY)
+        return replace(option, each=goodput / self._backends)
 
-    def _size(self, deployment: Deployment, goodput: float) -> Sized:
-        each = goodput / len(self._experiment.fleet)
-        if not each:
-            return Sized(deployment, None, 0.0)
-        backends = max(ceil(self._rate / each), self._fewest)
-        # A small fleet absorbs bursts worse, so its size is confirmed at the very rate.
-        while backends <= LARGEST_SIMULATED and not self._suffices(deployment, backends):
-            backends += 1
-        return Sized(deployment, backends, each)
+    def strict(self, option: Option) -> float:
+        """The load on a backend at which 99% are in SLO."""
+        guess = 0.8 * option.each * self._backends
+        goodput = self._experiment.goodput(option.deployment, guess, _ROUGHLY, STRICT_SHARE)
+        return min(goodput / self._backends, option.each)
 
-    def _suffices(self, deployment: Deployment, backends: int) -> bool:
-        experiment = replace(self._experiment, fleet=[self._profile] * backends)
-        return experiment.score(deployment, self._rate) >= GOODPUT_SHARE
+    def _set_fleet(self, each: float) -> None:
+        most = max(ceil(self._trials.most_backends(each) / 2), 2)
+        self._backends = min(ceil(self._trials.load / each), most)
+        self._experiment = self._trials.experiment(self._backends)
 
-
-def why_impossible(requests: list[Request], profile: Profile) -> str | None:
-    """Says so if too many requests would miss even with a backend each, and what could be met."""
-    longest = min(profile.max_model_len, profile.kv_tokens)
-    too_long = [r.prompt + r.output > longest for r in requests]
-    if fmean(too_long) > 1 - GOODPUT_SHARE:
-        return (
-            f"{fmean(too_long):.0%} of the requests are longer than its {longest:,}-token context"
+    def _passes(self, deployment: Deployment, each: float) -> bool:
+        load = each * self._backends
+        return load < self._experiment.bound() and (
+            self._experiment.score(deployment, load) >= GOODPUT_SHARE
         )
-    seen: set[int | None] = set()
-    ttfts, tpots, late, slow = [], [], [], []
-    for request in requests:
-        cached = sum(length for name, length in request.segments if name in seen)
-        seen.update([name for name, _ in request.segments], [request.answer_segment])
-        fresh = max(request.prompt - cached, 1)
-        ttfts.append(profile.step_seconds(fresh, 1, fresh * (cached + fresh / 2), 0))
-        step = profile.step_seconds(
-            1 + profile.draft_tokens, 1, 0, request.prompt + request.output / 2
-        )
-        tpots.append(step / profile.tokens_per_step)
-        late.append(ttfts[-1] > request.slo.ttft)
-        slow.append(request.output > 1 and tpots[-1] > request.slo.tpot)
-    missing = fmean(map(max, late, slow, too_long))
-    if missing <= 1 - GOODPUT_SHARE:
-        return None
-    ttft, tpot = (1000 * (percentile(times, 0.95) or 0) for times in (ttfts, tpots))
-    return (
-        f"{missing:.0%} of the requests would miss even on an idle backend, where 95% get "
-        f"a TTFT of {ttft:,.0f} ms and a TPOT of {tpot:,.0f} ms"
-    )
+
+    def _measure(self, deployment: Deployment, guess: float, precision: float = 0.0) -> Option:
+        goodput = self._experiment.goodput(deployment, guess * self._backends, precision)
+        return Option(deployment, goodput / self._backends)

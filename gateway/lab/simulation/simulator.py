@@ -95,6 +95,8 @@ class Simulator:
         self._next_turn: dict[int, int] = {}
         self._after: Callable[[Request], list[Request]] | None = None
         self._decide_at = inf
+        # With no news, the scheduler is asked no more often than this: quicker, and less exact.
+        self.least_wait = 0.0
         self._metrics_due = 0.0
         self._misses = 0
         self._run = Run()
@@ -191,7 +193,7 @@ class Simulator:
                 self._move(flight, decision)
             else:
                 self._fail(flight, "refused")
-        self._decide_at = scheduler.next_decision(now)
+        self._decide_at = max(scheduler.next_decision(now), now + self.least_wait)
 
     def _start(self, flight: Flight, start: Start, remote_tokens: int = 0) -> None:
         flight.slice_end, flight.pulling = start.slice_end, None

@@ -1,0 +1,67 @@
+"""Long runs at the very load: the fewest backends that hold, and how much more they would take."""
+
+from dataclasses import dataclass
+from math import ceil, sqrt
+
+from gateway.lab.planning.sizing import Option
+from gateway.lab.planning.trials import Check, Trials
+
+# The search ends at about this many times what the short runs gave.
+_MOST_OVER = 4
+# The margin gets a second run when one is shorter than this many requests.
+_CHEAP = 4500
+_MARGIN_PRECISION = 1.04
+
+
+@dataclass(frozen=True)
+class Checked:
+    held: Check
+    # With a backend fewer, unless that leaves none.
+    failed: Check | None
+    # The whole fleet is this many times the one that was simulated.
+    scale: float
+    # The share by which the load rose in a run that still held.
+    headroom: float
+
+    @property
+    def backends(self) -> int:
+        return ceil(round(self.held.backends * self.scale, 6))
+
+    @property
+    def each(self) -> float:
+        return self.held.load * (1 + self.headroom) / self.held.backends
+
+
+def check_fleet(trials: Trials, option: Option) -> Checked | None:
+    needed, most = trials.load / option.each, trials.most_backends(option.each)
+    scale = max(needed / most, 1.0)
+    backends = first = min(ceil(needed), most)
+    held: Check | None = None
+    failed: Check | None = None
+    step = 1
+    while not held or held.backends > (failed.backends if failed else 0) + 1:
+        if backends > _MOST_OVER * (first + 1):
+            return None
+        check = trials.check(option.deployment, backends, trials.load / scale)
+        held, failed = (held, check) if check.fault else (check, failed)
+        if held and failed:
+            backends = (held.backends + failed.backends) // 2
+        else:
+            backends = max(backends - step, 1) if held else backends + step
+            step *= 2
+    return Checked(held, failed, scale, _headroom(trials, option, held))
+
+
+def _headroom(trials: Trials, option: Option, held: Check) -> float:
+    """More load than would fill another backend is known to fail, as one fewer has."""
+    backends, low = held.backends, held.load
+    expected = 0.95 * option.each * backends
+    high = low * backends / (backends - 1) if backends > 1 else max(1.2 * expected, 1.5 * low)
+    for _ in range(2 if held.requests < _CHEAP else 1):
+        if high < _MARGIN_PRECISION * low:
+            break
+        load = expected if _MARGIN_PRECISION * low < expected < high else sqrt(low * high)
+        check = trials.check(option.deployment, backends, load)
+        low, high = (low, load) if check.fault else (check.load, high)
+        expected *= 0.8
+    return low / held.load - 1
