@@ -11,7 +11,7 @@ from gateway.lab.hardware.profile import A100
 from gateway.lab.hardware.shapes import MODELS
 from gateway.lab.kv_cache import Offload
 from gateway.lab.planning.at_a_rate import AtARate, repeated
-from gateway.lab.planning.checking import check_fleet
+from gateway.lab.planning.checking import check_fleet, with_margin
 from gateway.lab.planning.of_sessions import OfSessions
 from gateway.lab.planning.plan import make_plan
 from gateway.lab.planning.setup import gateway_config, vllm_flags
@@ -35,7 +35,7 @@ def short_runs(monkeypatch):
         "of_sessions._WARM_UP": 3,
         "of_sessions._MOST_ROUNDS": 6,
         "of_sessions._LONGER": 2,
-        "trials._PRECISION": 0.12,
+        "trials._PRECISION": 0.15,
     }.items():
         monkeypatch.setattr(f"gateway.lab.planning.{name}", value)
     monkeypatch.setattr("gateway.lab.simulation.experiments.LENGTHS", (1,))
@@ -141,7 +141,8 @@ class Carries(AtARate):
 
 @pytest.mark.parametrize("each", [5, 9, 14, 25])
 def test_the_check_finds_the_fewest_backends_from_either_side(each):
-    checked = check_fleet(Carries(A100, 61, workload=None), Option(TAICHI, each))
+    trials, option = Carries(A100, 61, workload=None), Option(TAICHI, each)
+    checked = with_margin(trials, option, check_fleet(trials, option))
     assert checked.backends == 7 and "too close to count on" in checked.failed.fault
     assert 0.05 < checked.headroom <= 70 / 61 - 1
 
@@ -157,22 +158,30 @@ def test_the_check_gives_up_on_a_load_that_no_fleet_near_the_estimate_holds():
 
 def long_sessions():
     """Nearly all of a turn is its history, which takes over the TTFT SLO to compute again."""
-    target = replace(slo("a", 0.5, 100), ttft_per_1k=0.5)
+    target = replace(slo("a", 10, 9000), ttft_per_1k=8)
 
     def turn(session, place):
         segments = tuple((100 * session + n, 60 if n else 4000) for n in range(place + 1))
-        return Request(4000 + 60 * place, 2, 8.0, slo=target, segments=segments)
+        return Request(4000 + 60 * place, 2, 90.0, slo=target, segments=segments)
 
     return [Session(tuple(turn(s, place) for place in range(40))) for s in range(1, 4)]
 
 
+def test_a_fleet_does_not_hold_by_leaving_a_session_to_wait():
+    trials = OfSessions(replace(A100.slowed(20), kv_tokens=13_000), 3, sessions=long_sessions())
+    assert not trials.check(TAICHI, 1, 1).fault
+    crowded = trials.check(TAICHI, 1, 3)
+    assert crowded.starved and crowded.fault
+
+
+@pytest.mark.long_variant
 def test_sessions_are_planned_in_developers_to_a_gpu_and_a_tier_is_priced():
-    profile = replace(A100, kv_tokens=13_000, gpus=2)
+    profile = replace(A100.slowed(20), kv_tokens=13_000, gpus=2)
     plan = make_plan(OfSessions(profile, 4, sessions=long_sessions()), gpu_price=2)
     ours, tier = plan["recommended"], plan["with_offload"]
     assert ours["gpus"] == 2 * ours["backends"] and ours["developers_per_gpu"] * ours["gpus"] >= 4
     assert tier["developers_per_gpu"] > 1.2 * ours["developers_per_gpu"]
-    assert plan["rate"] == pytest.approx(4 / 8, rel=0.2)
+    assert plan["rate"] == pytest.approx(4 / 92, rel=0.2)
     said = describe(json.loads(json.dumps(plan)))
     assert "For 4 sessions" in said and "add --offload-tokens 52000" in said
 

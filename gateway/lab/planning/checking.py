@@ -1,7 +1,7 @@
 """Long runs at the very load: the fewest backends that hold, and how much more they would take."""
 
-from dataclasses import dataclass
-from math import ceil, sqrt
+from dataclasses import dataclass, replace
+from math import ceil, inf, sqrt
 
 from gateway.lab.planning.sizing import Option
 from gateway.lab.planning.trials import Check, Trials
@@ -21,7 +21,7 @@ class Checked:
     # The whole fleet is this many times the one that was simulated.
     scale: float
     # The share by which the load rose in a run that still held.
-    headroom: float
+    headroom: float = 0.0
 
     @property
     def backends(self) -> int:
@@ -30,6 +30,11 @@ class Checked:
     @property
     def each(self) -> float:
         return self.held.load * (1 + self.headroom) / self.held.backends
+
+    def nearest(self, each: float) -> float:
+        """An estimate of a backend's goodput, brought within what the checks have shown."""
+        fails = self.failed.load / self.failed.backends if self.failed else inf
+        return max(min(each, 0.99 * fails), self.each)
 
 
 def check_fleet(trials: Trials, option: Option) -> Checked | None:
@@ -49,11 +54,12 @@ def check_fleet(trials: Trials, option: Option) -> Checked | None:
         else:
             backends = max(backends - step, 1) if held else backends + step
             step *= 2
-    return Checked(held, failed, scale, _headroom(trials, option, held))
+    return Checked(held, failed, scale)
 
 
-def _headroom(trials: Trials, option: Option, held: Check) -> float:
+def with_margin(trials: Trials, option: Option, checked: Checked) -> Checked:
     """More load than would fill another backend is known to fail, as one fewer has."""
+    held = checked.held
     backends, low = held.backends, held.load
     expected = 0.95 * option.each * backends
     high = low * backends / (backends - 1) if backends > 1 else max(1.2 * expected, 1.5 * low)
@@ -64,4 +70,4 @@ def _headroom(trials: Trials, option: Option, held: Check) -> float:
         check = trials.check(option.deployment, backends, load)
         low, high = (low, load) if check.fault else (check.load, high)
         expected *= 0.8
-    return low / held.load - 1
+    return replace(checked, headroom=low / held.load - 1)

@@ -20,6 +20,8 @@ from gateway.lab.workloads.sessions import fitted
 
 # Runs are timed in rounds, each a mean turn and its pause. A few sessions get more rounds.
 _WARM_UP, _ROUNDS, _TURNS, _MOST_ROUNDS = 10, 20, 700, 100
+# In a shorter run, a policy could pass by leaving sessions to wait.
+_SHORTEST = 3 * LATEST_FIRST_TOKEN
 # A check is this many times as long.
 _LONGER = 4
 _MOST_LIVE, _MOST_BACKENDS = 64, 16
@@ -44,10 +46,11 @@ class _Loops(Coarse):
         return self._verdicts[key].score(share)
 
     def tune(self, start: Deployment, guess: float | None = None) -> tuple[Deployment, float]:
-        """Each run is costly, so this tries each knob and two more chunk sizes, once."""
+        """Each run is costly, so this tries each knob and a few chunk sizes, once."""
         best, most = start, self.goodput(start, guess)
         changes: list[dict[str, Any]] = [{"knob": knob} for knob in KNOBS.get(start.policy, ())]
         changes += [{"chunk_size": max(start.chunk_size // part, 64)} for part in (2, 4)]
+        changes += [{"chunk_size": 2048}]
         for change in changes:
             candidate, target = replace(best, **change), WORTH_IT * max(most, 1)
             if candidate != start and self.score(candidate, target) >= GOODPUT_SHARE:
@@ -121,7 +124,7 @@ class OfSessions(Trials):
     ) -> tuple[list[Outcome], Window]:
         """The turns that outlasted the warm-up."""
         rounds = length * min(max(_ROUNDS, _TURNS / live), _MOST_ROUNDS)
-        window = Window(_WARM_UP * self._round, rounds * self._round)
+        window = Window(_WARM_UP * self._round, max(rounds * self._round, _SHORTEST))
         fleet = [self.profile] * backends
         loop = ClosedLoop(self._fitted, fleet, live, window, seed, offload=self.offload)
         simulator = loop.simulator(deployment)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from gateway.lab.kv_cache import Offload
-from gateway.lab.planning.checking import Checked, check_fleet
+from gateway.lab.planning.checking import Checked, check_fleet, with_margin
 from gateway.lab.planning.feasibility import why_impossible
 from gateway.lab.planning.of_sessions import OfSessions
 from gateway.lab.planning.setup import gateway_config, vllm_flags
@@ -30,18 +30,15 @@ def make_plan(trials: Trials, gpu_price: float) -> dict[str, Any]:
     best = sizer.taichi(plain)
     if not best.each or not (checked := check_fleet(trials, best)):
         return plan | {"advice": ["No simulated fleet met these SLOs."]}
-    options = {
-        "recommended": best,
-        "plain_routing": sizer.stock(plain),
-        "plain_routing_tuned": plain,
-    }
+    checked = with_margin(trials, best, checked)
+    # The long runs set the level for what only short ones have measured.
+    level = checked.each / best.each
+    options = {"recommended": _times(best, level)} | _baselines(trials, sizer, plain, level)
     tier = None if trials.offload else Offload(_TIER * profile.kv_tokens)
     if any(request.segments for request in trials.sample):
-        options["with_offload" if tier else "without_offload"] = sizer.with_tier(best, tier)
-    # The long runs set the level, and the short ones how the options compare.
-    level = checked.each / best.each
-    for name, option in options.items():
-        plan[name] = _row(trials, checked, replace(option, each=level * option.each), gpu_price)
+        name = "with_offload" if tier else "without_offload"
+        options[name] = _times(sizer.with_tier(best, tier), level)
+    plan |= {name: _row(trials, checked, option, gpu_price) for name, option in options.items()}
     if tier and "with_offload" in plan:
         size = tier.tokens * profile.kv_bytes_per_token
         plan["with_offload"] |= {"offload_tokens": tier.tokens, "offload_bytes": size}
@@ -59,10 +56,29 @@ def make_plan(trials: Trials, gpu_price: float) -> dict[str, Any]:
     }
 
 
+def _baselines(trials: Trials, sizer: Sizer, plain: Option, level: float) -> dict[str, Option]:
+    """They get long runs of their own, so that our faults are not put on them."""
+
+    def checked(option: Option) -> Option:
+        found = check_fleet(trials, _times(option, level)) if option.each else None
+        return replace(option, each=found.nearest(level * option.each) if found else 0.0)
+
+    stock, tuned = sizer.stock(plain), checked(plain)
+    if tuned.each and stock.each <= plain.each:
+        stock = _times(stock, tuned.each / plain.each)
+    else:
+        stock = checked(stock)
+    return {"plain_routing": stock, "plain_routing_tuned": max(tuned, stock, key=lambda o: o.each)}
+
+
+def _times(option: Option, level: float) -> Option:
+    return replace(option, each=level * option.each)
+
+
 def _row(trials: Trials, checked: Checked, option: Option, gpu_price: float) -> dict[str, Any]:
     backends = ceil(round(trials.load / option.each, 6)) if option.each else None
     if round(option.each / checked.each, 6) == 1:
-        backends = checked.backends
+        backends = checked.backends  # A large fleet's margin is not spent on making it smaller.
     gpus = (backends or 0) * trials.profile.gpus
     rate = trials.rate(checked.held)
     tokens_per_hour = 3600 * rate * fmean(r.prompt + r.output for r in trials.sample)
@@ -95,12 +111,13 @@ def _advice(plan: dict[str, Any], options: dict[str, Option]) -> list[str]:
     best, plain, advice = options["recommended"], options["plain_routing_tuned"], []
     if not best.deployment.connector:
         advice.append("A KV connector would not pay here: pinning does as well.")
-    if best.each < WORTH_IT * plain.each:
+    ours, theirs = plan["recommended"]["backends"], plan["plain_routing_tuned"]["backends"]
+    if theirs and (theirs < ours or (theirs == ours and best.each < WORTH_IT * plain.each)):
         advice.append(
             "This gateway would not add goodput here: plain routing does as well with "
             f"--max-num-batched-tokens {plain.deployment.chunk_size}."
         )
-    elif plan["plain_routing_tuned"]["backends"] == plan["recommended"]["backends"]:
+    elif theirs == ours:
         advice.append("At this load the gateway saves no backend; it gives headroom only.")
     if tier := plan.get("with_offload"):
         gain = options["with_offload"].each / best.each
