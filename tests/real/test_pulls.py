@@ -64,7 +64,9 @@ def test_it_has_the_same_greedy_text_and_is_not_computed_again(fleet, gateway, p
 
     def ask(url, turns, salt):
         fields = {"model": fleet.model, "temperature": 0, "cache_salt": salt}
-        response = fleet.http.post(url + path, json=body(turns) | fields)
+        # A completion has no messages, by whose ends a turn would be known.
+        named = {"x-session-id": salt} if path == "/v1/completions" else {}
+        response = fleet.http.post(url + path, json=body(turns) | fields, headers=named)
         assert response.is_success, response.text
         said, details = read(response.json())
         text = said.get("content") or said.get("text") or said["reasoning"]
