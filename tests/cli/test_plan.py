@@ -21,6 +21,7 @@ from gateway.lab.planning.trials import Check
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.workloads.base import Recorded, Request, Session
 from gateway.lab.workloads.synthetic import slo
+from tests.support.sizes import long_variant
 
 TAICHI = Deployment("taichi", connector=False)
 
@@ -174,7 +175,7 @@ def test_a_fleet_does_not_hold_by_leaving_a_session_to_wait():
     assert crowded.starved and crowded.fault
 
 
-@pytest.mark.long_variant
+@long_variant
 def test_sessions_are_planned_in_developers_to_a_gpu_and_a_tier_is_priced():
     profile = replace(A100.slowed(20), kv_tokens=13_000, gpus=2)
     plan = make_plan(OfSessions(profile, 4, sessions=long_sessions()), gpu_price=2)
