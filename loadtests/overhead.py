@@ -20,7 +20,7 @@ from gateway.lab.processes import free_port
 from gateway.lab.reports import table
 from gateway.lab.workloads.base import Request
 from loadtests import turns
-from loadtests.rig import Rig, parser_with_router
+from loadtests.rig import Rig, metric, parser_with_router
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS, TOKENS, ROUNDS = 200, 300, 3
@@ -130,18 +130,19 @@ def start_proxies(rig, args, backends):
     return [rig.router(args.router, backends), *gateways]
 
 
-def measure_events(rig, args):
-    urls = start_proxies(rig, args, rig.emulators(2, "--speed", "0.8"))
-    chats = uvloop.run(cpu_in_rounds(rig, urls, chat_events, TOKENS, args.rounds))
-    # An earlier gateway may only forward messages, which is not the same work.
-    messages = uvloop.run(cpu_in_rounds(rig, urls[:2], message_events, TOKENS, args.rounds))
-    show("CPU for an event, us", [row("of a chat", chats), row("of a message", messages)])
-
-
-def measure_requests(rig, args):
-    urls = start_proxies(rig, args, rig.emulators(2, "--speed", "0.8"))
-    rounds = uvloop.run(cpu_in_rounds(rig, urls, short_requests, REQUESTS, args.rounds))
-    show("CPU for a request, us", [row("a short one", rounds)])
+def measure_streams(rig, args):
+    urls = start_proxies(rig, args, rig.emulators(2))
+    costs = [
+        ("an event of a chat", urls, chat_events, TOKENS),
+        # An earlier gateway may only forward messages, which is not the same work.
+        ("an event of a message", urls[:2], message_events, TOKENS),
+        ("a short request", urls, short_requests, REQUESTS),
+    ]
+    rows = [row(name, uvloop.run(cpu_in_rounds(rig, *how, args.rounds))) for name, *how in costs]
+    show("CPU, us, for", rows)
+    for name, url in zip(("gateway", "earlier gateway"), urls[1:], strict=False):
+        if count := metric(url, "taichi_handoffs_total"):
+            print(f"The {name}'s figures include {count:.0f} hand-offs. Is the machine busy?\n")
 
 
 def measure_ttft(rig, args):
@@ -172,12 +173,7 @@ def measure_turns(rig, args):
         rig.kill(gateway)
 
 
-PARTS = {
-    "events": measure_events,
-    "requests": measure_requests,
-    "ttft": measure_ttft,
-    "turns": measure_turns,
-}
+PARTS = {"streams": measure_streams, "ttft": measure_ttft, "turns": measure_turns}
 
 
 def main():
