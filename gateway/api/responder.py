@@ -52,7 +52,7 @@ class Responder:
         self._wake: asyncio.Future[None] = self._wire.loop.create_future()
         # Everything so far has gone to the socket, so the next event may go straight there.
         self._caught_up = False
-        self._lagging = self._ended = self._wrote = False
+        self._lagging = self._ended = self._wrote = self._has_sent_head = False
         self._quiet_since = monotonic()
 
     def write_token(self, event: bytes) -> None:
@@ -66,10 +66,13 @@ class Responder:
         if not events:
             return  # An empty chunk would end the response.
         self._wrote = True
-        if self._caught_up and self._wire.write_chunk(events):
-            return
         if not self._status:
             self._begin(200, _STREAM_HEADERS)
+            self._caught_up = self._has_sent_head = self._wire.begin_stream(
+                self._send, self._headers
+            )
+        if self._caught_up and self._wire.write_chunk(events):
+            return
         self._caught_up = False
         self._backlog += events
         self._wake_up()
@@ -103,10 +106,11 @@ class Responder:
 
     async def run(self) -> None:
         await self._wake
-        headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
-        await self._send(
-            {"type": "http.response.start", "status": self._status, "headers": headers}
-        )
+        if not self._has_sent_head:
+            headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+            await self._send(
+                {"type": "http.response.start", "status": self._status, "headers": headers}
+            )
         while True:
             self._wake = self._wire.loop.create_future()
             body, more = bytes(self._backlog), not self._ended

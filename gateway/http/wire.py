@@ -1,7 +1,7 @@
 """A client's connection as one request sees it: short cuts past ASGI for the commonest steps."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +12,9 @@ WIRE = "taichi.wire"
 # More than this goes to the transport at once, which is what notices a slow client.
 _MOST_UNSENT = 64 * 1024
 
-_ENDED: Any = SimpleNamespace(more_body=False, chunked_encoding=False, response_started=True)
+_ENDED: Any = SimpleNamespace(
+    more_body=False, chunked_encoding=False, response_started=True, send=None
+)
 
 
 class Turn:
@@ -59,6 +61,19 @@ class Wire:
 
     def is_closing(self) -> bool:
         return bool(self._transport.is_closing())
+
+    def begin_stream(self, send: object, headers: Mapping[str, str]) -> bool:
+        """Writes the head of a 200, unless `send` is some middleware's or the case is unusual."""
+        cycle = self._cycle
+        if send != cycle.send or not cycle.keep_alive or cycle.waiting_for_100_continue:
+            return False
+        cycle.response_started = cycle.chunked_encoding = True
+        lines = "\r\n".join(map(": ".join, headers.items())).encode()
+        usual = b"".join(map(b"%b: %b\r\n".__mod__, cycle.default_headers))
+        self.write(
+            b"HTTP/1.1 200 OK\r\n%b%b\r\ntransfer-encoding: chunked\r\n\r\n" % (usual, lines)
+        )
+        return True
 
     def write_lone_chunk(self, data: bytes) -> bool:
         """As `write_chunk`, for one that nothing will follow in this turn. It costs less."""

@@ -1,6 +1,7 @@
 """Chained hashes of a prompt's text, which find a shared prefix with no tokenizer."""
 
 from array import array
+from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
 from hashlib import blake2b
@@ -46,9 +47,9 @@ class PrefixHashes:
             self._size += len(piece)
 
     def marks(self, tokens: int) -> list[PrefixMark]:
-        marks = list(zip(self._places, self._hashes, strict=True))
+        marks: Iterable[tuple[int, int]] = zip(self._places, self._hashes, strict=True)
         if self._last_ends:
-            marks = sorted(marks + self._last_ends)
+            marks = sorted([*marks, *self._last_ends])
         size = self._size
         return [(mark, tokens * place // size) for place, mark in marks]
 

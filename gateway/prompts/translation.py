@@ -77,7 +77,8 @@ class _Block(msgspec.Struct):
     tool_use_id: str | None = None
     name: str | None = None
     input: Json | None = None
-    content: "str | list[_Block] | None" = None
+    # A tool's result. Most of a conversation's bytes are these, and text is sent on as it came.
+    content: msgspec.Raw = msgspec.Raw(b"null")
     thinking: str | None = None
     tool_name: str | None = None
     tool: _NamedTool | _NewTool | None = None
@@ -86,6 +87,9 @@ class _Block(msgspec.Struct):
 class _Message(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
+
+
+_decode_blocks = msgspec.json.Decoder(list[_Block] | None).decode
 
 
 def as_chat(body: Body, habits: Habits) -> Body:
@@ -100,6 +104,8 @@ def as_chat(body: Body, habits: Habits) -> Body:
         chat |= {"stop": stops} if (stops := _field(body, "stop_sequences", list[str])) else {}
         chat |= {"stream_options": {"include_usage": True}} if body.streamed else {}
         fields = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in chat.items()}
+    except msgspec.DecodeError as error:
+        raise Untranslatable(f"a tool_result: {error!s:.200}") from None
     except (LookupError, TypeError, AttributeError, RecursionError):
         raise Untranslatable(
             "thinking, tool_choice, output_config or an image is malformed"
@@ -165,9 +171,10 @@ def _add_turn(message: _Message, chat: list[Json], habits: Habits) -> None:
 
 
 def _add_result(result: _Block, chat: list[Json], habits: Habits) -> None:
-    content: Any = result.content or ""
+    content: Any = result.content
     images = []
-    if not isinstance(blocks := content, str):
+    if memoryview(content)[0] != ord('"'):
+        blocks = _decode_blocks(content) or []
         images = [_image(block.source or {}) for block in blocks if block.type == "image"]
         content = "\n".join([block.text or "" for block in blocks if block.type == "text"])
         if names := [b.tool_name or b.name for b in blocks if b.type == "tool_reference"]:

@@ -115,7 +115,7 @@ class Metrics:
             self.refusals.labels(cause)
 
     def count(self, counter: Counter, *labels: str) -> None:
-        self._series(counter, *labels).inc()
+        self.tally[counter, *labels] += 1
 
     def flush(self) -> None:
         """To be called each second, since another worker may be the one that is scraped."""
@@ -132,18 +132,20 @@ class Metrics:
             self.faults.remove_by_labels({"backend": name})
 
     def request_ended(self, record: RequestRecord) -> None:
-        name, series, tenant = record.slo_class, self._series, record.tenant
-        series(self.requests, record.route, record.status).inc()
+        self._count_request(record)
+        if _IN_A_WORKER:
+            self.flush()  # So that a scrape of any worker shows it at once.
+
+    def _count_request(self, record: RequestRecord) -> None:
+        name, series, tenant, tally = record.slo_class, self._series, record.tenant, self.tally
+        tally[self.requests, record.route, record.status] += 1
         if tenant:
-            series(
-                self.tenant_requests,
-                tenant,
-                record.outcome if record.outcome != "left" else record.status,
-            ).inc()
+            outcome = record.outcome if record.outcome != "left" else record.status
+            tally[self.tenant_requests, tenant, outcome] += 1
         if record.legs:
-            series(self.tokens, tenant, "input").inc(record.input_tokens)
-            series(self.tokens, tenant, "output").inc(record.output_tokens)
-            tally, tokens, model = self.tally, self.model_tokens, record.model
+            tally[self.tokens, tenant, "input"] += record.input_tokens
+            tally[self.tokens, tenant, "output"] += record.output_tokens
+            tokens, model = self.model_tokens, record.model
             tally[tokens, tenant, model, "cached"] += record.cached_tokens
             tally[tokens, tenant, model, "uncached"] += record.input_tokens - record.cached_tokens
             tally[tokens, tenant, model, "output"] += record.output_tokens
@@ -155,7 +157,7 @@ class Metrics:
             self.tally[self.misses, name, record.cause] += 1
         if record.outcome == "left":
             return
-        series(self.slo, name, record.outcome).inc()
+        tally[self.slo, name, record.outcome] += 1
         if record.outcome == "failed":
             return
         series(self.queue_time, name).observe(record.queue_ms / 1000)

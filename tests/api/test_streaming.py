@@ -190,3 +190,18 @@ async def test_shutdown_lets_streams_finish_and_gives_the_rest_an_error(stack):
     await finishing
     assert (await short).finish_reason == "length"
     assert (await endless).error["code"] == "shutting_down"
+
+
+async def test_a_streams_head_is_the_same_whether_or_not_uvicorn_writes_it(stack):
+    await stack.fleet(1)
+
+    async def head(**headers):
+        reply = await stack.post(streamed(chat(max_tokens=3)), headers=headers)
+        assert reply.status_code == 200 and reply.text.endswith("data: [DONE]\n\n")
+        varying = ("date", "server-timing", "x-request-id")
+        return [(name, name in varying or value) for name, value in reply.headers.items()]
+
+    # A connection that is to close is left to uvicorn.
+    ours, uvicorns = await head(), await head(connection="close")
+    uvicorns.remove(("connection", "close"))
+    assert ours == uvicorns

@@ -7,8 +7,9 @@ KV goes to the back of the line, hits included, and is later evicted from its la
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from math import inf
+from operator import itemgetter
 
 from gateway.scheduling.job import Job
 from gateway.scheduling.types import PrefixMark
@@ -17,6 +18,7 @@ MOST_MARKS = 32_768
 # A report that is this many tokens off is a surprise, and changes the cache's size by this factor.
 _SURPRISE, _RESIZE = 256, 1.1
 _SMALLEST_SHARE = 0.02
+_HASH = itemgetter(0)
 
 
 @dataclass(slots=True, eq=False)
@@ -148,15 +150,15 @@ class PrefixCache:
             self._add(context)
 
     def _add(self, context: _Context) -> None:
-        self._owners.update([(mark, context) for mark, _ in context.marks])
+        self._owners.update(zip(map(_HASH, context.marks), repeat(context)))
         self._tokens += context.tokens
         self._marks += len(context.marks) + 1
         self._fit()
 
     def _take_shared(self, prefix: Sequence[PrefixMark]) -> None:
         """What a new request shares with earlier ones is counted once, as its own."""
-        owner_of = self._owners.get
-        for owner, (mark, tokens) in {owner_of(each[0]): each for each in prefix}.items():
+        owners = map(self._owners.get, map(_HASH, prefix))
+        for owner, (mark, tokens) in dict(zip(owners, prefix, strict=True)).items():
             if owner is None or not owner.end:
                 continue
             is_continued = mark == owner.marks[-1][0] and owner.ended < inf
