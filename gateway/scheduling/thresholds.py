@@ -130,6 +130,9 @@ WARM = 0.75
 LARGE = 1 / 28
 # Whether most traffic is sessions is judged by about this many requests.
 SESSION_MEMORY = 50
+# Once this share of the tokens in about this many prompts is found cached, the hits that a moved
+# context's second copy would evict are worth more than the move.
+COMMON_REUSE, REUSE_MEMORY = 1 / 3, 200
 # A context is protected for this many times the median pause between turns. Longer keeps more
 # turns in SLO, but leaves GPUs idle while cold turns wait.
 PROTECTED_PAUSES = 3.0

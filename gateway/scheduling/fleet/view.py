@@ -6,6 +6,7 @@ from math import inf
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Start
 from gateway.scheduling.fleet.pulls import pullable
+from gateway.scheduling.fleet.reuse import Reuse
 from gateway.scheduling.fleet.sampling import Sampler
 from gateway.scheduling.fleet.sessions import Sessions
 from gateway.scheduling.fleet.shares import Shares
@@ -32,6 +33,7 @@ class FleetView:
         self.links = Links()
         self.shares = Shares()
         self.sessions = Sessions()
+        self._reuse = Reuse()
         self._all_take_new_sessions = True
         self.capacity = Capacity(self.ledger)
         self.warm_up = WarmUp(self.ledger)
@@ -65,6 +67,8 @@ class FleetView:
         if not job.started:
             job.cached, job.was_pulled = max(cached, pulled), bool(pulled)
             job.cold = self._why_cold(job)
+            if not job.slo.is_batch:
+                self._reuse.started(job.prompt_tokens, job.cached * backend.is_large(job.cached))
         self.ledger.start_prefill(job, backend, max(cached, pulled), now, not why_pinned, slice_end)
         self.started(job)
         seconds = wait + backend.prefills[job].seconds
@@ -90,7 +94,8 @@ class FleetView:
 
     def copy_would_evict(self, job: Job, backend: Backend) -> bool:
         """Whether the copy that a move leaves behind would take the place of another session's."""
-        return self.sessions.are_most_traffic and backend.is_large(job.context)
+        is_reused = self.sessions.are_most_traffic or self._reuse.is_common
+        return is_reused and backend.is_large(job.context)
 
     def _why_cold(self, job: Job) -> str:
         if not job.is_later_turn:
