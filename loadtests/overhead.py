@@ -28,7 +28,7 @@ CLIENTS, REQUESTS = 25, 1000
 # A turn's bytes, and the turns in a round.
 TURNS = ((450_000, 20), (4_500_000, 10))
 # Loose enough that no request is held back or handed off: this measures the relay.
-SLOS = {"x-slo-ttft-ms": "10000", "x-slo-tpot-ms": "1000"}
+SLOS = {"x-slo-ttft-ms": "10000", "x-slo-tpot-ms": "10000"}
 
 
 async def call(target, prompt, output):
