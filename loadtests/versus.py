@@ -2,9 +2,13 @@
 
 python -m loadtests.versus [--router COMMAND]             # on emulators, and in the simulator
 python -m loadtests.versus --backend URL --backend URL    # on two real vLLM servers on CPUs
+python -m loadtests.versus --dynamo PYTHON --tokenizer DIR    # on NVIDIA's Dynamo mocker
 """
 
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+
+import psutil
 
 from gateway.lab.hardware.profile import A100
 from gateway.lab.outcomes import summarise
@@ -13,6 +17,7 @@ from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Recorded, Request
+from loadtests.mocker import MockerRig, has_only_loopback
 from loadtests.one_server import long_and_short
 from loadtests.rig import Rig, bench, metric, parser_with_router
 
@@ -40,6 +45,26 @@ def emulated(router):
             futures = [pool.submit(on_emulators, router, name, policy) for policy in policies]
             results = [simulated, *(future.result() for future in futures)]
         print(f"{name}, emulated:", comparison(results), "", sep="\n", flush=True)
+
+
+def load_on_mockers(args, name, url):
+    workload = synthetic.BUILT_IN[args.workload]()
+    return bench(name, url, workload, args.rate or 6.0, args.requests, seed=args.seed)
+
+
+def on_mockers(args, chunk_size):
+    with ExitStack() as stack:
+        urls = {}
+        for name in args.proxies:
+            rig = stack.enter_context(MockerRig(args.dynamo, args.tokenizer, chunk_size))
+            urls[name] = rig.proxy(name, args.router, 4)
+        psutil.cpu_percent()
+        with ProcessPoolExecutor(len(urls)) as pool:
+            futures = [pool.submit(load_on_mockers, args, *proxy) for proxy in urls.items()]
+            results = [future.result() for future in futures]
+        busy = f"This machine's CPUs were {psutil.cpu_percent():.0f}% busy."
+    heading = f"{args.workload}, on Dynamo's mocker, chunk size {chunk_size}:"
+    print(heading, comparison(results), busy, "", sep="\n", flush=True)
 
 
 def predicted(url, *load):
@@ -71,9 +96,35 @@ def real(router, backends, rate):
     print(f"Real over predicted prefill, under load: {under_load}\nOne at a time: {alone}")
 
 
-if __name__ == "__main__":
+def main():
     parser = parser_with_router(__doc__)
-    parser.add_argument("--backend", action="append")
-    parser.add_argument("--rate", type=float, default=0.9, help="with --backend")
+    add = parser.add_argument
+    add("--backend", action="append")
+    add("--rate", type=float, help="0.9 with --backend, and 6 with --dynamo")
+    add = parser.add_argument_group("on Dynamo's mocker").add_argument
+    add("--dynamo", metavar="PYTHON", help="a Python that has ai-dynamo")
+    add("--tokenizer", metavar="DIR", help="any chat model's config and tokenizer")
+    add("--proxies", nargs="+", default=["taichi", "dynamo-kv", "cache_aware"])
+    add("--chunk-sizes", nargs="+", type=int, default=[8192, 2048, 512])
+    add("--workload", choices=LOADS, default="mixed")
+    add("--requests", type=int, default=360)
+    add("--seed", type=int, default=0)
     args = parser.parse_args()
-    real(args.router, args.backend, args.rate) if args.backend else emulated(args.router)
+    if args.backend:
+        real(args.router, args.backend, args.rate or 0.9)
+    elif not args.dynamo:
+        emulated(args.router)
+    elif not args.tokenizer:
+        parser.error("--dynamo needs --tokenizer")
+    elif not has_only_loopback():
+        parser.error(
+            "Dynamo would listen on every interface. Give it a network of its own: "
+            "unshare -rn sh -c 'ip link set lo up && python -m loadtests.versus ...'"
+        )
+    else:
+        for chunk_size in args.chunk_sizes:
+            on_mockers(args, chunk_size)
+
+
+if __name__ == "__main__":
+    main()
