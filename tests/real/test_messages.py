@@ -1,6 +1,8 @@
 """/v1/messages, served as a chat, against real vLLM's own route. Anthropic's package reads both."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import product
 from uuid import uuid4
 
 import pytest
@@ -85,8 +87,17 @@ def comparable(message):
 
 
 @pytest.fixture(scope="module")
-def handing_off(fleet, processes):
-    return fleet.start_gateway(processes, "disaggregated")
+def handed_off(fleet, processes):
+    """Every body's answer. They run together, since a step on a CPU costs much the same for six."""
+    url = fleet.start_gateway(processes, "disaggregated")
+    cases = list(product(BODIES, [True, False]))
+    with ThreadPoolExecutor(6) as threads:
+        for case in cases:
+            threads.submit(direct, fleet, *case)
+        answers = {case: threads.submit(ask, fleet, url, *case) for case in cases}
+    fleet.assert_no_block_is_pinned()
+    assert fleet.metric(url, "taichi_handoffs_total", outcome="transferred") >= len(MAY_MOVE)
+    return answers
 
 
 @pytest.fixture(scope="module")
@@ -98,10 +109,8 @@ def pinning(fleet, processes, tmp_path_factory):
 
 @pytest.mark.parametrize("streamed", [True, False])
 @pytest.mark.parametrize("name", BODIES)
-def test_it_is_what_a_direct_call_gives(fleet, handing_off, name, streamed):
-    expected = direct(fleet, name, streamed)
-    assert ask(fleet, handing_off, name, streamed) == expected
-    fleet.assert_no_block_is_pinned()
+def test_it_is_what_a_direct_call_gives(fleet, handed_off, name, streamed):
+    assert handed_off[name, streamed].result() == direct(fleet, name, streamed)
 
 
 @pytest.mark.parametrize("name", MAY_MOVE)
