@@ -85,7 +85,7 @@ class RealFleet:
 
     @contextmanager
     def moves(self, gateway, count, **labels):
-        """The gateway is shared, since probing takes long, and a test may have killed a backend."""
+        """A gateway may be shared with an earlier test, which may have killed a backend."""
         self.wait_until_probed(gateway)
         before = self.metric(gateway, "taichi_moves_total", **labels)
         yield

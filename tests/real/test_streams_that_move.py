@@ -29,9 +29,12 @@ LIMITED = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def gateway(fleet, processes):
-    return fleet.start_gateway(processes, "aggregated")
+    """A new one each time, since one that has timed a slow link moves streams by recompute."""
+    url = fleet.start_gateway(processes, "aggregated")
+    yield url
+    processes.kill(url)
 
 
 def stream(fleet, url, name, actions=()):
