@@ -1,10 +1,13 @@
 """Whether plans hold: each planned fleet, and a smaller one, on a longer run with another seed.
 
 python -m loadtests.plans [--traces DIR] [--row NAME]
+
+The table goes to standard output, and each plan to standard error.
 """
 
 import argparse
 import shlex
+import sys
 from math import ceil
 from time import process_time
 
@@ -13,6 +16,7 @@ from gateway.lab.goodput import judge
 from gateway.lab.outcomes import attainment
 from gateway.lab.planning.at_a_rate import repeated
 from gateway.lab.planning.plan import make_plan
+from gateway.lab.planning.text import describe
 from gateway.lab.simulation.closed_loop import ClosedLoop
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
@@ -29,7 +33,7 @@ ROWS = {
     "coding-agents": "--sessions 64 --gpu h200 --model qwen3-30b-a3b",
 }
 # Each is at least twice as long as the plan's own check.
-REQUESTS, WINDOW = 12_000, Window(600, 3 * 3600)
+REQUESTS, WINDOW = 12_000, Window(600, 6600)
 HEADING = """\
 | Workload | Plan's CPU time | Backends | In SLO in its check | Margin | In the longer run \
 | With fewer |
@@ -66,6 +70,7 @@ def row(name, flags):
     trials = command.trials_from(arguments)
     plan = make_plan(trials, arguments.gpu_price)
     cells = [name, f"{process_time() - began:.0f} s"]
+    print(describe(plan), f"CPU time: {cells[1]}", sep="\n", file=sys.stderr, flush=True)
     if not plan["feasible"]:
         return [*cells, *plan["advice"]]
     ours, check = plan["recommended"], plan["check"]

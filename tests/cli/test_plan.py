@@ -127,10 +127,11 @@ def test_of_a_trace_over_the_limit_the_busiest_part_is_checked(monkeypatch):
 
 
 def test_a_repeated_trace_finds_nothing_cached_from_its_last_lap():
-    trace = [Request(100, 1, at, segments=((7, 100),)) for at in (0.0, 1.0)]
+    trace = [Request(100, 1, at, segments=((7, 100),), answer_segment=7) for at in (0.0, 1.0)]
     requests = repeated(trace, rate=1, count=3)
     assert [r.at for r in requests] == [0, 1, 2, 3]
     assert requests[1].segments != requests[2].segments == requests[3].segments
+    assert requests[2].answer_segment == requests[3].segments[0][0]
 
 
 class Carries(AtARate):

@@ -115,10 +115,15 @@ class AtARate(Trials):
 
 def repeated(trace: list[Request], rate: float, count: int) -> list[Request]:
     """All of a trace, as often as it takes to have `count` requests. No lap shares a prefix."""
-    requests = list(trace)
-    for lap in range(1, ceil(count / len(trace))):
-        for request in trace:
-            segments = tuple([(hash((lap, name)) % 2**60, n) for name, n in request.segments])
-            at = request.at + lap * len(trace) / rate
-            requests.append(replace(request, at=at, segments=segments))
-    return requests
+
+    def on_lap(request: Request, lap: int) -> Request:
+        answer = request.answer_segment
+        return replace(
+            request,
+            at=request.at + lap * len(trace) / rate,
+            segments=tuple([(hash((lap, name)) % 2**60, n) for name, n in request.segments]),
+            answer_segment=None if answer is None else hash((lap, answer)) % 2**60,
+        )
+
+    laps = range(1, ceil(count / len(trace)))
+    return trace + [on_lap(request, lap) for lap in laps for request in trace]

@@ -23,7 +23,7 @@ _WARM_UP, _ROUNDS, _TURNS, _MOST_ROUNDS = 10, 20, 700, 100
 # In a shorter run, a policy could pass by leaving sessions to wait.
 _SHORTEST = 3 * LATEST_FIRST_TOKEN
 # A check is this many times as long.
-_LONGER = 4
+_LONGER = 3
 _MOST_LIVE, _MOST_BACKENDS = 64, 16
 
 
@@ -92,7 +92,7 @@ class OfSessions(Trials):
         return min(by_time, 1.3 * tokens / fmean([t.prompt for t in self.sample]))
 
     def most_backends(self, each: float) -> int:
-        return min(max(round(_MOST_LIVE / each), 2), _MOST_BACKENDS)
+        return min(max(ceil(_MOST_LIVE / each), 2), _MOST_BACKENDS)
 
     def experiment(self, backends: int) -> Experiment:
         def judged(deployment: Deployment, live: int) -> Verdict:

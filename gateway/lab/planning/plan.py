@@ -49,7 +49,7 @@ def make_plan(trials: Trials, gpu_price: float) -> dict[str, Any]:
         "rate": trials.rate(checked.held),
         "feasible": True,
         "gpu_price_per_hour": gpu_price,
-        "check": _check(checked),
+        "check": _check(trials, checked),
         "vllm_flags": vllm_flags(trials, best.deployment),
         "config": gateway_config(trials, best.deployment, checked.backends),
         "advice": _advice(plan, options),
@@ -95,14 +95,14 @@ def _row(trials: Trials, checked: Checked, option: Option, gpu_price: float) -> 
     return row
 
 
-def _check(checked: Checked) -> dict[str, Any]:
+def _check(trials: Trials, checked: Checked) -> dict[str, Any]:
     held, failed = checked.held, checked.failed
     return {
         "backends": held.backends,
         "share_of_load": 1 / checked.scale,
         "run": held.extent,
         "attainment": held.attainment,
-        "headroom": checked.headroom,
+        "headroom": checked.each * checked.backends / trials.load - 1,
         "with_one_fewer": failed and failed.fault,
     }
 

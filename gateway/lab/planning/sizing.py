@@ -9,7 +9,7 @@ from gateway.lab.planning.trials import WORTH_IT, Trials
 from gateway.lab.simulation.deployments import Deployment
 
 # The precision of a search whose answer no setting is chosen by.
-_ROUGHLY = 0.07
+_ROUGHLY = 0.1
 _TAICHI = Deployment("taichi", connector=False)
 
 
@@ -67,7 +67,7 @@ class Sizer:
         return min(goodput / self._backends, option.each)
 
     def _set_fleet(self, each: float) -> None:
-        most = max(ceil(self._trials.most_backends(each) / 2), 2)
+        most = max(self._trials.most_backends(each) // 2, 2)
         self._backends = min(ceil(self._trials.load / each), most)
         self._experiment = self._trials.experiment(self._backends)
 

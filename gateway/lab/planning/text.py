@@ -52,7 +52,7 @@ def _margin(check: dict[str, Any]) -> str:
         f"{check['attainment']:.1%} are in SLO."
     ]
     if check["headroom"] >= 0.005:
-        lines.append(f"Margin: that fleet also held with {check['headroom']:.0%} more load.")
+        lines.append(f"Margin: there is room for {check['headroom']:.0%} more load.")
     else:
         lines.append("Margin: none was found. If the load may grow, add a backend.")
     if check["with_one_fewer"]:
