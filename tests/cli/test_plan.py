@@ -39,7 +39,6 @@ def short_runs(monkeypatch):
         "trials._PRECISION": 0.15,
     }.items():
         monkeypatch.setattr(f"gateway.lab.planning.{name}", value)
-    monkeypatch.setattr("gateway.lab.simulation.experiments.LENGTHS", (1,))
 
 
 @pytest.fixture

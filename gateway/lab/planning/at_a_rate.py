@@ -14,7 +14,7 @@ from gateway.lab.simulation.simulator import Run, Simulator
 from gateway.lab.workloads.base import Request, Workload
 
 # Short runs are sized by their output tokens, which take much of the simulator's time.
-_TOKENS_PER_RUN, _FEWEST, _MOST = 200_000, 300, 1200
+_TOKENS_PER_RUN, _FEWEST, _MOST = 150_000, 300, 1000
 # A check is this many times as long, or a whole trace of up to this many requests.
 _LONGER, MOST_CHECKED = 5, 25_000
 _MOST_BACKENDS = 16
@@ -24,13 +24,19 @@ _ALL = 10**9
 @dataclass
 class _Quick(Coarse):
     least_wait: float = 0.0
+    _scores: dict[tuple[Deployment, float, float], float] = field(default_factory=dict, init=False)
 
-    def run(
-        self, deployment: Deployment, rate: float, length: int = 1, give_up_at: float = 1.0
-    ) -> Run:
-        self.on_run(deployment, rate)
-        requests = self.workload.sample(rate, length * self.count, self.seed)
-        return self.play(deployment, requests, give_up_at)
+    def score(self, deployment: Deployment, rate: float, share: float = GOODPUT_SHARE) -> float:
+        """From one run, which need not have settled: the checks are what must."""
+        if (key := (deployment, rate, share)) not in self._scores:
+            self.on_run(deployment, rate)
+            requests = self.workload.sample(rate, self.count, self.seed)
+            run = self.play(deployment, requests, 1.5 * (1 - share))
+            outcomes = run.outcomes
+            self._scores[key] = (
+                attainment(outcomes) if run.given_up else judge(outcomes).score(share)
+            )
+        return self._scores[key]
 
     def play(self, deployment: Deployment, requests: list[Request], give_up_at: float) -> Run:
         simulator = Simulator(

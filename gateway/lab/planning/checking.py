@@ -8,8 +8,8 @@ from gateway.lab.planning.trials import Check, Trials
 
 # The search ends at about this many times what the short runs gave.
 _MOST_OVER = 4
-# The margin gets a second run when one is shorter than this many requests.
-_CHEAP = 4500
+# With runs of more requests than this, the first margin that holds is taken.
+_CHEAP = 3000
 _MARGIN_PRECISION = 1.04
 
 
@@ -63,8 +63,8 @@ def with_margin(trials: Trials, option: Option, checked: Checked) -> Checked:
     backends, low = held.backends, held.load
     expected = 0.95 * option.each * backends
     high = low * backends / (backends - 1) if backends > 1 else max(1.2 * expected, 1.5 * low)
-    for _ in range(2 if held.requests < _CHEAP else 1):
-        if high < _MARGIN_PRECISION * low:
+    for _ in range(2):
+        if high < _MARGIN_PRECISION * low or (low > held.load and held.requests > _CHEAP):
             break
         load = expected if _MARGIN_PRECISION * low < expected < high else sqrt(low * high)
         check = trials.check(option.deployment, backends, load)

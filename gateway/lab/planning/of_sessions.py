@@ -1,17 +1,16 @@
 """Trials of a number of live sessions, in a closed loop."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from math import ceil
 from statistics import fmean
-from typing import Any
 
 from gateway.lab.goodput import GOODPUT_SHARE, LATEST_FIRST_TOKEN, Verdict
 from gateway.lab.outcomes import UNFINISHED, Outcome, attainment
-from gateway.lab.planning.trials import WORTH_IT, Check, Coarse, Trials, who_pays
-from gateway.lab.simulation.closed_loop import KNOBS, ClosedLoop
+from gateway.lab.planning.trials import Check, Coarse, Trials, who_pays
+from gateway.lab.simulation.closed_loop import ClosedLoop
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.turns import Window
@@ -44,18 +43,6 @@ class _Loops(Coarse):
         if (key := (deployment, ceil(rate))) not in self._verdicts:
             self._verdicts[key] = self.judged(*key)
         return self._verdicts[key].score(share)
-
-    def tune(self, start: Deployment, guess: float | None = None) -> tuple[Deployment, float]:
-        """Each run is costly, so this tries each knob and a few chunk sizes, once."""
-        best, most = start, self.goodput(start, guess)
-        changes: list[dict[str, Any]] = [{"knob": knob} for knob in KNOBS.get(start.policy, ())]
-        changes += [{"chunk_size": max(start.chunk_size // part, 64)} for part in (2, 4)]
-        changes += [{"chunk_size": 2048}]
-        for change in changes:
-            candidate, target = replace(best, **change), WORTH_IT * max(most, 1)
-            if candidate != start and self.score(candidate, target) >= GOODPUT_SHARE:
-                best, most = candidate, self.goodput(candidate, target)
-        return best, most
 
 
 @dataclass

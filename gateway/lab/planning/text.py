@@ -67,7 +67,7 @@ def _who_pays(ours: dict[str, Any]) -> str:
         "{worst_lateness_s:.0f} s late."
     ).format(**ours)
     if strict := ours.get("goodput_99_per_backend"):
-        said += f" For 99% in SLO, allow {strict:.3g}/s each."
+        said += f" For 99% in SLO, allow about {strict:.3g}/s each."
     return said
 
 

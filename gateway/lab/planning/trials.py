@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from gateway.lab.goodput import GOODPUT_SHARE, search
 from gateway.lab.hardware.profile import Profile
 from gateway.lab.kv_cache import Offload
 from gateway.lab.outcomes import Outcome, summarise
+from gateway.lab.simulation.closed_loop import KNOBS
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads.base import Request
@@ -80,6 +82,19 @@ class Coarse(Experiment):
                 rate = rates.send(score)
         except StopIteration as found:
             return min(float(found.value), bound)
+
+    def tune(self, start: Deployment, guess: float | None = None) -> tuple[Deployment, float]:
+        """Tries a few chunk sizes and then each value of its knob, once."""
+        best, most = start, self.goodput(start, guess)
+        chunks = [max(32 * round(start.chunk_size * part / 32), 64) for part in (0.7, 0.4)]
+        changes: list[dict[str, Any]] = [{"chunk_size": chunk} for chunk in chunks]
+        changes += [{"chunk_size": min(start.chunk_size * 3 // 2, 2048)}]
+        changes += [{"knob": knob} for knob in KNOBS.get(start.policy, (0, 1))]
+        for change in changes:
+            candidate, target = replace(best, **change), WORTH_IT * (most or 0.1 * self.bound())
+            if candidate != best and self.score(candidate, target) >= GOODPUT_SHARE:
+                best, most = candidate, max(self.goodput(candidate, target), target)
+        return best, most
 
 
 @dataclass
