@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from loadtests.goodput import measures, overload
 
 ROW = "mixed classes"
-LOADS = (0.5, 0.7, 0.85, *overload.LOADS)
+LOADS = (0.5, 0.7, *overload.LOADS)
 
 
 def draw(rows, seed, path):
@@ -29,7 +29,7 @@ def draw(rows, seed, path):
             left.plot(rates, [100 * each[key] for each in ours], style, c="C0", label=label)
         left.set(xlabel="requests/s", ylabel="% in both SLOs", ylim=(-2, 102))
         right.set(xlabel="requests/s", ylabel="requests/s in both SLOs")
-        left.legend(loc="lower right", bbox_to_anchor=(1, 0.05), fontsize="small")
+        figure.legend(loc="outside lower center", ncols=5)
         for axes in (left, right):
             axes.grid(alpha=0.25)
         figure.savefig(path, dpi=100)
