@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.scheduling.types import BUILT_IN_CLASSES
+from gateway.scheduling.types import BUILT_IN_CLASSES, Role
 from tests.scheduling.sessions import AGENT, Agents
 
 BATCH = BUILT_IN_CLASSES["batch"]
@@ -149,7 +149,18 @@ def test_new_sessions_with_a_large_common_opening_spread_out():
 @pytest.mark.parametrize(("turns", "placement"), [(0, "step_too_slow"), (9, "session")])
 def test_a_large_context_is_not_handed_off_where_most_traffic_is_sessions(turns, placement):
     fleet = Agents(2, kv=400_000, decode_share=0.5)
+    fleet.decide(0)
+    decoders = {name for name, backend in fleet.backends.items() if backend.role is Role.DECODE}
     for now in range(turns):
-        fleet.serve(now, 1, 30_000)
+        fleet.serve(now, 1, 30_000, eligible=decoders)
     fleet.turn(9, 2, 30_000, replace(AGENT, tpot=0.05))
     assert [start.placement_reason for start in fleet.decide(9)] == [placement]
+
+
+def test_new_sessions_go_where_the_live_ones_hold_the_least():
+    fleet, homes = Agents(2, kv=10**6), []
+    for session, tokens in (1, 300_000), (2, 100_000), (3, 100_000), (4, 150_000), (5, 50_000):
+        for turn in range(4):
+            fleet.serve(session, session, tokens + 1000 * turn, slo=replace(AGENT, ttft=900.0))
+        homes.append(fleet.last_backend)
+    assert "".join(homes) == "abbba"

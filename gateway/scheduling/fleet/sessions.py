@@ -32,9 +32,10 @@ class Sessions:
         # By a mark near the end of its prompt, mixed with its tenant and its client's own id.
         self._turns: OrderedDict[int, _Turn] = OrderedDict()
         self._running: dict[Job, _Turn] = {}
-        # Of each live session: when it was last heard of, and the backend that has its context.
-        self._live: OrderedDict[str, tuple[float, str]] = OrderedDict()
+        # Of each live session: when it was last heard of, the backend that has it, and its tokens.
+        self._live: OrderedDict[str, tuple[float, str, int]] = OrderedDict()
         self.on_backend: Counter[str] = Counter()
+        self.tokens_on: Counter[str] = Counter()
         self._pauses: deque[float] = deque()
         self._sorted_pauses: list[float] = []
         # Decaying sums of the prompt tokens that continued a session, and of all.
@@ -43,6 +44,11 @@ class Sessions:
     @property
     def are_most_traffic(self) -> bool:
         return self._continued > self._asked / 2
+
+    @property
+    def context(self) -> int:
+        """The tokens of a live session, on average."""
+        return self.tokens_on.total() // max(len(self._live), 1)
 
     def pause(self, quantile: float) -> float:
         """How long sessions have taken between an answer and their next turn."""
@@ -89,15 +95,17 @@ class Sessions:
         if job.is_later_turn or job.is_named:
             if job.session in self._live:
                 self._end(job.session)
-            self._live[job.session] = now, backend
+            self._live[job.session] = now, backend, job.context
             self.on_backend[backend] += 1
+            self.tokens_on[backend] += job.context
             self.live(now)
 
     def _end(self, session: str) -> None:
-        _, backend = self._live.pop(session)
+        _, backend, tokens = self._live.pop(session)
+        self.tokens_on[backend] -= tokens
         self.on_backend[backend] -= 1
         if not self.on_backend[backend]:
-            del self.on_backend[backend]
+            del self.on_backend[backend], self.tokens_on[backend]
 
     def _earlier_turn(
         self, prefix: Sequence[PrefixMark], scope: int, now: float

@@ -36,7 +36,12 @@ class Warmth:
     def allowed(self, job: Job, options: list[Option], now: float) -> list[Option]:
         if job.sliced or not (job.slo.is_batch or self._view.sessions.are_most_traffic):
             return options
-        return [option for option in options if self._allows(job, *option, now)]
+        allowed = [option for option in options if self._allows(job, *option, now)]
+        sessions = self._view.sessions
+        if len(allowed) > 1 and not job.is_later_turn and allowed[0][0].is_large(sessions.context):
+            # A new session will grow where it starts, so it goes where the others hold the least.
+            allowed.sort(key=lambda o: sessions.tokens_on[o[0].name] / o[0].kv_capacity)
+        return allowed
 
     def _allows(self, job: Job, backend: Backend, cached: int, now: float) -> bool:
         # What is pulled is not computed, but it evicts as much.
