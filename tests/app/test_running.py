@@ -70,11 +70,13 @@ def test_a_reload_cuts_no_stream_and_a_bad_config_changes_nothing(
         config.write_text("version: 1\npolicy: fastest")
         processes.children[url].send_signal(signal.SIGHUP)
         wait_for(lambda: metric(http, url, "config_reloads_total", outcome="failed"))
-    status = http.get(f"{url}/admin/status", headers=ADMIN).json()
-    assert (status["policy"], [b["url"] for b in status["backends"]]) == (
-        "aggregated",
-        backends[1:],
-    )
+
+    def status():
+        return http.get(f"{url}/admin/status", headers=ADMIN).json()
+
+    assert status()["policy"] == "aggregated"
+    # The old backend is listed until the gateway has seen that it is empty.
+    wait_for(lambda: [b["url"] for b in status()["backends"]] == backends[1:])
     assert http.post(url + CHAT, json=SHORT).status_code == 401
 
 

@@ -12,7 +12,9 @@ PUBLIC = {
 }
 INSIDE = ("scheduler.ledger", "scheduler.view", "scheduler.policy")
 # Other routers' policies, which the simulator plugs in.
-POLICIES = ("lab/simulation/baselines.py", "lab/simulation/deployments.py")
+POLICIES = tuple(
+    f"lab/simulation/{n}.py" for n in ("baselines", "session_baselines", "deployments")
+)
 
 
 def reaches_past(source):

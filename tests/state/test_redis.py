@@ -15,7 +15,7 @@ from tests.support.stack import chat, eventually
 async def stored(redis, condition):
     async with asyncio.timeout(20):
         while True:
-            for key in await redis.keys("*"):
+            for key in await redis.keys("*:slack:*"):
                 if condition(value := json.loads(await redis.get(key))):
                     return key, value
             await asyncio.sleep(0.02)

@@ -12,12 +12,11 @@ from gateway.lab.kv_cache import Offload
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE
 from gateway.lab.simulation.replicas import Replicas
-from gateway.lab.simulation.session_baselines import Sticky
+from gateway.lab.simulation.session_baselines import tell_of_end
 from gateway.lab.simulation.simulator import Run, Simulator
 from gateway.lab.turns import Window
 from gateway.lab.workloads.base import Request, Session
 from gateway.lab.workloads.sessions import LONGEST_THINK, Loop, cut_warnings, fitted, mean_prompt
-from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Tuning
 
 # The imbalance allowed, in requests; and the seconds for which an idle session keeps its place.
@@ -68,16 +67,15 @@ class ClosedLoop:
     def run(self, simulator: Simulator) -> Run:
         sessions = fitted(self.sessions, simulator.longest, self.longest_think)
         loop = Loop(sessions, self.live, self.seed, self.window.ramp)
-        scheduler, numbers = simulator.scheduler, count()
-        policy = scheduler.policy if isinstance(scheduler, Scheduler) else None
+        numbers = count()
 
         def alone(request: Request) -> Request:
             return replace(request, at=0.1, session=f"{_BACKGROUND}{next(numbers)}")
 
         def after(request: Request) -> list[Request]:
             following = [alone(request)] if _is_background(request) else loop.after(request)
-            if isinstance(policy, Sticky) and loop.has_ended(request.session):
-                policy.session_ended(request.session)
+            if loop.has_ended(request.session):
+                tell_of_end(simulator.scheduler, request.session)
             return following
 
         return simulator.run_loop(
