@@ -47,7 +47,6 @@ WITHOUT = {
     "limit on the floor": partial(patch.object, thresholds, "FEW_LATE", inf),
     "floor": partial(patch.object, thresholds, "FLOOR", 0.0),
     "reserving a backend": partial(patch.object, Dispatcher, "_place_or_reserve", _place_only),
-    "guard for hand-offs": _always(gate.Gates, "_delays_hand_offs", False),
     "moves off a prefiller": _always(flowing, "_clear_the_way", None),
     "moves to a faster step": _always(flowing, "_rescue_pace", None),
     "slices": _always(slices.Slicer, "pays", False),

@@ -10,8 +10,6 @@ from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
-from gateway.scheduling.policies.taichi.handoff import longest_pause
-from gateway.scheduling.types import Role
 
 
 class Gate:
@@ -104,30 +102,7 @@ class Gates:
             return False
         seconds = backend.prefill_seconds(job, cached)
         admitted = self.of(backend, job, now).admits(tokens, seconds, now)
-        if admitted and backend.role is Role.DECODE:
-            admitted = not self._delays_hand_offs(job, backend, seconds, now)
         # Batch work is held to a stricter gate, so its refusal says nothing of the others.
         if not admitted and not job.slo.is_batch:
             self._smallest_refused[backend] = tokens
         return admitted
-
-    def _delays_hand_offs(self, job: Job, backend: Backend, seconds: float, now: float) -> bool:
-        """A hand-off waits for its decoder's whole prefill, so one must be free in time."""
-        view = self._view
-        free_at = now + backend.backlog(now) + seconds
-        for other in view.decoders(job):
-            if other is not backend and other.has_room(job.context):
-                free_at = min(free_at, now + other.backlog(now))
-        if free_at <= now:
-            return False
-        step = backend.decode_step()
-        for source in view.sample(view.ledger.usable):
-            for coming, prefill in source.prefills.items():
-                guarded = not coming.demoted and coming.tenant not in self._unguarded
-                if prefill.hands_off and guarded and coming.slo.tpot < inf:
-                    banked = coming.still_to_bank(step, tuned.PAUSE_QUANTILE)
-                    spare = banked - 1.5 * step - backend.latency.transfer(coming.context)
-                    afford = min(max(spare, 4 * step), longest_pause(coming) * 2 / 3)
-                    if free_at - max(source.head_due, now) > afford:
-                        return True
-        return False
