@@ -29,6 +29,7 @@ class Prefill:
     # A reused cache is hard to predict, and would teach the latency model the wrong speed.
     instructive: bool
     sent: float
+    # For the other replicas.
     hands_off: bool = False
     slice_end: int | None = None
     # It exports a running stream, which is quick only if the prefix cache has its context.

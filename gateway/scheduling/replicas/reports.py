@@ -21,6 +21,7 @@ class JobNews(msgspec.Struct, array_like=True):
     observed: bool
     stage: Stage
     backend: str
+    # Only replicas of 0.1.0 act on it.
     hands_off: bool
     generated: int
     first_token_age: float | None
