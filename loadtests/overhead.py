@@ -14,6 +14,7 @@ from uuid import uuid4
 
 import uvloop
 
+from gateway.http.client import WITH_HEADERS
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.target import Calling, Target
 from gateway.lab.processes import free_port
@@ -48,7 +49,8 @@ async def message_events(target, tokens):
     async def events():
         body = {"model": "emulated", "messages": [{"role": "user", "content": uuid4().hex}]}
         body |= {"stream": True, "max_tokens": tokens, "min_tokens": tokens}
-        reply = await target.client.post("/v1/messages", json=body, headers=SLOS, timeout=120)
+        slos = {WITH_HEADERS: SLOS}
+        reply = await target.client.post("/v1/messages", json=body, extensions=slos, timeout=120)
         if b"event: message_stop" not in reply.content:
             raise RuntimeError(f"{target.url}: {reply.status_code} {reply.text[-300:]}")
         return reply.content.count(b"event: content_block_delta")
@@ -141,7 +143,8 @@ def measure_streams(rig, args):
     rows = [row(name, uvloop.run(cpu_in_rounds(rig, *how, args.rounds))) for name, *how in costs]
     show("CPU, us, for", rows)
     for name, url in zip(("gateway", "earlier gateway"), urls[1:], strict=False):
-        if count := metric(url, "taichi_handoffs_total"):
+        # A target's first call, which names no SLO, may be one.
+        if (count := metric(url, "taichi_handoffs_total")) > 1:
             print(f"The {name}'s figures include {count:.0f} hand-offs. Is the machine busy?\n")
 
 
