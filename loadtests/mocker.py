@@ -3,7 +3,7 @@
 It needs a Python of its own. ai-dynamo's other dependencies are for parts that are not used here:
 
     pip install --no-deps ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1
-    pip install 'pydantic<=2.13.5' uvloop aiohttp msgspec prometheus-client pyzmq pyyaml
+    pip install 'pydantic<=2.13.5' uvloop aiohttp msgspec prometheus-client pyzmq pyyaml packaging
 """
 
 import json
