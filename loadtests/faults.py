@@ -1,6 +1,8 @@
-"""The seeded fault simulation at length. `--first SEED --runs 1` repeats a run that failed.
+"""The seeded fault simulation at length.
 
 python -m loadtests.faults [--runs 3000]
+
+`--first SEED --runs 1` repeats a run that failed. That can take a few tries: the sockets are real.
 """
 
 import argparse

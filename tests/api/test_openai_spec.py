@@ -80,7 +80,8 @@ async def test_models_and_errors(stack, check):
     ):
         asking = asyncio.create_task(stack.http.post(stack.url + path, json=body, headers=key))
         await eventually(lambda: stack.jobs and stack.jobs[0].generated > 5)
-        backend.core.abort_all()
+        for connection in list(backend.server.server_state.connections):
+            connection.transport.abort()
         check(name, events((await asking).content)[-1])
     refused = [await stack.post(chat()), await stack.http.get(f"{stack.url}/nowhere")]
     for body in (chat(model="no"), chat(temperature=-1), chat(), {"messages": 7}):

@@ -1,6 +1,7 @@
 """/v1/responses, /v1/messages, /v1/embeddings, and the routes that pass through."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -72,14 +73,38 @@ async def test_a_backend_that_dies_in_mid_answer_is_an_error_in_the_apis_own_sha
     )
 
 
-@pytest.mark.parametrize("path", BODIES)
-async def test_an_engines_abort_is_never_a_whole_answer(stack, path):
+@pytest.mark.virtual_time
+async def test_an_abort_is_never_a_whole_message_even_inside_a_tool_call(stack):
     (backend,) = await stack.fleet(1)
-    body = BODIES[path] | {"stream": True, LIMIT[path]: 5000}
-    asking = asyncio.create_task(stack.http.post(stack.url + path, json=body))
-    await eventually(lambda: stack.jobs and stack.jobs[0].generated > 2)
-    backend.core.abort_all()
-    assert events((await asking).text)[-1]["type"] == "error"
+    tools = [{"name": "look", "input_schema": {}}]
+    body = chat("Look.", max_tokens=500, stream=True, tools=tools, made_up=1)
+    for sign in ("text_delta", "input_json_delta"):
+        async with stack.http.stream("POST", f"{stack.url}/v1/messages", json=body) as reply:
+            lines = []
+            async for line in reply.aiter_lines():
+                lines.append(line)
+                if sign in line:
+                    backend.core.abort_all()
+        assert any(sign in line for line in lines)
+        assert events("\n".join(lines))[-1]["type"] == "error"
+
+
+async def test_a_cancelled_response_is_never_a_whole_answer(stack):
+    (backend,) = await stack.fleet(1)
+
+    async def is_aborted(body, reply):
+        for event in (
+            {"type": "response.output_text.delta", "delta": "Once"},
+            {"type": "response.completed", "response": {"status": "cancelled"}},
+        ):
+            await reply.write(f"data: {json.dumps(event)}\n\n".encode())
+        await reply.write(b"", last=True)
+
+    backend.script = is_aborted
+    body = BODIES["/v1/responses"] | {"stream": True}
+    seen = events((await stack.http.post(f"{stack.url}/v1/responses", json=body)).text)
+    assert [event["type"] for event in seen][1:] == ["response.failed", "error"]
+    assert "aborted" in seen[-1]["message"]
 
 
 @pytest.mark.parametrize("path", BODIES)

@@ -23,6 +23,7 @@ FAULTS = (*LOSE_LEASES, "abort", "drain", "remove", "policy")
 # After these alone, every request must be answered whole.
 HARMLESS = {"drain", "remove", "policy", "late_lease"}
 OF_ANY_ENGINE = ("kill", "cut", "restart_all", "drain", "remove", "policy")
+TAG_NAMES = ("tool_call", "think", "/think")
 
 
 class Client:
@@ -43,6 +44,14 @@ class Client:
         self.done.set()
 
 
+def assert_began_rightly(seen, right, aborted):
+    """On an abort, vLLM's parsers let out half a tag that they held, before anything says why."""
+    for got, whole in ((seen.text, right.text), (seen.reasoning, right.reasoning)):
+        before, bracket, after = got.rpartition("<")
+        is_half_a_tag = aborted and bracket and any(tag.startswith(after) for tag in TAG_NAMES)
+        assert whole.startswith(before if is_half_a_tag else got), (seen, right)
+
+
 class Run:
     def __init__(self, seed):
         self.random, self.tally = random.Random(seed), Counter()
@@ -51,6 +60,7 @@ class Run:
         self.faults = self.random.sample(kinds, self.random.randint(1, 3))
         # The backends that a fault has taken, until they are started again.
         self.taken = set()
+        self.aborts = 0
         random.seed(seed)
 
     async def play(self):
@@ -125,7 +135,7 @@ class Run:
         )
         patience = dice.expovariate(2) if dice.random() < 0.15 else None
         await asyncio.sleep(dice.uniform(0, 1.5))
-        client = Client()
+        client, aborts = Client(), self.aborts
         exchange = self.pool.request("POST", case.path, json.dumps(body).encode(), client)
         try:
             await asyncio.wait_for(client.done.wait(), patience)
@@ -135,10 +145,15 @@ class Run:
         assert not client.broken
         data, right = client.data, case.right
         seen = case.read_stream(data) if client.streams else case.read_whole(json.loads(data))
+        if self.aborts > aborts and not seen.error and case.path == "/v1/responses":
+            # vLLM calls an aborted response completed, so the gateway cannot tell.
+            assert_began_rightly(seen, right, aborted=True)
+            self.tally["whole" if seen == right else "cut short by vLLM with no sign"] += 1
+            return None
         self.tally["errors" if seen.error else "whole"] += 1
         if seen.error:
             assert not set(self.faults) <= HARMLESS or client.status == 503, seen.error
-            assert right.text.startswith(seen.text) and right.reasoning.startswith(seen.reasoning)
+            assert_began_rightly(seen, right, aborted=self.aborts > aborts)
             if self.faults == ["restart_all"] and client.streams:
                 assert "cannot go on" in seen.error["message"], seen.error
         else:
@@ -146,7 +161,7 @@ class Run:
                 right.usage = None  # Its backend failed between the finish and the usage.
             if seen.usage:  # The gateway's own count of reasoning is tested elsewhere.
                 seen.usage = (*seen.usage[:2], right.usage[2])
-            assert seen == right, (case.body, seen, right)
+            assert seen == right, (seen, right, case.body)
 
     async def fault(self, kind):
         index, pause = self.random.randrange(3), self.random.uniform(0.1, 6)
@@ -159,6 +174,7 @@ class Run:
                 for connection in list(backend.server.server_state.connections):
                     connection.transport.abort()
             case "abort":
+                self.aborts += 1
                 backend.core.abort_all()
             case "policy":
                 self.stack.reconfigure(policy=self.random.choice(list(POLICIES)))

@@ -1,5 +1,6 @@
 """/v1/messages and /v1/responses, which vLLM serves by way of a chat, and so does this."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 from uuid import uuid4
@@ -15,6 +16,7 @@ from gateway.relay.forms import MessagesFromChat
 
 Json = dict[str, Any]
 
+_STOP_REASON = re.compile(rb'(?<="stop_reason":)"\w+"')
 _SAME_IN_CHAT = "model stream temperature cache_salt kv_transfer_params ignore_eos".split()
 
 
@@ -104,7 +106,7 @@ class Messages(Translation):
             return self._form.write(chunk)
         closing = self._form.write(chunk) + self._form.closing()
         # Anthropic has no stop reason for an abort.
-        return closing.replace(b'"end_turn"', b"null") if self._aborted else closing
+        return _STOP_REASON.sub(b"null", closing) if self._aborted else closing
 
     def _whole(self, chat: Json) -> Json:
         aborted = chat["choices"][0]["finish_reason"] == "abort"
@@ -208,7 +210,8 @@ class Responses(Translation):
         return [*self._end_item(), {"type": f"response.{kind}", "response": answer}]
 
     def _answer(self, chunk: Json) -> Json:
-        statuses = {"": "in_progress", "length": "incomplete", "abort": "cancelled"}
+        # Except on gpt-oss, vLLM calls an aborted response completed.
+        statuses = {"": "in_progress", "length": "incomplete"}
         status, usage = statuses.get(self._finish, "completed"), chunk["usage"]
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         counts = {

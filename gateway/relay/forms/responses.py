@@ -25,7 +25,7 @@ class Responses(NamedEvents):
     def read(self, event: Json) -> Reading:
         kind, status = event.get("type", ""), self.holder(event).get("status")
         ends = kind in ("response.completed", "response.incomplete")
-        # vLLM reports an engine's abort as cancelled.
+        # On gpt-oss vLLM reports an engine's abort as cancelled. On other models it gives no sign.
         failed = kind in ("error", "response.failed") or (
             status == "cancelled" and (ends or not kind)
         )
