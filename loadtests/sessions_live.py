@@ -25,6 +25,9 @@ from loadtests.rig import Rig, parser_with_router
 from loadtests.sessions import BACKENDS, closed_loop
 
 CELL, CHUNK_SIZE = "2x-eighth-a100", 2048
+# Runs differ much, but its best was with its defaults. A global queue, a shorter window, the KV's
+# size, and all three with the engine's own costs did no better.
+PROGRAM_SCHEDULING = {"program_scheduling_enable_key": "auto"}
 
 
 def hardware(loop):
@@ -51,33 +54,8 @@ def ours(loop, log):
         return result
 
 
-def program_scheduling(profile):
-    """As the router's manual recommends: one queue, the KV's size, and the engine's own costs."""
-    chunk = profile.step_seconds(CHUNK_SIZE, 1, 0, 0)
-    one, many = (profile.step_seconds(n, n, 0, 0) for n in (1, 17))
-    return {
-        "program_scheduling_enable_key": "auto",
-        "global_queue": True,
-        # It protects no context until a backend has served this many turns. Its default of 100
-        # would take most of a run.
-        "stats_window_size": 25,
-        "token_capacity_per_dp_rank": profile.kv_tokens,
-        "prefill_cost_model": {
-            "intercept_seconds": one,
-            "linear_seconds_per_1k_tokens": 1000 * chunk / CHUNK_SIZE,
-            "quadratic_seconds_per_1k_tokens_squared": 1000 * profile.prefill_attention_ms / 2,
-            "decode_throughput_alpha": one / chunk,
-        },
-        "decode_throughput_model": {
-            "fixed_step_seconds": one,
-            "batch_step_seconds_per_request": (many - one) / 16,
-            "context_step_seconds_per_token": profile.decode_attention_ms / 1000,
-        },
-    }
-
-
 def theirs(loop, command, overrides):
-    config = json.dumps(program_scheduling(loop.fleet[0]) | overrides)
+    config = json.dumps(PROGRAM_SCHEDULING | overrides)
     flags = "--enable-program-scheduling", "--program-scheduling-config-json", config
     with Rig() as rig:
         url = rig.router(command, rig.emulators(BACKENDS, *hardware(loop)), "cache_aware", *flags)
