@@ -68,6 +68,15 @@ class Engine(Generic[Owner]):
         else:
             self.waiting.append(sequence)
 
+    def cache_answers(self) -> None:
+        """Lets a new prompt find the answers that are still running, as in vLLM.
+
+        No simulated prompt goes on from one of those, so only the emulator spends time on this.
+        """
+        for sequence in self.decoding:
+            sequence.computed = sequence.tokens - 1
+            self._share_computed(sequence)
+
     def import_seconds(self, sequence: Sequence[Owner]) -> float:
         if self.tier and sequence.loading:
             size = (sequence.loading - sequence.computed) * self.profile.kv_bytes_per_token

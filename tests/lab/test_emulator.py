@@ -1,5 +1,7 @@
 """The emulator goes wrong where real vLLM does, and says so."""
 
+import json
+
 import pytest
 
 from gateway.backends.connectors.nixl import Nixl
@@ -72,3 +74,19 @@ async def test_ids_that_end_inside_a_character_leak_the_prompt(pair):
         "Secret: 🦙"
     )
     assert decoder.core.violations
+
+
+async def test_an_answer_is_cached_while_it_still_runs(stack):
+    backend = await stack.backend()
+    body = {"prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True, "return_token_ids": True}
+    url, ids = f"{backend.url}/v1/completions", list(PROMPT)
+    async with stack.http.stream("POST", url, json=body | {"stream": True}) as running:
+        lines = running.aiter_lines()
+        while len(ids) < 165:
+            if line := (await anext(lines)).removeprefix("data: "):
+                ids += json.loads(line)["choices"][0]["token_ids"]
+        usage = (await stack.post({"prompt": ids[:165], "max_tokens": 1}, backend.url)).json()[
+            "usage"
+        ]
+        assert backend.core.calls
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 160

@@ -97,6 +97,7 @@ class Core:
             self.violation("bad_transfer_params")
             return self.crash()
         call.unread_lease = bool(imports)
+        self.engine.cache_answers()
         for choice in call.response.choices:
             if choice.detokenizer.leaks_prompt:
                 self.violation("ids_end_inside_a_character")
