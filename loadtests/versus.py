@@ -5,9 +5,6 @@ python -m loadtests.versus --backend URL --backend URL    # on two real vLLM ser
 python -m loadtests.versus --dynamo PYTHON --tokenizer DIR    # on NVIDIA's Dynamo mocker
 """
 
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-
 import psutil
 
 from gateway.lab.hardware.profile import A100
@@ -39,31 +36,23 @@ def emulated(router):
             Deployment("taichi"), rate
         )
         simulated = summarise(run.outcomes) | {"name": "taichi, simulated", "rate": rate}
-        policies = ("taichi", *ROUTER_POLICIES)
-        # Each has a fleet of its own, and they run at once.
-        with ProcessPoolExecutor(len(policies)) as pool:
-            futures = [pool.submit(on_emulators, router, name, policy) for policy in policies]
-            results = [simulated, *(future.result() for future in futures)]
+        results = [simulated]
+        results += [on_emulators(router, name, policy) for policy in ("taichi", *ROUTER_POLICIES)]
         print(f"{name}, emulated:", comparison(results), "", sep="\n", flush=True)
 
 
-def load_on_mockers(args, name, url):
-    workload = synthetic.BUILT_IN[args.workload]()
-    return bench(name, url, workload, args.rate or 6.0, args.requests, seed=args.seed)
-
-
 def on_mockers(args, chunk_size):
-    with ExitStack() as stack:
-        urls = {}
-        for name in args.proxies:
-            rig = stack.enter_context(MockerRig(args.dynamo, args.tokenizer, chunk_size))
-            urls[name] = rig.proxy(name, args.router, 4)
-        psutil.cpu_percent()
-        with ProcessPoolExecutor(len(urls)) as pool:
-            futures = [pool.submit(load_on_mockers, args, *proxy) for proxy in urls.items()]
-            results = [future.result() for future in futures]
-        busy = f"This machine's CPUs were {psutil.cpu_percent():.0f}% busy."
+    workload = synthetic.BUILT_IN[args.workload]()
+    results, busiest = [], 0.0
+    for name in args.proxies:
+        with MockerRig(args.dynamo, args.tokenizer, chunk_size) as rig:
+            url = rig.proxy(name, args.router, 4)
+            psutil.cpu_percent()
+            rate = args.rate or 6.0
+            results.append(bench(name, url, workload, rate, args.requests, seed=args.seed))
+            busiest = max(busiest, psutil.cpu_percent())
     heading = f"{args.workload}, on Dynamo's mocker, chunk size {chunk_size}:"
+    busy = f"This machine's CPUs were at most {busiest:.0f}% busy over a run."
     print(heading, comparison(results), busy, "", sep="\n", flush=True)
 
 
