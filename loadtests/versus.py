@@ -7,8 +7,8 @@ python -m loadtests.versus --dynamo PYTHON --tokenizer DIR    # on NVIDIA's Dyna
 
 import psutil
 
+from gateway.lab.goodput import report
 from gateway.lab.hardware.profile import A100
-from gateway.lab.outcomes import summarise
 from gateway.lab.reports import comparison
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
@@ -35,7 +35,7 @@ def emulated(router):
         run = Experiment(synthetic.BUILT_IN[name](), [A100] * 4, count).run(
             Deployment("taichi"), rate
         )
-        simulated = summarise(run.outcomes) | {"name": "taichi, simulated", "rate": rate}
+        simulated = report(run.outcomes) | {"name": "taichi, simulated", "rate": rate}
         results = [simulated]
         results += [on_emulators(router, name, policy) for policy in ("taichi", *ROUTER_POLICIES)]
         print(f"{name}, emulated:", comparison(results), "", sep="\n", flush=True)
