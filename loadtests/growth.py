@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from timeit import repeat
 
+from gateway.backends.continuation import Continuation, Defaults
 from gateway.backends.metrics_text import samples
 from gateway.config import load_settings
 from gateway.errors import UsageError
@@ -32,7 +33,7 @@ def sse(data):
 
 def http_response(data):
     connection = _Connection()
-    connection.exchange = Exchange(Pool("http://127.0.0.1"), b"", _Collector())
+    connection.exchange = Exchange(Pool("http://127.0.0.1"), b"", _Collector(False))
     for start in range(0, len(data), 1400):
         connection.data_received(data[start : start + 1400])
 
@@ -41,7 +42,7 @@ def request_body(data):
     body = Body(Route.CHAT, data)
     text = prompt_text(body)
     prefix_marks(body, text, 1000)
-    seam_rules(body, text, True, False)
+    seam_rules(body, text, Continuation(Defaults()), None, False)
 
 
 def from_file(read):
@@ -67,7 +68,11 @@ CASES = {
         request_body,
         lambda n: body_with(messages=[{"role": "user", "content": "word " * 100}] * n),
     ),
-    "Body, many fields": (request_body, lambda n: body_with(**{f"f{i}": "x" for i in range(n)})),
+    # A body may have 1,000 fields.
+    "Body, many fields": (
+        request_body,
+        lambda n: body_with(**{f"f{i}": "x" for i in range(n // 11)}),
+    ),
     "Metrics text": (
         lambda data: samples(data.decode(), "vllm:a"),
         lambda n: 'vllm:a{b="c"} 1\nvllm:ab 2\n' * n,
