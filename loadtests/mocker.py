@@ -20,6 +20,20 @@ MODEL = "mock"
 # At its own speed, four of them send more tokens than a small machine can relay. At this one a lone
 # stream gets a token every 29 ms, and a prefill runs at about 9,000 tokens a second.
 SPEED = 0.2
+MOCKERS = 4
+_KV = ("--router-mode", "kv")
+# Prompts wait in the router until a worker has none, and the shortest goes first.
+_QUEUE = (*_KV, "--router-queue-threshold", "0", "--router-queue-policy", "wspt")
+# Dynamo's own set-ups: how many of the mockers only prefill, and the frontend's flags.
+DYNAMO = {
+    "dynamo-least-loaded": (0, ("--router-mode", "least-loaded")),
+    "dynamo-kv": (0, _KV),
+    "dynamo-queue": (0, _QUEUE),
+    "dynamo-2p2d": (2, _KV),
+    "dynamo-2p2d-queue": (2, _QUEUE),
+    "dynamo-3p1d": (3, _KV),
+    "dynamo-3p1d-queue": (3, _QUEUE),
+}
 _LOCAL = {
     "DYN_DISCOVERY_BACKEND": "file",
     "DYN_REQUEST_PLANE": "tcp",
@@ -52,7 +66,16 @@ class MockerRig(Rig):
         super().__exit__(*raised)
         self._folder.cleanup()
 
-    def _frontends(self, count, workers, *flags):
+    def proxy(self, name, router):
+        """`name` is `taichi`, one of `DYNAMO`, or a policy of vllm-router's."""
+        if name in DYNAMO:
+            prefill, flags = DYNAMO[name]
+            workers = {"prefill": prefill, "decode": MOCKERS - prefill}
+            return self._frontends(1, workers if prefill else {"agg": MOCKERS}, flags)[0]
+        backends = self._frontends(MOCKERS, {"agg": 1})
+        return self._gateway(backends) if name == "taichi" else self.router(router, backends, name)
+
+    def _frontends(self, count, workers, flags=()):
         """That many Dynamo frontends, each with mockers of its own."""
         urls = [self._frontend(workers, flags) for _ in range(count)]
         self.wait_until_up(*urls, path=f"/v1/models/{MODEL}", within=120)
@@ -61,23 +84,17 @@ class MockerRig(Rig):
     def _frontend(self, workers, flags):
         home = mkdtemp(dir=self._folder.name)
         environment = _LOCAL | {"DYN_FILE_KV": f"{home}/discovery", "HOME": home}
-        mocker = [self._python, "-m", "dynamo.mocker", "--num-workers", str(workers)]
+        mocker = [self._python, "-m", "dynamo.mocker", "--speedup-ratio", str(SPEED)]
         mocker += ["--model-path", os.path.abspath(self._tokenizer), "--model-name", MODEL]
-        mocker += ["--max-model-len", "32768", "--speedup-ratio", str(SPEED)]
-        mocker += ["--max-num-batched-tokens", str(self._chunk_size)]
-        self.start_other(mocker, free_port(), environment)
+        mocker += ["--max-model-len", "32768", "--max-num-batched-tokens", str(self._chunk_size)]
+        for role, count in workers.items():
+            own = ["--disaggregation-mode", role, "--num-workers", str(count)]
+            self.start_other(mocker + own, free_port(), environment)
         port = free_port()
         frontend = [self._python, "-m", "dynamo.frontend", *flags]
-        frontend += ["--router-min-initial-workers", str(workers)]
+        frontend += ["--router-min-initial-workers", str(min(workers.values()))]
         frontend += ["--http-host", "127.0.0.1", "--http-port", str(port)]
         return self.start_other(frontend, port, environment)
-
-    def proxy(self, name, router, mockers):
-        """`name` is `taichi`, `dynamo-` and a mode of its router, or a policy of vllm-router's."""
-        if name.startswith("dynamo-"):
-            return self._frontends(1, mockers, "--router-mode", name.removeprefix("dynamo-"))[0]
-        backends = self._frontends(mockers, 1)
-        return self._gateway(backends) if name == "taichi" else self.router(router, backends, name)
 
     def _gateway(self, backends):
         """A frontend with one worker hides no fleet, so it is declared as a plain engine."""

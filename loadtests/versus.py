@@ -5,22 +5,29 @@ python -m loadtests.versus --backend URL --backend URL    # on two real vLLM ser
 python -m loadtests.versus --dynamo PYTHON --tokenizer DIR    # on NVIDIA's Dynamo mocker
 """
 
+from statistics import fmean
+
 import psutil
 
 from gateway.lab.goodput import report
 from gateway.lab.hardware.profile import A100
-from gateway.lab.reports import comparison
+from gateway.lab.reports import comparison, table
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Recorded, Request
-from loadtests.mocker import MockerRig, has_only_loopback
+from loadtests.mocker import DYNAMO, MockerRig, has_only_loopback
 from loadtests.one_server import long_and_short
 from loadtests.rig import Rig, bench, metric, parser_with_router
 
 ROUTER_POLICIES = ("round_robin", "power_of_two", "cache_aware")
 # Requests a second, and how many.
 LOADS = {"mixed": (7.5, 700), "agents": (14.0, 800)}
+TUNED = ("taichi", "dynamo-kv", "cache_aware")
+SUMMARY = (
+    *("", "requests/s", "in SLO, warmed up", "range", "by tokens", "longest tenth"),
+    *("TTFT p99, s", "queue grows", "failed"),
+)
 
 
 def on_emulators(router, name, policy):
@@ -41,19 +48,42 @@ def emulated(router):
         print(f"{name}, emulated:", comparison(results), "", sep="\n", flush=True)
 
 
-def on_mockers(args, chunk_size):
+def on_mockers(args, setup, rate, seed):
+    name, _, chunk_size = setup.partition(":")
     workload = synthetic.BUILT_IN[args.workload]()
-    results, busiest = [], 0.0
-    for name in args.proxies:
-        with MockerRig(args.dynamo, args.tokenizer, chunk_size) as rig:
-            url = rig.proxy(name, args.router, 4)
-            psutil.cpu_percent()
-            rate = args.rate or 6.0
-            results.append(bench(name, url, workload, rate, args.requests, seed=args.seed))
-            busiest = max(busiest, psutil.cpu_percent())
-    heading = f"{args.workload}, on Dynamo's mocker, chunk size {chunk_size}:"
-    busy = f"This machine's CPUs were at most {busiest:.0f}% busy over a run."
-    print(heading, comparison(results), busy, "", sep="\n", flush=True)
+    with MockerRig(args.dynamo, args.tokenizer, int(chunk_size or 2048)) as rig:
+        url = rig.proxy(name, args.router)
+        psutil.cpu_percent()
+        result = bench(setup, url, workload, rate, args.requests, seed=seed)
+        busy = f"This machine's CPUs were {psutil.cpu_percent():.0f}% busy."
+    print(f"{args.workload} on Dynamo's mocker, seed {seed}:", comparison([result]), busy, sep="\n")
+    print(flush=True)
+    return result
+
+
+def summary(runs):
+    """One row for the runs of one set-up at one rate. Shares are means, and times the worst."""
+    lasting = [run["lasting"]["attainment"] for run in runs]
+    return [
+        runs[0]["name"],
+        f"{runs[0]['rate']:g}",
+        f"{fmean(lasting):.1%}",
+        f"{min(lasting):.1%} to {max(lasting):.1%}",
+        f"{fmean(run['attainment_by_tokens'] for run in runs):.0%}",
+        f"{fmean(run['attainment_longest_tenth'] for run in runs):.0%}",
+        f"{max(run['ttft_s']['p99'] for run in runs):.1f}",
+        f"{sum(run['lasting']['queue_grows'] for run in runs)} of {len(runs)}",
+        str(sum(sum(run["errors"].values()) for run in runs)),
+    ]
+
+
+def mocked(args):
+    rows = [
+        summary([on_mockers(args, setup, rate, seed) for seed in args.seeds])
+        for rate in args.rates
+        for setup in args.proxies
+    ]
+    print(table([SUMMARY, *rows]))
 
 
 def predicted(url, *load):
@@ -89,18 +119,19 @@ def main():
     parser = parser_with_router(__doc__)
     add = parser.add_argument
     add("--backend", action="append")
-    add("--rate", type=float, help="0.9 with --backend, and 6 with --dynamo")
+    add("--rate", type=float, default=0.9, help="requests a second, with --backend")
     add = parser.add_argument_group("on Dynamo's mocker").add_argument
     add("--dynamo", metavar="PYTHON", help="a Python that has ai-dynamo")
     add("--tokenizer", metavar="DIR", help="any chat model's config and tokenizer")
-    add("--proxies", nargs="+", default=["taichi", "dynamo-kv", "cache_aware"])
-    add("--chunk-sizes", nargs="+", type=int, default=[8192, 2048, 512])
+    proxies = ", ".join(["taichi", *DYNAMO, *ROUTER_POLICIES])
+    add("--proxies", nargs="+", metavar="NAME[:CHUNK_SIZE]", default=TUNED, help=proxies)
     add("--workload", choices=LOADS, default="mixed")
-    add("--requests", type=int, default=360)
-    add("--seed", type=int, default=0)
+    add("--rates", nargs="+", type=float, default=[4, 6, 8])
+    add("--seeds", nargs="+", type=int, default=[7, 8, 9])
+    add("--requests", type=int, default=600)
     args = parser.parse_args()
     if args.backend:
-        real(args.router, args.backend, args.rate or 0.9)
+        real(args.router, args.backend, args.rate)
     elif not args.dynamo:
         emulated(args.router)
     elif not args.tokenizer:
@@ -111,8 +142,7 @@ def main():
             "unshare -rn sh -c 'ip link set lo up && python -m loadtests.versus ...'"
         )
     else:
-        for chunk_size in args.chunk_sizes:
-            on_mockers(args, chunk_size)
+        mocked(args)
 
 
 if __name__ == "__main__":
