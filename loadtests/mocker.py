@@ -32,7 +32,6 @@ DYNAMO = {
     "dynamo-2p2d": (2, _KV),
     "dynamo-2p2d-queue": (2, _QUEUE),
     "dynamo-3p1d": (3, _KV),
-    "dynamo-3p1d-queue": (3, _QUEUE),
 }
 _LOCAL = {
     "DYN_DISCOVERY_BACKEND": "file",

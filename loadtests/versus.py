@@ -23,7 +23,8 @@ from loadtests.rig import Rig, bench, metric, parser_with_router
 ROUTER_POLICIES = ("round_robin", "power_of_two", "cache_aware")
 # Requests a second, and how many.
 LOADS = {"mixed": (7.5, 700), "agents": (14.0, 800)}
-TUNED = ("taichi", "dynamo-kv", "cache_aware")
+# The best of each kind on seed 1; docs/benchmarks.md lists what else was tried.
+TUNED = ("taichi:8192", "dynamo-least-loaded:8192", "dynamo-2p2d-queue:8192")
 SUMMARY = (
     *("", "requests/s", "in SLO, warmed up", "range", "by tokens", "longest tenth"),
     *("TTFT p99, s", "queue grows", "failed"),
@@ -128,7 +129,7 @@ def main():
     add("--workload", choices=LOADS, default="mixed")
     add("--rates", nargs="+", type=float, default=[4, 6, 8])
     add("--seeds", nargs="+", type=int, default=[7, 8, 9])
-    add("--requests", type=int, default=600)
+    add("--requests", type=int, default=500)
     args = parser.parse_args()
     if args.backend:
         real(args.router, args.backend, args.rate)
