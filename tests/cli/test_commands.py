@@ -138,7 +138,8 @@ def test_bench_compares_two_urls_and_fits_a_profile(run, processes, emulators, t
         (u, 12, 1) for u in urls
     ]
     assert run(f"bench --url {urls[0]} --fit-profile {tmp_path}/p.yaml")[0] == 0
-    assert load_profile(str(tmp_path / "p.yaml")).kv_tokens == 220_000
+    fitted = load_profile(str(tmp_path / "p.yaml"))
+    assert (fitted.kv_tokens, fitted.notes) == (220_000, ())
 
 
 def test_an_interrupted_bench_reports_what_it_has(emulators):

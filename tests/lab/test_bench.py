@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from gateway.lab.bench.fitting import profile_from_times
+from gateway.lab.bench.fitting import fit_profile, profile_from_times
 from gateway.lab.bench.load import Load
 from gateway.lab.bench.runs import Bench
 from gateway.lab.bench.target import Calling, Target
@@ -11,6 +11,7 @@ from gateway.lab.hardware.profile import A100
 from gateway.lab.progress import Progress
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Drawn, Request
+from tests.support.engines import start_engine
 
 LOOSE = synthetic.slo("loose", 60, 60_000)
 SHORT = Drawn("short", lambda random: Request(300, 4, slo=LOOSE))
@@ -96,6 +97,22 @@ async def test_a_sweep_closes_in_on_the_rate_that_the_server_stops_taking(stack,
 
     backend.script = script
     assert (await run(backend, sweep=True))["goodput"] == pytest.approx(500, rel=0.05)
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(
+    ("name", "unreported"), [("dynamo", ["max_model_len", "kv_tokens"]), ("sglang", ["kv_tokens"])]
+)
+async def test_a_fitted_profile_names_the_sizes_that_its_server_did_not_report(
+    stack, name, unreported
+):
+    target = Target((await start_engine(stack, name)).url, Calling())
+    profile = await fit_profile(target, Progress())
+    target.pool.close()
+    assert profile.notes == tuple(
+        f"The server does not report {key}, so its value is a placeholder: set it."
+        for key in unreported
+    )
 
 
 def test_a_fitted_profile_gives_back_the_times_it_was_fitted_to():

@@ -26,8 +26,13 @@ async def fit_profile(target: Target, progress: Progress) -> Profile:
     await target.prepare()
     facts = await discover(target.client, BackendSettings(url=target.url, transfer="none"), rank=0)
     model = target.calling.model or next(iter(facts.models))
-    context = (model in facts.models and facts.max_model_len(model)) or 8192
-    kv_tokens = facts.kv_tokens or A100.kv_tokens
+    listed_context = facts.max_model_len(model) if model in facts.models else None
+    context, kv_tokens = listed_context or 8192, facts.kv_tokens or A100.kv_tokens
+    notes = tuple(
+        f"The server does not report {key}, so its value is a placeholder: set it."
+        for key, size in (("max_model_len", listed_context), ("kv_tokens", facts.kv_tokens))
+        if not size
+    )
 
     async def timed(prompt: int, output: int, salt: str = "") -> TimedStream:
         prompts = Prompts(salt or uuid4().hex, target.overhead, target.calling.chat)
@@ -58,7 +63,7 @@ async def fit_profile(target: Target, progress: Progress) -> Profile:
         together = await asyncio.gather(*(timed(length, _DECODE_TOKENS, salt) for salt in salts))
         decodes.append((sequences, sequences * length, 1000 * min(s.tpot for s in together)))
     fitted = profile_from_times(model, prefills, decodes)
-    return replace(fitted, kv_tokens=kv_tokens, max_model_len=context)
+    return replace(fitted, kv_tokens=kv_tokens, max_model_len=context, notes=notes)
 
 
 def profile_from_times(
