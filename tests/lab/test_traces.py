@@ -37,6 +37,13 @@ def test_formats_are_known_by_their_content(tmp_path, data, expected):
     assert [(r.prompt, r.output, r.at) for r in read(tmp_path, data)] == expected
 
 
+@pytest.mark.parametrize("ticks", [1, 10**3, 10**6, 10**9])
+def test_unix_times_are_read_in_their_own_unit(tmp_path, ticks):
+    rows = "".join(f"{seconds * ticks},30,7\n" for seconds in (1_706_695_200, 1_706_695_203))
+    requests = read(tmp_path, "timestamp,input_tokens,output_tokens\n" + rows)
+    assert [r.at for r in requests] == pytest.approx([0, 3])
+
+
 def test_mooncakes_steps_are_spread_and_its_blocks_shared(tmp_path):
     line = '{{"timestamp": {}, "input_length": 600, "output_length": 5, "hash_ids": [0, {}]}}\n'
     requests = read(tmp_path, "".join(line.format(ms, n) for n, ms in enumerate((0, 0, 3000), 1)))

@@ -55,7 +55,8 @@ def read_trace(path: Path, text: str | None = None) -> list[Request]:
         raise UsageError(f"{path} has no request with both input and output tokens")
     requests = linked(sorted(lines, key=lambda line: line.request.at))
     requests = _spread(requests) if in_steps else requests
-    return [replace(r, at=r.at - requests[0].at) for r in requests]
+    first, ticks = requests[0].at, _ticks_per_second(requests[0].at, requests[-1].at)
+    return [replace(r, at=(r.at - first) / ticks) for r in requests]
 
 
 def starts_with_a_request(text: str) -> bool:
@@ -132,6 +133,11 @@ def _seconds(value: Any, numbers: Numbers) -> float:
     elif isfinite(seconds := numbers.time(value)):
         return seconds
     raise ValueError(f"a time must be plain seconds or like 2024-01-31 12:00:00, not {value!r:.40}")
+
+
+def _ticks_per_second(first: float, last: float) -> float:
+    """Unix times of 2001 to 2096 show by their size if they are in ms, µs or ns."""
+    return next((n for n in (1e3, 1e6, 1e9) if 1e9 <= first / n <= last / n < 4e9), 1.0)
 
 
 def _segments(hash_ids: Any, prompt: int) -> tuple[Segment, ...]:
