@@ -15,15 +15,16 @@ from loadtests.goodput.rows import rows
 
 STORE = Path(__file__).with_name("baselines.json")
 TUNING_SEED = 1
-PINNING = ("stock", "aggregated", "predicted-latency")
+PINNING = ("stock", "aggregated", "predicted-latency", "shortest-first")
 
 
 def baselines(row):
-    names = ["stock", "aggregated", "predicted-latency"]
+    names = list(PINNING)
     if row.group == "prefix" or "agents" in row.name:
         names.append("cache-aware")
     if row.connector:
-        names += ["disaggregated", "taichi-in-engine"] + ["taichi-paper"] * (not row.like)
+        names += ["disaggregated", "split-shortest-first", "taichi-in-engine"]
+        names += ["taichi-paper"] * (not row.like)
     return names
 
 
@@ -51,7 +52,11 @@ def tune_row(traces, name, stored):
             guess = like[policy]["goodput"] * (0.8 if row.group == "unequal GPUs" else 1)
         elif policy == "taichi-paper":
             start = replace(deployment(row, found["taichi-in-engine"]), policy=policy)
-        elif policy in ("predicted-latency", "cache-aware"):
+        elif policy == "split-shortest-first":
+            plain = found["disaggregated"]
+            start = replace(deployment(row, plain), policy=policy, knob=start.knob)
+            guess = plain["goodput"]
+        elif policy in ("predicted-latency", "cache-aware", "shortest-first"):
             start = replace(start, chunk_size=found["aggregated"]["settings"]["chunk_size"])
             guess = found["aggregated"]["goodput"]
         best, goodput = experiment.tune(replace(start, connector=row.connector), guess)

@@ -1,11 +1,13 @@
 """Other routers' policies, to compare against. They see what ours sees, and no more."""
 
-from gateway.scheduling.decisions import Start
+from gateway.scheduling.decisions import Refuse, Start
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.base import Immediate
+from gateway.scheduling.policies.plain import Disaggregated, with_role
 from gateway.scheduling.policies.taichi.gate import Gate
+from gateway.scheduling.types import Role
 
 _LONGEST_LINE = 30.0
 
@@ -46,3 +48,34 @@ class PredictedLatency(Immediate):
             return not gate.admits(job.context - cached, seconds, now), strain
 
         return self.view.start(job, min(backends, key=rank), "predicted_latency", "policy", now)
+
+
+class ShortestFirst(Immediate):
+    """In the manner of Dynamo's queue: prompts wait here, and the shortest goes first.
+
+    A backend takes one while it has fewer than `backlog` prompt tokens to compute.
+    """
+
+    def __init__(self, view: FleetView, backlog: float = 1) -> None:
+        super().__init__(view)
+        self._backlog = backlog
+
+    def route(self, job: Job, backends: list[Backend], now: float) -> Start:
+        backend = min(backends, key=lambda b: (b.prefill_tokens, b.requests))
+        return self.view.start(job, backend, "least_tokens", "policy", now)
+
+    def dispatch(self, now: float) -> list[Start | Refuse]:
+        starts: list[Start | Refuse] = []
+        while self._arrived and (free := self._free()):
+            job = min(self._arrived, key=lambda job: job.context)
+            self._arrived.remove(job)
+            starts.append(self.route(job, free, now))
+        return starts
+
+    def _free(self) -> list[Backend]:
+        prefillers = with_role(self.view.ledger.usable, Role.PREFILL)
+        return [b for b in prefillers if b.prefill_tokens < self._backlog]
+
+
+class SplitShortestFirst(Disaggregated, ShortestFirst):
+    """The same queue, in front of a disaggregated fleet's prefillers."""

@@ -4,7 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from gateway.lab.simulation.baselines import LeastTokens, PredictedLatency
+from gateway.lab.simulation.baselines import (
+    LeastTokens,
+    PredictedLatency,
+    ShortestFirst,
+    SplitShortestFirst,
+)
 from gateway.lab.simulation.session_baselines import SessionAdmission, Sticky
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.policies import POLICIES
@@ -16,7 +21,7 @@ from gateway.scheduling.types import Role
 # as the paper ran it, inside a modified vLLM where KV moves without waiting for a prefill.
 SIMULATED_POLICIES = (
     *("taichi", "stock", "aggregated", "disaggregated", "predicted-latency", "cache-aware"),
-    *("taichi-paper", "taichi-in-engine"),
+    *("shortest-first", "split-shortest-first", "taichi-paper", "taichi-in-engine"),
 )
 # These are given each request's session, as if by a header.
 SESSION_POLICIES = ("sticky", "session-admission")
@@ -32,8 +37,9 @@ class Deployment:
     # Counts the prefill-heavy ones from the fleet's other end, where its GPUs differ.
     reverse: bool = False
     # The policy's own knob: least tokens if set (aggregated), the weight of TPOT
-    # (predicted-latency), the imbalance allowed, in requests (cache-aware), or the seconds for
-    # which an idle session keeps its place (session-admission).
+    # (predicted-latency), the imbalance allowed, in requests (cache-aware), the prompt tokens that
+    # close a backend (shortest-first), or the seconds for which an idle session keeps its place
+    # (session-admission).
     knob: float = 0.0
     connector: bool = True
 
@@ -59,6 +65,10 @@ class Deployment:
                 return partial(PredictedLatency, weight=self.knob)
             case "cache-aware" if self.knob:
                 return partial(CacheAware, imbalance=self.knob)
+            case "shortest-first":
+                return partial(ShortestFirst, backlog=self.knob or 1)
+            case "split-shortest-first":
+                return partial(SplitShortestFirst, backlog=self.knob or 1)
             case "sticky":
                 return Sticky
             case "session-admission":

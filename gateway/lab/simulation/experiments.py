@@ -38,8 +38,12 @@ _KNOBS = {
     "aggregated": (0, 1),
     "predicted-latency": (0.1, 1, 5, -0.1, -1),
     "cache-aware": (2, 8, 32),
+    "shortest-first": (1, 1024, 256, 4096),
+    "split-shortest-first": (1, 1024, 256, 4096),
 }
-SPLIT_POLICIES = ("disaggregated", "taichi-paper", "taichi-in-engine")
+# Their decoders take no prompts, so the decoders' chunk size does not matter.
+_DISAGGREGATED = ("disaggregated", "split-shortest-first")
+SPLIT_POLICIES = (*_DISAGGREGATED, "taichi-paper", "taichi-in-engine")
 # A run is given up at this many times the misses allowed, well past the point of failing.
 _HOPELESS = 1.5
 
@@ -146,16 +150,17 @@ class Experiment:
         profile, tpot = self.fleet[0], min(r.slo.tpot for r in requests)
         fitting = [c for c in CHUNK_SIZES if profile.step_seconds(c, 32, 0, 50_000) <= tpot]
         chunk = min(fitting[-1] if fitting else 128, 2048)
+        knob = _KNOBS[policy][1] if policy in _KNOBS else 0.0
         if policy not in SPLIT_POLICIES:
-            return Deployment(policy, chunk, knob=_KNOBS[policy][1])
+            return Deployment(policy, chunk, knob=knob)
         prefill = sum(profile.least_seconds(r.prompt, 0) for r in requests)
         share = prefill / sum(profile.least_seconds(r.prompt, r.output) for r in requests)
-        if policy == "disaggregated":
+        if policy in _DISAGGREGATED:
             chunk = 2048
         else:
             share /= 2  # Its decode-heavy backends prefill too.
         prefillers = min(max(round(share * len(self.fleet)), 1), len(self.fleet) - 1)
-        return Deployment(policy, chunk, prefillers)
+        return Deployment(policy, chunk, prefillers, knob=knob)
 
 
 def _neighbours(deployment: Deployment, fleet: Sequence[Profile]) -> Iterator[Deployment]:
@@ -164,7 +169,7 @@ def _neighbours(deployment: Deployment, fleet: Sequence[Profile]) -> Iterator[De
         yield replace(deployment, reverse=not deployment.reverse)
     if deployment.policy == "stock":
         return
-    if deployment.policy != "disaggregated":
+    if deployment.policy not in _DISAGGREGATED:
         for chunk in _near(deployment.chunk_size, (-1, 1, -2, 2, -4, 4)):
             yield replace(deployment, chunk_size=chunk)
     for knob in _KNOBS.get(deployment.policy, ()):
@@ -174,7 +179,7 @@ def _neighbours(deployment: Deployment, fleet: Sequence[Profile]) -> Iterator[De
         for count in (deployment.prefillers + stride, deployment.prefillers - stride):
             if 0 < count < backends:
                 yield replace(deployment, prefillers=count)
-                if deployment.policy != "disaggregated":
+                if deployment.policy not in _DISAGGREGATED:
                     # The decode-heavy backends' chunk size sets how much prefill is left to them.
                     for chunk in _near(deployment.chunk_size, (-2, 2)):
                         yield replace(deployment, prefillers=count, chunk_size=chunk)
