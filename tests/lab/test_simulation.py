@@ -48,6 +48,26 @@ def test_every_request_ends_and_no_kv_is_left_even_when_it_is_scarce(policy, wor
     assert [engine.cache.used for engine in simulator.engines.values()] == [0, 0]
 
 
+@pytest.mark.parametrize(
+    ("deployment", "backends", "order"),
+    [
+        (Deployment("shortest-first"), 1, [4000, 300, 1000, 3000]),
+        (Deployment("split-shortest-first", prefillers=1), 2, [4000, 300, 1000, 3000]),
+        (Deployment("shortest-first", knob=4096), 1, [4000, 3000, 300, 1000]),
+        (Deployment("disaggregated", prefillers=1), 2, [4000, 3000, 1000, 300]),
+    ],
+)
+def test_a_baselines_queue_starts_the_shortest_prompt_when_there_is_room(
+    deployment, backends, order
+):
+    requests = [Request(size, 2, at=n / 100) for n, size in enumerate((4000, 3000, 1000, 300))]
+    # With small steps, no two prompts end in the same one.
+    deployment = replace(deployment, chunk_size=256, prefill_chunk_size=256)
+    run = Simulator([EXACT] * backends, deployment).run(requests)
+    by_first_token = sorted(run.outcomes, key=lambda o: o.arrived + o.ttft)
+    assert [o.request.prompt for o in by_first_token] == order
+
+
 def test_full_engines_do_not_wait_for_each_others_leases_for_ever():
     experiment = Experiment(synthetic.long_prompts(), [A100] * 4, count=200, seed=1)
     run = experiment.run(experiment.starting_point("taichi-in-engine"), 0.105)
