@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import psutil
 
+from gateway.lab.hardware.profile import Profile
 from gateway.lab.processes import free_port
 from loadtests.rig import Rig
 
@@ -21,6 +22,19 @@ MODEL = "mock"
 # stream gets a token every 29 ms, and a prefill runs at about 9,000 tokens a second.
 SPEED = 0.2
 MOCKERS = 4
+# The times are what `bench --fit-profile` found on one idle mocker. The sizes are its default KV
+# cache, and SmolLM2-135M's bytes for a token.
+FITTED = Profile(
+    MODEL,
+    overhead_ms=5.733,
+    weights_ms=22.98,
+    token_ms=0.06376,
+    sequence_ms=0.003445,
+    prefill_attention_ms=1.819e-05,
+    decode_attention_ms=0.0002545,
+    kv_tokens=16_384 * 64,
+    kv_bytes_per_token=23_040,
+)
 _KV = ("--router-mode", "kv")
 # Prompts wait in the router until a worker has none, and the shortest goes first.
 _QUEUE = (*_KV, "--router-queue-threshold", "0", "--router-queue-policy", "wspt")

@@ -3,6 +3,7 @@
 python -m loadtests.versus [--router COMMAND]             # on emulators, and in the simulator
 python -m loadtests.versus --backend URL --backend URL    # on two real vLLM servers on CPUs
 python -m loadtests.versus --dynamo PYTHON --tokenizer DIR    # on NVIDIA's Dynamo mocker
+python -m loadtests.versus --simulate                     # our simulator's forecast of those runs
 """
 
 from statistics import fmean
@@ -16,7 +17,7 @@ from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Recorded, Request
-from loadtests.mocker import DYNAMO, MockerRig, has_only_loopback
+from loadtests.mocker import DYNAMO, FITTED, MOCKERS, MockerRig, has_only_loopback
 from loadtests.one_server import long_and_short
 from loadtests.rig import Rig, bench, metric, parser_with_router
 
@@ -25,6 +26,13 @@ ROUTER_POLICIES = ("round_robin", "power_of_two", "cache_aware")
 LOADS = {"mixed": (7.5, 700), "agents": (14.0, 800)}
 # The best of each kind on seed 1; docs/benchmarks.md lists what else was tried.
 TUNED = ("taichi:8192", "dynamo-least-loaded:8192", "dynamo-2p2d-queue:8192")
+# The simulator's nearest to each of those, and the gateway as it would be with a KV connector.
+SIMULATED = {
+    "taichi, no connector": Deployment("taichi", 8192, connector=False),
+    "stock": Deployment("stock", 8192),
+    "split-shortest-first": Deployment("split-shortest-first", 8192, 2, 8192),
+    "taichi": Deployment("taichi", 8192),
+}
 SUMMARY = (
     *("", "requests/s", "in SLO, warmed up", "range", "by tokens", "longest tenth"),
     *("TTFT p99, s", "queue grows", "failed"),
@@ -87,6 +95,20 @@ def mocked(args):
     print(table([SUMMARY, *rows]))
 
 
+def simulated_mockers(args):
+    def run(name, rate, seed):
+        workload = synthetic.BUILT_IN[args.workload]()
+        experiment = Experiment(workload, [FITTED] * MOCKERS, args.requests, seed)
+        return report(experiment.run(SIMULATED[name], rate).outcomes) | {"name": name, "rate": rate}
+
+    rows = [
+        summary([run(name, rate, seed) for seed in args.seeds])
+        for rate in args.rates
+        for name in SIMULATED
+    ]
+    print("Simulated:", table([SUMMARY, *rows]), sep="\n")
+
+
 def predicted(url, *load):
     """Runs a load, and says how the real times to the first token compared with the predicted."""
     name = "taichi_prefill_prediction_ratio"
@@ -124,6 +146,7 @@ def main():
     add = parser.add_argument_group("on Dynamo's mocker").add_argument
     add("--dynamo", metavar="PYTHON", help="a Python that has ai-dynamo")
     add("--tokenizer", metavar="DIR", help="any chat model's config and tokenizer")
+    add("--simulate", action="store_true", help="use our simulator, fitted to one idle mocker")
     proxies = ", ".join(["taichi", *DYNAMO, *ROUTER_POLICIES])
     add("--proxies", nargs="+", metavar="NAME[:CHUNK_SIZE]", default=TUNED, help=proxies)
     add("--workload", choices=LOADS, default="mixed")
@@ -133,6 +156,8 @@ def main():
     args = parser.parse_args()
     if args.backend:
         real(args.router, args.backend, args.rate)
+    elif args.simulate:
+        simulated_mockers(args)
     elif not args.dynamo:
         emulated(args.router)
     elif not args.tokenizer:
