@@ -50,19 +50,15 @@ class PredictedLatency(Immediate):
         return self.view.start(job, min(backends, key=rank), "predicted_latency", "policy", now)
 
 
-class ShortestFirst(Immediate):
+class ShortestFirst(LeastTokens):
     """In the manner of Dynamo's queue: prompts wait here, and the shortest goes first.
 
     A backend takes one while it has fewer than `backlog` prompt tokens to compute.
     """
 
-    def __init__(self, view: FleetView, backlog: float = 1) -> None:
+    def __init__(self, view: FleetView, backlog: float) -> None:
         super().__init__(view)
         self._backlog = backlog
-
-    def route(self, job: Job, backends: list[Backend], now: float) -> Start:
-        backend = min(backends, key=lambda b: (b.prefill_tokens, b.requests))
-        return self.view.start(job, backend, "least_tokens", "policy", now)
 
     def dispatch(self, now: float) -> list[Start | Refuse]:
         starts: list[Start | Refuse] = []
