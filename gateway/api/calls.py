@@ -20,9 +20,11 @@ from gateway.http.descriptors import most_calls
 from gateway.http.uploads import declared_size, hung_up, read_upload
 from gateway.http.wire import WIRE, Wire
 from gateway.live.catalog import ServedModel
-from gateway.prompts.body import Body
+from gateway.prompts.body import Body, Route
+from gateway.relay.misses import Miss, cause_of_refusal
 from gateway.relay.services import Services
 from gateway.scheduling.job import Job
+from gateway.scheduling.types import BUILT_IN_CLASSES
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.opaque import OpaqueIds
 from gateway.telemetry.record import RequestRecord, milliseconds
@@ -34,6 +36,8 @@ from gateway.tenants.tenant import Tenant
 # With these, SGLang, MLX and llama.cpp run weights other than those of the request's `model`.
 _OTHER_MODELS = ("lora_path", "adapters", "draft_model", "lora")
 _CODE = re.compile(r"[\w.-]{1,64}", re.ASCII)
+_SCHEDULED = frozenset(Route)
+_LONGEST_MODEL = 200
 
 
 @dataclass
@@ -83,8 +87,10 @@ class Call:
         self._api, self._receive = api, receive
         self._wire: Wire = scope[WIRE]
         self._key: Key | None = None
+        self._model: ServedModel | None = None
+        self._requested_model = ""
         self._passes: Sequence[Pass] = ()
-        self._has_ended = False
+        self._has_ended = self._found_gateway_full = False
 
     async def serve(self, admit: Awaitable[Callable[[], None]]) -> None:
         """`admit` starts the answer, and returns what to call when the client has gone."""
@@ -116,6 +122,7 @@ class Call:
         self.held.tenant = key.tenant.name
         api.require_open()
         if len(api.calls) > (most := most_calls()):
+            self._found_gateway_full = True
             message = f"The gateway is full: its limit on open files allows {most} requests."
             raise Refusal(429, message, "overloaded")
         return key.tenant
@@ -140,12 +147,13 @@ class Call:
         """A backend is given the model's own name, not an alias."""
         if isinstance(body, Body):
             self.caller = read_caller(self.headers, body)
+        self._requested_model = body.model or ""
         catalog, restricted = self._api.services.cluster.catalog, tenant.settings.models is not None
         if name := await catalog.by_pattern(body.model):
             body.model = name
             body.set("model", name)
         await catalog.look_for(body.model)
-        model = catalog.find(body.model, self._api.model_names(tenant))
+        self._model = model = catalog.find(body.model, self._api.model_names(tenant))
         if restricted and (name := body.first_set(_OTHER_MODELS)):
             raise Refusal(403, f"This key may not use {name}.", "model_not_allowed", name)
         if body.model != model.name and (restricted or body.model in catalog.by_name):
@@ -185,10 +193,21 @@ class Call:
             waits = [scheduler.retry_after(self.held.tenant, now) for scheduler in waiting]
             refusal.retry_after = min(waits, default=1)
         self.responder.end(None, refusal)
-        overloaded = refusal.code in ("overloaded", "no_backend")
-        self.ended(self.plain_record(refusal.status, overloaded))
+        record = self.plain_record(refusal.status)
+        is_ours = refusal.code == "overloaded" or refusal.status >= 500
+        if is_ours and self._key and self.route in _SCHEDULED:
+            record.outcome = "failed"
+            record.slo_class = self.slo_class or self._class_asked_for(self._key.tenant)
+        self.ended(record)
 
-    def plain_record(self, status: int, overloaded: bool = False) -> RequestRecord:
+    def _class_asked_for(self, tenant: Tenant) -> str:
+        """For a call that is refused before its model, and so its SLO, is known."""
+        settings, name = self._api.services.settings, self.headers.get("x-slo-class", "")
+        known = {*BUILT_IN_CLASSES, *settings.classes}
+        known.update(*[model.classes for model in settings.models.values()])
+        return name if (name := name.strip().lower()) in known else tenant.settings.default_class
+
+    def plain_record(self, status: int) -> RequestRecord:
         """For a call that was never scheduled."""
         seconds = monotonic() - self.arrived
         return RequestRecord(
@@ -200,7 +219,7 @@ class Call:
             slo_class=self.slo_class,
             duration_ms=round(seconds * 1000, 2),
             status=status,
-            outcome="failed" if overloaded and self.slo_class else "left",
+            outcome="left",
         )
 
     def record_so_far(self) -> RequestRecord | None:
@@ -215,8 +234,9 @@ class Call:
             record.ttft_ms, record.ttft_slo_ms = milliseconds(job.ttft), milliseconds(job.ttft_slo)
             record.tpot_ms, record.tpot_slo_ms = milliseconds(job.tpot), milliseconds(job.slo.tpot)
             record.stall_ms, record.cold = round(job.stall * 1000, 2), job.cold or None
-            if not job.started and job.is_late(monotonic()):
-                record.cause = job.held_by or "queue"
+            if not job.started and job.is_late(now := monotonic()):
+                waited = now - self.trace.phases[-1].began
+                record.cause = self._miss(record, job).why_it_waited(waited)
         self._describe(record, self.caller.session or (job.session if job else ""))
         return record
 
@@ -232,6 +252,8 @@ class Call:
             used = record.input_tokens + record.output_tokens
             api.limiter.release(self._passes, key.tenant.weighed(used, record.cached_tokens))
         self._describe(record, self.caller.session or session)
+        if record.outcome in ("missed", "failed"):
+            self._explain(record)
         api.metrics.request_ended(record)
         self.trace.end(record)
         # Strangers must not be able to fill the disk.
@@ -248,8 +270,18 @@ class Call:
         # A backend's code could be any text, and so hold some of the prompt.
         if record.status != CLIENT_LEFT and _CODE.fullmatch(code):
             record.error_code = code
-        if record.cause == "slow_backend" and self.responder.has_lagged:
-            record.cause = "slow_reader"
+        if (asked := self._requested_model) and asked != record.model:
+            record.requested_model = None if api.keys.is_one(asked) else asked[:_LONGEST_MODEL]
+
+    def _explain(self, record: RequestRecord) -> None:
+        if self.job:
+            self._miss(record, self.job).explain()
+        else:
+            record.cause = "gateway" if self._found_gateway_full else cause_of_refusal(record)
+
+    def _miss(self, record: RequestRecord, job: Job) -> Miss:
+        usable = self._model.fleet.scheduler.ledger.usable if self._model else ()
+        return Miss(record, job, self.trace.phases, usable, self.responder.has_lagged)
 
 
 def keep_cache_apart(body: Body | Form, tenant: Tenant, model: ServedModel) -> None:

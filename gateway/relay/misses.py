@@ -1,8 +1,12 @@
 """Says where the time of a request that missed its SLOs went, and names the main cause."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from gateway.relay.faults import Fault
 from gateway.scheduling.job import Job
+from gateway.scheduling.load.backend import Backend
+from gateway.telemetry.record import RequestRecord, milliseconds
 from gateway.telemetry.spans import Phase
 
 _PARTS = ("intake", "queue", "prefill", "move", "decode", "failed_legs")
@@ -13,53 +17,193 @@ _PART_OF = {
     **dict.fromkeys(("hand-off", "migration", "failover"), "move"),
     "decode": "decode",
 }
-_CAUSE_OF = {
-    "intake": "intake",
-    "move": "move",
-    "failed_legs": "backend_fault",
-    "decode": "slow_backend",
-}
-# A prefill that took this many times its prediction was slow, however long its prompt.
+# A leg that ends in one of these does not show that its backend is unwell.
+_NOT_A_FAULT = {Fault.BUSY: "capacity", Fault.NO_RESOURCES: "gateway"}
+# A prefill that took this many times an idle backend's time was slow, however long its prompt.
 _SLOW = 2.0
+# A prompt that adds no more tokens than this is not called long.
+_SHORT_PROMPT = 1000
+# Until a backend has been timed, it may be this many times quicker than is assumed.
+_UNTIMED_MARGIN = 3.0
+_BACKENDS_WEIGHED = 8
 
 
-def time_spent(phases: Sequence[Phase], arrived: float, until: float) -> dict[str, float]:
-    """The seconds of each part of its life, up to that moment."""
-    spent = dict.fromkeys(_PARTS, 0.0)
-    part, since = "intake", arrived
-    for phase in phases:
-        # An answer in one piece shows no end to its hand-off, and is nearly all decoding.
-        is_decode = phase.name == "hand-off" and "with_decode" in phase.attributes
-        own = "decode" if is_decode else _PART_OF[phase.name]
-        for start, following in (phase.began, own), (phase.failed, "failed_legs"):
-            if start is not None and start < until:
-                spent[part] += start - since
-                part, since = following, start
-    spent[part] += until - since
-    return spent
+@dataclass(slots=True)
+class _Idle:
+    """The seconds that the quickest backend would take for a request, with nothing else to do."""
+
+    ttft: float = 0.0
+    short_prompts_ttft: float = 0.0
+    tpot: float = 0.0
+    margin: float = 1.0
 
 
-def main_cause(job: Job, phases: Sequence[Phase], now: float, predicted_prefill: float) -> str:
-    """A late first token is put down to the longest part before it."""
-    first = job.first_token if job.observed else None
-    before = time_spent(phases, job.arrived, now if first is None else first)
-    if first is not None and job.met_ttft:
-        return _why_tokens_were_slow(job, before, time_spent(phases, job.arrived, now))
-    part = max(before, key=before.__getitem__)
-    if part == "queue":
-        return job.held_by or "queue"
-    if part in _CAUSE_OF:
-        return _CAUSE_OF[part]
-    if job.cold and job.prompt_tokens - job.cached > 2 * job.added_tokens and job.is_later_turn:
-        return "cold_cache"  # Most of what it computed had been computed before.
-    is_long = not job.could_meet_slo and before["prefill"] < _SLOW * predicted_prefill
-    return "long_prompt" if is_long else "slow_backend"
+@dataclass(slots=True)
+class Miss:
+    """A request that was queued, and has missed its SLOs or failed."""
+
+    record: RequestRecord
+    job: Job
+    phases: Sequence[Phase]
+    # Those of its fleet that are usable.
+    backends: Sequence[Backend]
+    # Its client has at some time been too slow for its answer.
+    has_lagged: bool
+
+    def explain(self) -> None:
+        """Fills in the record's `cause`, and the fields that go with it."""
+        record, job = self.record, self.job
+        spent = self._spent(job.arrived + record.duration_ms / 1000)
+        record.spent_ms = {part: round(seconds * 1000, 2) for part, seconds in spent.items()}
+        if record.outcome == "failed":
+            record.cause = self._why_it_failed(spent)
+        elif job.observed and job.first_token is not None:
+            before = self._spent(job.first_token)
+            record.cause = (
+                self._why_it_was_slow(before, spent)
+                if job.met_ttft
+                else self._why_it_was_late(before)
+            )
+        else:
+            record.cause = self._why_it_was_late(spent)
+
+    def why_it_waited(self, seconds: float) -> str:
+        # One that had no backend to go to is started as a failover is.
+        left_for = [p.attributes.get("reason") for p in self.phases if p.name == "queue"]
+        if "failover" in left_for or not (self.backends or self.job.started):
+            return "no_backend"
+        return self.job.mostly_held_by(seconds)
+
+    def _why_it_failed(self, spent: dict[str, float]) -> str:
+        """An error is put down to why it was given, however little time that took."""
+        record, job = self.record, self.job
+        faults = {phase.attributes["fault"] for phase in self.phases if phase.failed is not None}
+        has_waited = record.duration_ms >= round(1000 * job.slo.longest_queued, 2)
+        if record.error_code == "no_backend" and faults <= {Fault.UNREACHABLE}:
+            return "no_backend"
+        if faults and record.error_code not in ("shutting_down", "internal", "queue_timeout"):
+            return self._last_fault()
+        if record.error_code == "queue_timeout" and has_waited:
+            return self.why_it_waited(spent["queue"])
+        if record.error_code == "overloaded":
+            # It was shed as sure to be late, which an empty fleet might not have changed.
+            idle = self._idle()
+            if self._has_tight_ttft(idle):
+                return "tight_slo"
+            if self._was_expected_to_miss and idle.ttft > job.ttft_slo:
+                record.idle_ttft_ms = milliseconds(idle.ttft)
+                return "long_prompt"
+            if spent["intake"] + idle.ttft > job.ttft_slo and spent["intake"] > idle.ttft:
+                return "intake"
+        return cause_of_refusal(record)
+
+    def _why_it_was_late(self, before: dict[str, float]) -> str:
+        """A late first token is put down to the longest part before it."""
+        job, idle, part = self.job, self._idle(), max(before, key=before.__getitem__)
+        if part == "failed_legs":
+            return self._last_fault()
+        if self._has_tight_ttft(idle):
+            return "tight_slo"
+        if part == "queue":
+            return self.why_it_waited(before["queue"])
+        if part in ("intake", "move"):
+            return part
+        # The prefill of an answer in one piece holds its decoding too.
+        if not job.observed and self._has_tight_tpot(idle):
+            return "tight_slo"
+        if part == "prefill":
+            recomputed = job.prompt_tokens - job.cached > 2 * job.added_tokens
+            if job.cold and recomputed and job.is_later_turn:
+                return "cold_cache"  # Most of what it computed had been computed before.
+            is_long = self._was_expected_to_miss and idle.ttft > job.ttft_slo
+            if is_long and before["prefill"] < _SLOW * idle.ttft:
+                self.record.idle_ttft_ms = milliseconds(idle.ttft)
+                return "long_prompt"
+        return self._slowest_backend(part)
+
+    def _why_it_was_slow(self, before: dict[str, float], whole: dict[str, float]) -> str:
+        """Pauses are to blame if the answer would have kept its pace without them."""
+        after, job = {part: whole[part] - before[part] for part in _PARTS}, self.job
+        pause = max(("move", "failed_legs"), key=after.__getitem__)
+        if self._has_tight_tpot(self._idle()):
+            return "tight_slo"
+        if after[pause] and after["decode"] <= job.slo.tpot * max(job.length - 1, 1):
+            return "move" if pause == "move" else self._last_fault()
+        return "slow_reader" if self.has_lagged else self._slowest_backend("decode")
+
+    @property
+    def _was_expected_to_miss(self) -> bool:
+        """By now the fleet's timing has learned from this very request, so it alone is no proof."""
+        job = self.job
+        return not job.could_meet_slo if job.started else job.latest_start < job.arrived
+
+    def _has_tight_ttft(self, idle: _Idle) -> bool:
+        if self._was_expected_to_miss and idle.short_prompts_ttft > idle.margin * self.job.ttft_slo:
+            self.record.idle_ttft_ms = milliseconds(idle.ttft)
+        return self.record.idle_ttft_ms is not None
+
+    def _has_tight_tpot(self, idle: _Idle) -> bool:
+        if self._was_expected_to_miss and idle.tpot > idle.margin * self.job.slo.tpot:
+            self.record.idle_tpot_ms = milliseconds(idle.tpot)
+        return self.record.idle_tpot_ms is not None
+
+    def _last_fault(self) -> str:
+        noted = [phase.attributes for phase in self.phases if phase.failed is not None][-1]
+        if cause := _NOT_A_FAULT.get(Fault(str(noted["fault"]))):
+            return cause
+        self.record.cause_backend = str(noted.get("failed_backend") or "") or None
+        return "backend_fault"
+
+    def _slowest_backend(self, part: str) -> str:
+        end = self.job.arrived + self.record.duration_ms / 1000
+        ends = [phase.began for phase in self.phases[1:]] + [end]
+        lengths = [
+            (until - phase.began, str(phase.attributes["backend"]))
+            for phase, until in zip(self.phases, ends, strict=True)
+            if _part_of(phase) == part and phase.attributes.get("backend")
+        ]
+        self.record.cause_backend = max(lengths)[1] if lengths else None
+        return "slow_backend"
+
+    def _spent(self, until: float) -> dict[str, float]:
+        """The seconds of each part of its life, up to that moment."""
+        spent = dict.fromkeys(_PARTS, 0.0)
+        part, since = "intake", self.job.arrived
+        for phase in self.phases:
+            for start, following in (phase.began, _part_of(phase)), (phase.failed, "failed_legs"):
+                if start is not None and start < until:
+                    spent[part] += start - since
+                    part, since = following, start
+        spent[part] += until - since
+        return spent
+
+    def _idle(self) -> _Idle:
+        job, backends = self.job, self.backends[:: len(self.backends) // _BACKENDS_WEIGHED + 1]
+        timed = [backend.latency for backend in backends if backend.latency.learned]
+        if not (models := timed or [backend.latency for backend in backends]):
+            return _Idle()
+        # A turn need compute only what it adds to its session.
+        added = min(job.added_tokens, job.prompt_tokens - job.cached)
+        had = job.prompt_tokens - added
+
+        def prefill(tokens: int) -> float:
+            return min([m.prefill(max(tokens, 1), had, 0, m.decode_step(0, 0)) for m in models])
+
+        step = min([model.decode_step(1, job.prompt_tokens) for model in models])
+        margin = 1.0 if timed else _UNTIMED_MARGIN
+        return _Idle(prefill(added), prefill(min(added, _SHORT_PROMPT)), step, margin)
 
 
-def _why_tokens_were_slow(job: Job, before: dict[str, float], whole: dict[str, float]) -> str:
-    """Pauses are to blame if the answer would have kept its pace without them."""
-    after = {part: whole[part] - before[part] for part in _PARTS}
-    pause = max(("move", "failed_legs"), key=after.__getitem__)
-    if after[pause] and after["decode"] <= job.slo.tpot * max(job.length - 1, 1):
-        return _CAUSE_OF[pause]
-    return "slow_backend"
+def cause_of_refusal(record: RequestRecord) -> str:
+    """For a 429 for overload or a 5xx, going by the error alone."""
+    if record.status == 429:
+        return "capacity"
+    if record.error_code in ("shutting_down", "internal"):
+        return "gateway"
+    return "no_backend" if record.error_code == "no_backend" else "backend_fault"
+
+
+def _part_of(phase: Phase) -> str:
+    # An answer in one piece shows no end to its hand-off, and is nearly all decoding.
+    is_decode = phase.name == "hand-off" and "with_decode" in phase.attributes
+    return "decode" if is_decode else _PART_OF[phase.name]

@@ -5,10 +5,9 @@ from time import monotonic, time
 from gateway.errors import CLIENT_LEFT
 from gateway.prompts.counting import Count
 from gateway.relay.faults import Fault
-from gateway.relay.misses import main_cause, time_spent
 from gateway.relay.request import Request
 from gateway.scheduling.decisions import Landing, Move, Start
-from gateway.scheduling.job import Job
+from gateway.scheduling.job import Job, Stage
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord, milliseconds
 from gateway.telemetry.spans import RequestTrace
@@ -23,7 +22,7 @@ class Reporter:
         self._prefilled: float | None = None
         # What the next token ends: "prefill", "hand-off" or a move's reason; and since when.
         self._awaiting: str | None = None
-        self._since = self._predicted = self._predicted_prefill = 0.0
+        self._since = self._predicted = 0.0
         self._slices = 0
         metrics.count(metrics.counts, count.method)
         trace.note(prompt_tokens=count.tokens, method=count.method)
@@ -32,8 +31,6 @@ class Reporter:
     def started(self, start: Start) -> None:
         job = self._job
         self._leave_queue(start)
-        if not job.generated:
-            self._predicted_prefill += start.predicted_seconds
         placement = "hand_off" if start.hand_off else "pin"
         if start.slice_end:
             self._metrics.slices.inc()
@@ -100,6 +97,9 @@ class Reporter:
         self._awaiting = None
         self._metrics.faults.labels(backend, fault).inc()
         self.trace.fault(fault, self._job.last_token)
+        # An import that fails on a backend which still answers may be the fault of either end.
+        if self._job.stage is not Stage.LANDING or fault in (Fault.UNREACHABLE, Fault.LOST):
+            self.trace.note(failed_backend=backend)
 
     def stayed(self, why_uncut: str | None) -> None:
         if why_uncut:
@@ -120,7 +120,7 @@ class Reporter:
         else:
             outcome = "missed" if status == CLIENT_LEFT and job.is_late(now) else "left"
         timed = job.observed
-        record = RequestRecord(
+        return RequestRecord(
             timestamp=round(time() - (now - job.arrived), 4),
             request_id=request.request_id,
             route=request.route,
@@ -145,18 +145,6 @@ class Reporter:
             cached_is_reported=job.cached_is_reported,
             cold=job.cold or None,
         )
-        if outcome in ("missed", "failed"):
-            self._explain(record, now)
-        return record
-
-    def _explain(self, record: RequestRecord, now: float) -> None:
-        job, phases = self._job, self.trace.phases
-        spent = time_spent(phases, job.arrived, now)
-        record.spent_ms = {part: round(seconds * 1000, 2) for part, seconds in spent.items()}
-        if record.status < 500 and not (record.status == 429 and record.legs):
-            record.cause = main_cause(job, phases, now, self._predicted_prefill)
-        elif any(phase.failed for phase in phases):
-            record.cause = "backend_fault"
 
     def _leave_queue(self, start: Start) -> None:
         if self._started is None:

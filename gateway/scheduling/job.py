@@ -71,6 +71,9 @@ class Job:
     cold: str = ""
     # What last kept it in the queue: queue, gate, room or warm_contexts.
     held_by: str = ""
+    # The seconds for which each of those has kept it there, and when that was last seen.
+    held_for: dict[str, float] = field(default_factory=dict)
+    last_held: float = -inf
     # The lengths of earlier answers with the same SLO.
     peers: OutputLengths = NONE_YET
     stage: Stage = Stage.QUEUED
@@ -181,6 +184,18 @@ class Job:
         """Whether that is most of what its session had before it, or all but a few blocks."""
         had = self.prompt_tokens - self.added_tokens
         return cached >= min(tuned.WARM * had, had - tuned.TIE_TOKENS)
+
+    def note_hold(self, reason: str, now: float) -> None:
+        """While nobody looks at it, it is only behind others, so a look counts for little time."""
+        if not self.started:
+            seconds = min(now - max(self.last_held, self.arrived), 2 * tuned.SLOWEST_LOOK)
+            self.held_for[reason], self.last_held = self.held_for.get(reason, 0.0) + seconds, now
+
+    def mostly_held_by(self, waited: float) -> str:
+        """What kept it in the queue for the greatest part of that many seconds."""
+        held = {reason: seconds for reason, seconds in self.held_for.items() if reason != "queue"}
+        held["queue"] = waited - sum(held.values())
+        return max(held, key=held.__getitem__)
 
     def may_use(self, backend: str) -> bool:
         return self.eligible is None or backend in self.eligible

@@ -46,9 +46,16 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     cached_is_reported: bool = False
     # Why its context was not cached: new, evicted, elsewhere or backend_gone.
     cold: str | None = None
-    # If it missed or failed after it was queued: the main cause, and where its time went.
+    # If it missed or failed: the main cause, the backend that was slow or failed, and, if it was
+    # queued, where its time went.
     cause: str | None = None
+    cause_backend: str | None = None
     spent_ms: dict[str, float] | None = None
+    # What an idle backend would have taken, where even that misses the SLO.
+    idle_ttft_ms: float | None = None
+    idle_tpot_ms: float | None = None
+    # The client's own word for the model, where that is not `model`.
+    requested_model: str | None = None
     # Some points of its prompt: an id for all the text up to there, and the tokens of that text.
     prefix: Sequence[tuple[int, int]] = ()
 

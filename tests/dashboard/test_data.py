@@ -91,7 +91,7 @@ async def test_an_answer_in_one_piece_is_not_shown_as_all_prefill_or_hand_off(st
     (row,) = (await shown(stack))["recent"]
     last = row["phases"][-1]
     assert (last["name"], last["with_decode"]) == (name, True)
-    assert last["ms"] > 0.9 * row["duration_ms"] and row["cause"] == "slow_backend"
+    assert last["ms"] > 0.9 * row["duration_ms"] and row["cause"] == "tight_slo"
 
 
 @virtual_time

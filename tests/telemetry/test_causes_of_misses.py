@@ -128,9 +128,33 @@ async def test_a_backend_that_is_slow_to_begin_and_the_trace_says_the_same(stack
 
 
 async def test_a_backend_that_is_slow_to_go_on(stack, log):
-    await stack.fleet(1, options={"profile": A100}, request_log=log)
-    await stack.post(SHORT | {"max_tokens": 50}, headers={"x-slo-tpot-ms": "5"})
+    _, decoder = await stack.fleet(options={"profile": A100}, request_log=log)
+    decoder.paused = True
+    asked = asyncio.create_task(stack.post(SHORT | {"max_tokens": 20}))
+    await asyncio.sleep(4)
+    decoder.paused = False
+    await asked
     assert await explained(stack, log) == ("slow_backend", "decode")
+    assert (await logged(log, 1))[0]["cause_backend"] == decoder.name
+
+
+async def test_a_slow_prefill_is_not_blamed_on_the_decoder(stack, log):
+    prefiller, _ = await stack.fleet(request_log=log)
+    prefiller.script = slow_start
+    await stack.post(SHORT)
+    (line,) = await logged(log, 1)
+    assert (line["cause"], line["cause_backend"]) == ("slow_backend", prefiller.name)
+
+
+@pytest.mark.parametrize("policy", ["taichi", "aggregated"])
+@pytest.mark.parametrize("slo", ["ttft", "tpot"])
+async def test_an_slo_that_no_backend_could_meet(stack, log, policy, slo):
+    await stack.fleet(1, policy, {"profile": A100}, request_log=log)
+    for _ in range(3):
+        await stack.post(SHORT | {"max_tokens": 20}, headers={f"x-slo-{slo}-ms": "2"})
+    for line in await logged(log, 3):
+        assert (line["cause"], line["cause_backend"]) == ("tight_slo", None)
+        assert line[f"idle_{slo}_ms"] == pytest.approx(line[f"{slo}_ms"], rel=0.7)
 
 
 async def test_a_slow_hand_off(stack, log):
@@ -154,6 +178,7 @@ async def test_a_backend_that_goes_silent_in_mid_answer(stack, log):
     await asked
     silent.paused = False
     assert await explained(stack, log) == ("backend_fault", "failed_legs")
+    assert (await logged(log, 1))[0]["cause_backend"] == silent.name
 
 
 async def test_the_manuals_command_finds_the_cause_from_a_name_and_a_time(stack, log, program):

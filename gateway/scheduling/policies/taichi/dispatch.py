@@ -132,6 +132,8 @@ class Dispatcher:
             if not (held_by := self._what_holds(job, backend, cached, gated, now)):
                 return self._start(job, backend, cached, reason, now)
             job.held_by = held_by
+        if options:
+            job.note_hold(job.held_by, now)
         for backend, cached in allowed if gated and job.can_slice else ():
             if end := self._slice_end(job, backend, cached, now):
                 return self._start(job, backend, cached, reason, now, end)
