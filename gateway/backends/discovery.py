@@ -14,6 +14,8 @@ from gateway.http.resources import is_own_lack
 
 _RESOLVE_TIMEOUT = 5.0
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
+_COMMENT = re.compile(r"(^|[\s\ufeff])#.*")
+_NEVER_A_HOST = re.compile(r"\d+|urls?|address(es)?", re.IGNORECASE)
 
 
 class _Listing(Section):
@@ -24,11 +26,13 @@ class _Listing(Section):
 def from_file(path: Path) -> list[BackendSettings]:
     """URLs, one to a line; or YAML like the config's `backends`, with or without that key."""
     text = read_text(path)
-    words = re.sub(r"(?m)(^|\s)#.*", "", text).replace(",", " ").split()
-    if not words:
+    lines = [re.findall(r"[^\s,;\ufeff]+", _COMMENT.sub("", line)) for line in text.split("\n")]
+    if not (words := [word for line in lines for word in line]):
         # Most ways of writing a file empty it first.
         raise UsageError(f"{path} is empty; to list no backends, write []")
     plain = all(re.fullmatch(r"\w.*[^:]|\[[0-9a-fA-F:]+\]:\d+", word) for word in words)
+    if plain:
+        _require_addresses(path, lines)
     values = words if plain else parse_yaml(path, text)
     try:
         listing = validate(_Listing, values if isinstance(values, dict) else {"backends": values})
@@ -37,6 +41,19 @@ def from_file(path: Path) -> list[BackendSettings]:
     if listing.version != 1:
         raise UsageError(f"{path}: version: must be 1")
     return listing.backends
+
+
+def _require_addresses(path: Path, lines: list[list[str]]) -> None:
+    """Any word is a valid host, so a title or a second column would become backends."""
+    has_ports = any(":" in word for line in lines for word in line)
+    for number, line in enumerate(lines, 1):
+        for word in line:
+            is_stray = has_ports and len(line) > 1 and not re.search(r"[:.]", word)
+            if is_stray or _NEVER_A_HOST.fullmatch(word):
+                raise UsageError(
+                    f"{path}, line {number}: {word!r:.60} does not look like an address; "
+                    "write a backend as host:port, and start a title or a note with #"
+                )
 
 
 async def from_dns(entry: BackendSettings) -> list[BackendSettings]:

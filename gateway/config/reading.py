@@ -1,5 +1,6 @@
 """Reads the files that settings come from, and notes which they were, for reloading."""
 
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -29,7 +30,12 @@ def read_text(path: Path, most: int = MAX_FILE_BYTES) -> str:
     if len(data) > most:
         limit = f"{most >> 20} MiB" if most >> 20 else f"{most >> 10} KiB"
         raise UsageError(f"{path} is over the limit of {limit}")
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return decode(data)
+
+
+def decode(data: bytes) -> str:
+    """Every kind of line end becomes a line feed."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 @contextmanager
