@@ -105,6 +105,9 @@ def _at_a_rate(arguments: argparse.Namespace, workload: "Workload", calling: "Ca
     bench = Bench(workload, rate, lab_flags.request_count(arguments, 200), calling, arguments.seed)
     bench.duration, bench.sweep = arguments.duration, arguments.sweep
     bench.recorded = lab_flags.recorded_from(arguments, workload)
+    if not bench.recorded:
+        count = round(rate * arguments.duration) if arguments.duration else bench.count
+        lab_flags.warn_of_part_played(workload, count)
     bench.warm = arguments.cache == "warm"
     return bench
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 MOST_REQUESTS = 1_000_000
 MOST_SESSIONS, LONGEST_RUN = 10_000, 86_400
 
+log = logging.getLogger(__name__)
+
 
 def add_workload(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
@@ -35,6 +38,13 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--sessions", type=values.count, metavar="N", help="keep N sessions alive; not with --rate")
     add("--arrivals", type=str.lower, choices=("real", "poisson"), help="a trace's own by default")
+    add("--time-column", metavar="NAME", help="the trace's column of arrival times, or none")
+    add(
+        "--time-unit",
+        type=str.lower,
+        choices=("s", "ms", "us", "ns", "days"),
+        help="of the trace's times; a spreadsheet counts dates in days",
+    )
     add("--ttft-slo", type=values.duration, metavar="TIME", help="for every request, such as 1s")
     add("--ttft-per-1k", type=values.duration, metavar="TIME", help="more for 1,000 added tokens")
     add("--tpot-slo", type=values.duration, metavar="TIME", help="for every request, such as 100ms")
@@ -83,8 +93,8 @@ def add_derivation(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=values.count,
         metavar="N",
-        help="tokens in a typical sequence, for models with windows or states; default 4,096, or "
-        "the sessions' mean prompt",
+        help="tokens in a typical sequence, for models with windows or states; by default the "
+        "workload's mean, or 4,096 where there is no workload",
     )
 
 
@@ -105,13 +115,16 @@ def _is_given(arguments: argparse.Namespace, flag: str) -> bool:
 
 
 def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workload":
+    from gateway.lab.workloads.arrivals import Clock
     from gateway.lab.workloads.base import Adjusted
     from gateway.lab.workloads.files import read_workload
     from gateway.lab.workloads.synthetic import BUILT_IN
 
     name = arguments.workload or ("coding-agents" if arguments.sessions else "chat")
+    require_for(arguments, "--trace", "--time-column", "--time-unit")
     if arguments.trace:
-        workload = read_workload(arguments.trace, arguments.arrivals != "poisson")
+        clock = Clock(arguments.time_column, arguments.time_unit)
+        workload = read_workload(arguments.trace, arguments.arrivals != "poisson", clock)
     elif name in BUILT_IN:
         workload = BUILT_IN[name]()
     else:
@@ -132,12 +145,17 @@ def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workloa
 
 def sessions_from(arguments: argparse.Namespace, workload: "Workload") -> "Sequence[Session]":
     """Those that `--sessions` plays; none without that flag."""
+    from gateway.lab.workloads.sessions import turn_count
+
     if not arguments.sessions:
         return ()
     refuse_beside(arguments, "--sessions", "--rate", "--arrivals")
     if arguments.sessions > MOST_SESSIONS:
         raise UsageError(f"argument --sessions: must be at most {MOST_SESSIONS:,}")
     if sessions := workload.sessions():
+        if workload.length and (alone := workload.length - turn_count(sessions)):
+            message = "%s: left out requests that are in no session of several turns: %d of %d"
+            log.warning(message, workload.name, alone, workload.length)
         return sessions
     raise UsageError(
         f"argument --sessions: {workload.name} has no session of several turns; use coding-agents, "
@@ -149,6 +167,18 @@ def recorded_from(arguments: argparse.Namespace, workload: "Workload") -> "list[
     """Those that `--as-recorded` plays; none without that flag."""
     refuse_beside(arguments, "--as-recorded", "--rate", "--requests", "--duration", "--arrivals")
     return workload.as_recorded() if arguments.as_recorded else []
+
+
+def warn_of_part_played(workload: "Workload", count: int) -> None:
+    """A table of lengths is only a sample, but a stretch of a trace may miss its peak."""
+    if workload.natural_rate and workload.length and count < workload.length:
+        log.warning(
+            "%s: a run plays a stretch of %d of its %d requests, or more if it has not settled; "
+            "--requests sets the length, --seed moves it, and --as-recorded plays them all",
+            workload.name,
+            count,
+            workload.length,
+        )
 
 
 def window_from(arguments: argparse.Namespace, default: float) -> "Window":
@@ -181,7 +211,7 @@ def derived_profile(arguments: argparse.Namespace, model: str, context: int = 0)
 
 
 def profiles_from(
-    arguments: argparse.Namespace, sessions: "Sequence[Session]" = ()
+    arguments: argparse.Namespace, workload: "Workload", sessions: "Sequence[Session]"
 ) -> "list[Profile]":
     from gateway.lab.hardware.store import load_profile
     from gateway.lab.workloads.sessions import mean_prompt
@@ -191,7 +221,7 @@ def profiles_from(
     derivation = "--model", "--tensor-parallel", "--weights", "--kv-cache-dtype", "--context"
     require_for(arguments, "--gpu", *derivation)
     if arguments.gpu:
-        context = round(mean_prompt(sessions)) if sessions else 0
+        context = round(mean_prompt(sessions)) if sessions else workload.typical_context()
         profiles = [derived_profile(arguments, arguments.model or "qwen2.5-14b", context)]
     else:
         profiles = [load_profile(name) for name in arguments.profile or ["a100"]]

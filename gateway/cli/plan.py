@@ -50,7 +50,7 @@ def trials_from(arguments: argparse.Namespace) -> "Trials":
 
     workload = lab_flags.workload_from(arguments)
     sessions = lab_flags.sessions_from(arguments, workload)
-    profile, *others = lab_flags.profiles_from(arguments, sessions)
+    profile, *others = lab_flags.profiles_from(arguments, workload, sessions)
     if others:
         raise UsageError("argument --profile: a plan is for one kind of backend")
     seed, offload = arguments.seed, lab_flags.offload_from(arguments)

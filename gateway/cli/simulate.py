@@ -24,6 +24,10 @@ _OPEN_LOOP = (
     "At a rate, a turn does not wait for the one before, which overstates an overload. "
     "With --as-recorded or --sessions it does."
 )
+_AT_THE_BOUND = (
+    "A goodput that equals the bound was capped there, because its run was too short to show "
+    "an overload. Raise --requests."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     lab_flags.require_writable(arguments.plot)
     policies, workload = _policies(arguments), lab_flags.workload_from(arguments, arguments.shed)
     sessions = lab_flags.sessions_from(arguments, workload)
-    profiles = lab_flags.profiles_from(arguments, sessions)
+    profiles = lab_flags.profiles_from(arguments, workload, sessions)
     fleet = [profiles[index % len(profiles)] for index in range(arguments.backends)]
     if sessions:
         _run_sessions(arguments, policies, workload.name, sessions, fleet)
@@ -75,6 +79,8 @@ def _run_requests(
     )
     comparison = Comparison(experiment, not arguments.no_connector, arguments.chunk_size)
     comparison.recorded = lab_flags.recorded_from(arguments, workload)
+    if not comparison.recorded:
+        lab_flags.warn_of_part_played(workload, count)
     # The gateway that wrote a log had to learn its backends' chunk sizes.
     experiment.tells_limits = not comparison.recorded
     rate = workload.natural_rate if comparison.recorded else arguments.rate
@@ -83,6 +89,8 @@ def _run_requests(
     try:
         for policy in policies:
             comparison.add(policy, rate)
+        if any(result.get("goodput") == bound for result in comparison.results):
+            about["notes"].append(_AT_THE_BOUND)
         if arguments.plot:
             comparison.draw(arguments.plot)
     finally:

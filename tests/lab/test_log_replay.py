@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from gateway.cli.lab_flags import sessions_from
+from gateway.cli.main import build_parser
 from gateway.errors import UsageError
 from gateway.lab.bench.sessions import SessionBench
 from gateway.lab.hardware.profile import A100
@@ -107,3 +109,18 @@ async def test_simulating_a_live_runs_log_gives_about_its_attainment(stack, tmp_
     # It has only some 140 turns, and no two runs have the same text.
     assert simulated(requests) == pytest.approx(live, abs=0.1) and live < 1
     assert simulated([replace(r, segments=()) for r in requests]) < live - 0.3
+
+
+def test_requests_outside_sessions_are_counted_when_only_sessions_are_played(tmp_path, caplog):
+    arguments = build_parser().parse_args(["simulate", "--sessions", "2"])
+    assert len(sessions_from(arguments, read(tmp_path))) == 1
+    assert "in no session of several turns: 2 of 6" in caplog.text
+
+
+def test_a_log_with_an_admins_line_keeps_its_requests_as_csv(tmp_path):
+    lines = [{"version": 1, "timestamp": 99, "action": "drain"}, *LINES[:5]]
+    with (path := tmp_path / "log.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, [*LINES[4], "action"])
+        writer.writeheader()
+        writer.writerows(lines)
+    assert read_workload(path).rows == read(tmp_path, LINES[:5]).rows

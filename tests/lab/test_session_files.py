@@ -8,6 +8,7 @@ import pytest
 from gateway.errors import UsageError
 from gateway.lab.workloads import session_files
 from gateway.lab.workloads.files import read_workload
+from gateway.lab.workloads.sessions import Loop
 
 
 def request(t, tokens, blocks, out=10, **more):
@@ -109,3 +110,18 @@ def test_too_much_is_refused(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(session_files, limit, 2)
     with pytest.raises(UsageError, match=r"\b2 (session files|turns|blocks)"):
         read_workload(tmp_path)
+
+
+def test_a_subagent_that_starts_after_the_last_turn_is_still_played(tmp_path):
+    session = {"requests": [*SESSION["requests"][:2], SUBAGENT]}
+    loop = Loop(read(tmp_path, json.dumps(session)).sessions(), live=1, seed=0, ramp=0)
+    (turn,), prompts = loop.start(), set()
+    for _ in range(6):
+        turn, *subagents = loop.after(turn)
+        prompts |= {request.prompt for request in subagents}
+    assert prompts == {130}
+
+
+def test_turns_that_cannot_be_played_are_counted(tmp_path, caplog):
+    read(tmp_path, json.dumps({"requests": [request(0, 0, []), request(1, 70, [1]), SUBAGENT]}))
+    assert "under two turns: 2" in caplog.text

@@ -29,6 +29,7 @@ def read(tmp_path, data):
         ("Timestamp,Model,Request tokens,Response tokens\n5,A,1200,10\n6,A,9,0\n6.5,B,30,7", TIMED),
         ("num_prefill_tokens,num_decode_tokens,pd_ratio\n1200,10,1.5\n30.0,7,2", UNTIMED),
         ("Output length | Input length\n10 | 1200\n7 | 30", UNTIMED),
+        ("input,output,\n1200,10,\n30,7,", UNTIMED),
         ("1200 10\n30 7\n", UNTIMED),
         ('{"prompt_tokens": 1200, "completion_tokens": 10}\n\n{"input": 30, "output": 7}', UNTIMED),
     ],

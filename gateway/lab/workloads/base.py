@@ -69,6 +69,8 @@ class Workload(ABC):
     name: str
     # Requests a second as recorded, where the workload has times of its own.
     natural_rate: float | None = None
+    # How many requests a trace has. A run may play only a stretch of them.
+    length: int | None = None
 
     @abstractmethod
     def sample(self, rate: float, count: int, seed: int) -> list[Request]:
@@ -81,6 +83,10 @@ class Workload(ABC):
     def as_recorded(self) -> list[Request]:
         """All of it, at its own times; but a turn waits for the one before, and then thinks."""
         raise UsageError(f"argument --as-recorded: {self.name} has no arrival times")
+
+    def typical_context(self) -> int:
+        """The mean tokens of a request that is halfway through its answer."""
+        return round(fmean([r.prompt + r.output / 2 for r in self.sample(1.0, 4000, 0)]))
 
     def least_seconds(self, profile: Profile, count: int = 4000, seed: int = 0) -> float:
         """The mean GPU time of a request at best, with every repeated prefix cached."""
@@ -128,6 +134,7 @@ class Recorded(Workload):
 
     def __init__(self, name: str, rows: Sequence[Request], real_times: bool) -> None:
         self.name, self.rows, self.real_times = name, rows, real_times
+        self.length = len(rows)
         if rows[-1].at > rows[0].at:
             self.natural_rate = (len(rows) - 1) / (rows[-1].at - rows[0].at)
 
@@ -183,7 +190,7 @@ class Adjusted(Workload):
 
     def __init__(self, workload: Workload, change: Callable[[Request], Request]) -> None:
         self.name, self.natural_rate = workload.name, workload.natural_rate
-        self._workload, self._change = workload, change
+        self._workload, self._change, self.length = workload, change, workload.length
 
     def sample(self, rate: float, count: int, seed: int) -> list[Request]:
         return [self._change(r) for r in self._workload.sample(rate, count, seed)]

@@ -1,6 +1,7 @@
 """Reads recorded sessions: kv-cache-tester's files, and a compact form with one on each line."""
 
 import json
+import logging
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from msgspec import Meta, Struct, field
 from gateway.errors import UsageError
 from gateway.lab.workloads.base import Request, Segment, Session
 from gateway.lab.workloads.coding_agents import COMMON_TOKENS, agent_turn
-from gateway.lab.workloads.sessions import COMMON, leading
+from gateway.lab.workloads.sessions import COMMON, leading, turn_count
 from gateway.lab.workloads.tables import read_text
 from gateway.lab.workloads.traces import MAX_TOKENS, starts_with_a_request
 
@@ -23,6 +24,8 @@ MOST_BLOCKS = 5_000_000
 _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _LIST_OF_TURNS = re.compile(r'"(requests|turns)"\s*:\s*\[\s*[\[{\]]')
 _BETWEEN = re.compile(r"[\s\ufeff]*")
+
+log = logging.getLogger(__name__)
 
 _Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 _Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
@@ -79,20 +82,27 @@ def holds_sessions(text: str) -> bool:
 def read_sessions(path: Path, text: str | None = None) -> list[Session]:
     """From a folder, in the order of its files' names, or from one file, whose `text` it may be."""
     sessions: list[Session] = []
-    names, turns = count(COMMON + 1), 0
+    names, turns, recorded = count(COMMON + 1), 0, 0
     for file in _files(path) if path.is_dir() else [path]:
         for number, values in enumerate(_objects(file, text or read_text(file)), 1):
             try:
-                session = _session(values, names)
+                found = _session(values)
+                common = min(found.tool_tokens, COMMON_TOKENS)
+                session = _playable(_Builder(found, names).session(found.requests, common))
+                recorded += _turns_in(found.requests)
             except (ValueError, RecursionError) as error:
                 where = f"{file}, session {number}" if number > 1 else file
                 raise UsageError(f"{where}: {error}") from None
-            sessions += [session] if session.turns else []
-            turns += len(session.turns) + sum(len(sub.turns) for _, sub in session.subagents)
+            if session.turns:
+                sessions.append(session)
+                turns += turn_count([session])
             if turns > MOST_TURNS:
                 raise UsageError(f"{path} has over {MOST_TURNS:,} turns; use a part of it")
     if not sessions:
         raise UsageError(f"{path} has no session with a turn")
+    if recorded > turns:
+        message = "%s: left out turns with no input, or whose parent has under two turns: %d"
+        log.warning(message, path, recorded - turns)
     return sessions
 
 
@@ -127,15 +137,24 @@ def _objects(path: Path, text: str) -> Iterator[Any]:
         raise UsageError(f"{path} is empty")
 
 
-def _session(values: Any, names: Iterator[int]) -> Session:
+def _session(values: Any) -> _File:
     if not isinstance(values, dict) or not values.keys() & {"requests", "turns"}:
         raise ValueError('not a session, which is an object with a list of "requests"')
     if "requests" in values:
-        file = msgspec.convert(values, _File, strict=False)
-    else:
-        compact = msgspec.convert(values, _Compact, strict=False)
-        file = _File(compact.entries(), tool_tokens=compact.tool_tokens)
-    return _Builder(file, names).session(file.requests, min(file.tool_tokens, COMMON_TOKENS))
+        return msgspec.convert(values, _File, strict=False)
+    compact = msgspec.convert(values, _Compact, strict=False)
+    return _File(compact.entries(), tool_tokens=compact.tool_tokens)
+
+
+def _turns_in(entries: Sequence[_Entry]) -> int:
+    return sum([1 if entry.requests is None else _turns_in(entry.requests) for entry in entries])
+
+
+def _playable(session: Session) -> Session:
+    """A sub-agent starts beside one of its parent's later turns, so the last is the latest."""
+    last = len(session.turns) - 1
+    subagents = [(min(after, last), sub) for after, sub in session.subagents if last > 0]
+    return Session(session.turns, tuple(subagents))
 
 
 class _Builder:
