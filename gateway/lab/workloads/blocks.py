@@ -32,7 +32,7 @@ def block_size(prompts: Sequence[Prompt]) -> int | None:
     most = min([tokens // ids or 1 for tokens, ids in sizes], default=1)
     # A last, partial block has an id in some traces, and none in others.
     trials = [(size, spare) for size in _USUAL_BLOCKS for spare in (size - 1, 0)]
-    trials += [(least, least - 1), (most, 0)]
+    trials += [(most, 0), (least, least - 1)]
     fits = [
         sum([(tokens + spare) // size == ids for tokens, ids in sizes]) for size, spare in trials
     ]
