@@ -96,6 +96,7 @@ def add_derivation(parser: argparse.ArgumentParser) -> None:
         help="tokens in a typical sequence, for models with windows or states; by default the "
         "workload's mean, or 4,096 where there is no workload",
     )
+    add("--rough-sizes", action="store_true", help="size a model that is only partly understood")
 
 
 def refuse_beside(arguments: argparse.Namespace, flag: str, *others: str) -> None:
@@ -207,6 +208,7 @@ def derived_profile(arguments: argparse.Namespace, model: str, context: int = 0)
         arguments.tensor_parallel,
         arguments.kv_cache_dtype or "auto",
         arguments.context or context or roofline.CONTEXT,
+        arguments.rough_sizes,
     )
 
 
@@ -219,7 +221,7 @@ def profiles_from(
     if arguments.gpu and arguments.profile:
         raise UsageError("give either --gpu or --profile, not both")
     derivation = "--model", "--tensor-parallel", "--weights", "--kv-cache-dtype", "--context"
-    require_for(arguments, "--gpu", *derivation)
+    require_for(arguments, "--gpu", *derivation, "--rough-sizes")
     if arguments.gpu:
         context = round(mean_prompt(sessions)) if sessions else workload.typical_context()
         profiles = [derived_profile(arguments, arguments.model or "qwen2.5-14b", context)]

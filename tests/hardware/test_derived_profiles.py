@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from gateway.cli.main import build_parser
+from gateway.cli.plan import trials_from
 from gateway.errors import UsageError
 from gateway.lab.hardware.gpus import GPUS, find_gpu
 from gateway.lab.hardware.profile import A100
@@ -121,3 +123,11 @@ def test_the_built_in_step_times_stay_as_released():
     times = [p.step_seconds(600, 40, 3e5, 50_000) for p in built_in_profiles().values()]
     released = [0.09719981181493917, 0.07676580557716875, 0.037703220196785625, 0.13131989761010915]
     assert times == pytest.approx(released, rel=1e-12)
+
+
+def test_windows_are_spread_over_the_workloads_own_length(derive, tmp_path):
+    (path := tmp_path / "trace").write_text("input,output\n200,200\n")
+    flags = "--gpu h100 --model gpt-oss-20b"
+    arguments = build_parser().parse_args(["plan", f"--trace={path}", "--rate=1", *flags.split()])
+    expected = derive("gpt-oss-20b", "--gpu h100 --context 300").profile
+    assert trials_from(arguments).profile.kv_tokens == expected.kv_tokens

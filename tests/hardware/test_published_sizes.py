@@ -59,6 +59,49 @@ GLM_NVFP4 = GLM | {
         "ignore": UNQUANTISED,
     }
 }
+KIMI_K3 = {
+    "model_type": "kimi_linear",
+    "num_hidden_layers": 93,
+    "hidden_size": 7168,
+    "vocab_size": 163_840,
+    "num_attention_heads": 96,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "mla_use_output_gate": True,
+    "linear_attn_config": {
+        "kda_layers": [n for n in range(1, 93) if n % 4],
+        "num_heads": 96,
+        "head_dim": 128,
+        "use_full_rank_gate": True,
+    },
+    "first_k_dense_replace": 1,
+    "intermediate_size": 33_792,
+    "num_experts": 896,
+    "num_shared_experts": 2,
+    "num_experts_per_token": 16,
+    "moe_intermediate_size": 3072,
+    "routed_expert_hidden_size": 3584,
+    "quantization_config": compressed(4, "float", 32)
+    | {"ignore": ["self_attn", "shared_experts", "model.layers.0.mlp"]},
+}
+# How many layers have each feed-forward size, with attention and without.
+PRUNED = {
+    False: {5.25: 48, 2.625: 1},
+    True: {5.25: 1, 3.28125: 1, 2.625: 5, 1.3125: 10, 1.0: 8, 0.5: 6},
+}
+NEMOTRON_49B = MODELS["llama-3.3-70b"] | {
+    "intermediate_size": None,
+    "num_key_value_heads": None,
+    "block_configs": [
+        {"attention": {"no_op": no_op, "n_heads_in_group": 8}, "ffn": {"ffn_mult": size}}
+        for no_op, sizes in PRUNED.items()
+        for size, layers in sizes.items()
+        for _ in range(layers)
+    ],
+}
 FP8_KV = "--kv-cache-dtype fp8"
 
 WEIGHTS = {
@@ -75,6 +118,8 @@ WEIGHTS = {
     "qwen3.8-27b-int4": (qwen_27b(compressed(4, "int", 128)), 19.5 * GB),
     "qwen3.8-27b-mxfp4": (qwen_27b(compressed(4, "float", 32)), 19.83 * GB),
     "gemma-4-26b-a4b": ("gemma-4-26b-a4b", 48.5 * GIB),
+    "kimi-k3": (KIMI_K3, 1560 * GB),
+    "nemotron-super-49b": (NEMOTRON_49B, 2 * 49 * GB),
 }
 # Latent attention's figures are for one GPU, and each of the eight holds it all.
 KV = {
@@ -101,6 +146,13 @@ def test_kv_for_a_token_is_within_a_tenth_of_what_is_published(derive, name):
     flags, published = KV[name]
     profile = derive(WEIGHTS[name][0], f"--gpu h200 {flags}").profile
     assert profile.kv_bytes_per_token == pytest.approx(published, rel=0.1)
+
+
+def test_only_layers_with_attention_keep_kv(derive):
+    assert derive(NEMOTRON_49B).profile.kv_bytes_per_token == 49 * 8 * 128 * 2 * 2
+    kimi = derive(KIMI_K3, "--gpu b300 --tensor-parallel 8 --context 1024").profile
+    state = 96 * 128 * (128 * 4 + 3 * 3 * 2)
+    assert kimi.kv_bytes_per_token == 8 * 24 * 576 * 2 + 69 * 2 * state / 1024
 
 
 @pytest.mark.parametrize(("tokens", "microseconds"), [(256, 864), (1024, 970), (2048, 1094)])

@@ -1,6 +1,7 @@
 """What a config.json says decides the profile, and what is not understood is named."""
 
 import json
+import re
 
 import pytest
 
@@ -47,7 +48,18 @@ def groups(ignore=(), **targets):
         (groups(fp8=["Linear"], ignore=[r"re:.*self_attn\..*"]), 7),
         (groups(fp8=["re:.*self_attn.*", "lm_head"], int4=["Linear"]), 2.5 + 6 * 4.5 / 16),
         (quantised(quant_method="modelopt", quantized_layers={"mlp": {"quant_algo": "FP8"}}), 7),
+        (quantised(config_groups={"all": {"weights": FLOAT8}}), 6),
+        ({"llm_config": SMALL}, 10),
+        (SMALL | {"model_type": "gptj"}, 8),
+        (SMALL | {"top_k": 50, "repetition_penalty": 1.1, "attn_type_list": [1] * 16}, 10),
         (EXPERTS, 52),
+        (EXPERTS | {"moe_layer_start_index": 4, "moe_layer_end_index": 11}, 31),
+        (EXPERTS | {"first_k_dense_replace": 8, "dense_intermediate_size": 32_768}, 34),
+        # Gemma's experts are outside the `mlp` that its quantised copies leave in 16 bits.
+        (
+            quantised(EXPERTS | {"enable_moe_block": True}, quant_method="fp8", ignore=["*.mlp*"]),
+            33,
+        ),
         (EXPERTS | {"first_k_dense_replace": 8}, 31),
         (EXPERTS | {"n_shared_experts": 1}, 58),
         (quantised(EXPERTS, quant_method="mxfp4"), 4 + 48 * 4.25 / 16),
@@ -120,9 +132,8 @@ def test_mamba_layers_keep_a_state_and_no_kv(derive):
         (SMALL | {"sliding_window": 128, "model_type": "new"}, "sliding_window"),
         (SMALL | {"layer_types": ["folded"] * 16}, "folded"),
         (SMALL | {"layer_types": ["linear_attention"] * 16}, "linear attention"),
-        (SMALL | {"audio_config": {"layers": 2}}, "audio_config"),
-        (SMALL | {"vision_config": {"kind": "new"}}, "vision_config"),
-        (SMALL | {"\x1b[2Jred\n": 1}, r"\x1b[2Jred\n"),
+        (SMALL | {"attn_type_list": [0, 1] * 8}, "attn_type_list"),
+        (SMALL | {"block_configs": [{"ffn": {"sparsify": ["2:4"]}}] * 16}, "sparsify"),
         (quantised(quant_method="ternary"), "ternary"),
         (quantised(quant_method="modelopt", quant_algo="FP2"), "FP2"),
         (quantised(kv_cache_scheme={"type": "int", "num_bits": 4}), "int4"),
@@ -131,10 +142,26 @@ def test_mamba_layers_keep_a_state_and_no_kv(derive):
         (groups(fp8=["re:["]), "re:["),
     ],
 )
-def test_what_is_not_understood_is_named_and_saves_no_memory(derive, caplog, config, name):
-    derived = derive(config)
+def test_layers_that_are_not_understood_are_sized_only_on_request(derive, caplog, config, name):
+    with pytest.raises(UsageError, match=re.escape(name)):
+        derive(config)
+    derived = derive(config, "--gpu h200 --rough-sizes")
     assert name in derived.not_understood and name in caplog.text
     assert (derived.weights, derived.profile.kv_bytes_per_token) == (10 * GIB, 16 * LAYER_KV)
+
+
+@pytest.mark.parametrize(
+    ("more", "name"),
+    [
+        ({"audio_config": {"layers": 2}}, "audio_config"),
+        ({"vision_config": {"kind": "new"}}, "vision_config"),
+        ({"\x1b[2Jred\n": 1}, r"\x1b[2Jred\n"),
+    ],
+)
+def test_other_keys_are_named_in_a_warning(derive, caplog, more, name):
+    derived = derive(SMALL | more)
+    assert name in derived.not_understood and name in caplog.text
+    assert derived.weights == 10 * GIB
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -152,6 +179,9 @@ def test_a_config_saved_on_windows_reads_the_same(derive, encoding):
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
         pytest.param(b" " * (2**24 + 1), "16 MiB", id="huge"),
         ({"hidden_size": 8}, "num_attention_heads is missing"),
+        (SMALL | {"intermediate_size": None, "model_type": "opt"}, "_size is missing.*'opt'"),
+        (SMALL | {"block_configs": [{}]}, "block_configs has 1 entries"),
+        (SMALL | {"block_configs": [{"ffn": {"ffn_mult": "2"}}] * 16}, r"\[0\].ffn.ffn_mult"),
         (SMALL | {"hidden_size": "4096"}, "hidden_size must be a whole number"),
         (SMALL | {"hidden_size": -1}, "hidden_size must be"),
         (SMALL | {"hidden_size": True}, "hidden_size must be"),

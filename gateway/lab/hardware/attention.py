@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from gateway.lab.hardware import block_configs
 from gateway.lab.hardware.shapes import Config
 
 FULL, WINDOW, STATE = "full", "window", "state"
@@ -51,16 +52,22 @@ class Attention:
 
 
 def read_attention(
-    config: Config, hidden: int, types: list[str], unknown: list[str]
+    config: Config, hidden: int, types: dict[int, str], unknown: list[str]
 ) -> list[Attention]:
-    """`types` are the layers' types as the config names them, or "" where it does not."""
+    """`types` has each layer's type as the config names it, or "" where it does not."""
     layers = []
-    for number, name in enumerate(types):
+    if all(name in _KINDS for name in types.values()):
+        config.skip("sliding_window", "global_attn_every_n_layers", "full_attn_idxs")
+    if set(config.items("attn_type_list", int)) - {1}:
+        unknown.append("attn_type_list")
+    for number, name in types.items():
         if name and name not in _KINDS:
             unknown.append(f"layer type {name} (taken as full attention)")
         kind = _KINDS.get(name, FULL) if name else _implied_kind(config, number)
         if kind == STATE and "linear_num_value_heads" in config.values:
             layers.append(_delta_net(config, hidden))
+        elif kind == STATE and config.text("model_type") == "kimi_linear":
+            layers.append(_kimi_delta(config, hidden, unknown))
         elif kind == STATE and config.values.keys() & _MAMBA_HEADS:
             layers.append(_mamba(config, hidden))
         elif kind == STATE:
@@ -75,6 +82,10 @@ def read_attention(
 
 def _implied_kind(config: Config, number: int) -> str:
     model_type = config.text("model_type")
+    if model_type == "kimi_linear":
+        # It counts layers from 1.
+        is_linear = number + 1 in config.section("linear_attn_config").items("kda_layers", int)
+        return STATE if is_linear else FULL
     if every := config.size("full_attention_interval", default=0):
         return STATE if (number + 1) % every else FULL
     if model_type in _FULL_EVERY:
@@ -93,8 +104,11 @@ def _window(config: Config) -> int:
 
 def _ordinary(config: Config, hidden: int, kind: str, number: int, unknown: list[str]) -> Attention:
     heads = config.size("num_attention_heads", "n_head")
-    size = config.size("head_dim", default=max(hidden // heads, 1))
-    kv_heads = config.size("num_key_value_heads", default=heads)
+    size = config.size("head_dim", "attention_head_dim", default=max(hidden // heads, 1))
+    kv_heads = config.size(
+        "num_key_value_heads", default=1 if config.flag("multi_query") else heads
+    )
+    kv_heads = block_configs.kv_heads(config, number, heads) or kv_heads
     if kind == FULL:
         size = config.size("global_head_dim", default=size)
         kv_heads = config.size("num_global_key_value_heads", default=kv_heads)
@@ -123,7 +137,7 @@ def _latent(config: Config, hidden: int, number: int) -> Attention:
     heads, rank = config.size("num_attention_heads"), config.size("kv_lora_rank")
     plain, rotary = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim", default=0)
     value, query_rank = config.size("v_head_dim"), config.size("q_lora_rank", default=0)
-    config.size("num_key_value_heads", "head_dim", "qk_head_dim", default=0)  # These follow.
+    config.skip("num_key_value_heads", "head_dim", "qk_head_dim")
     queries = heads * (plain + rotary)
     matrices = {
         "self_attn.q_a_proj": hidden * query_rank,
@@ -131,6 +145,7 @@ def _latent(config: Config, hidden: int, number: int) -> Attention:
         * queries,
         "self_attn.kv_a_proj_with_mqa": hidden * (rank + rotary),
         "self_attn.kv_b_proj": rank * heads * (plain + value),
+        "self_attn.g_proj": heads * value * hidden * config.flag("mla_use_output_gate"),
         "self_attn.o_proj": heads * value * hidden,
     }
     sparse, index_bytes = bool(config.size("index_topk", default=0)), 0
@@ -156,6 +171,26 @@ def _delta_net(config: Config, hidden: int) -> Attention:
     }
     recent = (2 * keys + values) * (config.size("linear_conv_kernel_dim", default=4) - 1)
     return Attention(matrices, state_bytes=2 * recent + _state_width(config) * values * key_size)
+
+
+def _kimi_delta(config: Config, hidden: int, unknown: list[str]) -> Attention:
+    """Moonshot's configs have a section for it, and those that Transformers saves do not."""
+    own = config.section("linear_attn_config")
+    heads = config.size("linear_num_heads", default=0) or own.size("num_heads")
+    size = config.size("linear_head_dim", default=0) or own.size("head_dim")
+    kernel = config.size("linear_conv_kernel_dim", default=0)
+    kernel = own.size("short_conv_kernel_size", default=kernel or 4)
+    inner = heads * size
+    low_rank = (hidden + inner) * size
+    matrices = {f"self_attn.{name}_proj": hidden * inner for name in "qkvo"} | {
+        "self_attn.g_proj": hidden * inner if own.flag("use_full_rank_gate") else low_rank,
+        "self_attn.f_proj": low_rank,
+        "self_attn.b_proj": hidden * heads,
+    }
+    own.skip("num_heads", "head_dim", "kda_layers", "full_attn_layers", "gate_lower_bound")
+    unknown += [f"linear_attn_config's {key}" for key in own.unread()]
+    # vLLM keeps this state in 32 bits.
+    return Attention(matrices, state_bytes=2 * 3 * inner * (kernel - 1) + 4 * inner * size)
 
 
 def _mamba(config: Config, hidden: int) -> Attention:

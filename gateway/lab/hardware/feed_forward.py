@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from gateway.lab.hardware import block_configs
 from gateway.lab.hardware.shapes import Config
 
-_UNGATED = ("gpt2", "nemotron_h", "starcoder2", "phi", "gpt_neox")
+_UNGATED = ("gpt2", "gptj", "gpt_bigcode", "nemotron_h", "starcoder2", "phi", "gpt_neox")
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,15 @@ def count_experts(config: Config) -> tuple[int, int]:
 
 
 def has_experts(config: Config, layers: int) -> list[bool]:
-    first = config.size("first_k_dense_replace", "num_dense_layers", default=0)
-    step = config.size("decoder_sparse_step", "interleave_moe_layer_step", default=1)
+    first = config.size(
+        "first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0
+    )
+    step = config.size(
+        "decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval", default=1
+    )
+    config.skip("moe_layer_freq", "moe_layer_end_index")
+    endless = config.values.get("moe_layer_end_index") == -1
+    last = layers if endless else config.size("moe_layer_end_index", default=layers)
     dense = set(config.items("mlp_only_layers", int))
     if not count_experts(config)[0]:
         return [False] * layers
@@ -40,34 +48,43 @@ def has_experts(config: Config, layers: int) -> list[bool]:
         return [bool(each) for each in config.items("moe_layer_freq", int, layers)]
     every = config.size("moe_layer_freq", default=1)
     return [
-        n >= first and n % every == 0 and (n + 1) % step == 0 and n not in dense
+        first <= n <= last and n % every == 0 and (n + 1) % step == 0 and n not in dense
         for n in range(layers)
     ]
 
 
-def dense_block(config: Config, hidden: int) -> FeedForward:
-    keys = ("intermediate_size_mlp", "intermediate_size", "n_inner")
-    inner = config.size(*keys, default=4 * hidden if "n_embd" in config.values else None)
+def dense_block(config: Config, hidden: int, number: int) -> FeedForward:
+    # Where the dense layers have a key of their own, intermediate_size is the experts'.
+    inner = block_configs.inner_size(config, number, hidden)
+    inner = inner or config.size("intermediate_size_mlp", "dense_intermediate_size", default=0)
+    default = 4 * hidden if "n_embd" in config.values else None
+    inner = inner or config.size("intermediate_size", "n_inner", default=default)
     return FeedForward({f"mlp.{name}": hidden * inner for name in _modules(config)})
 
 
-def mixture(config: Config, hidden: int) -> FeedForward:
+def mixture(config: Config, hidden: int, number: int) -> FeedForward:
     inner = config.size("moe_intermediate_size", "intermediate_size")
     always_one = config.text("model_type") == "llama4_text"
-    count = config.size("n_shared_experts", "num_shared_experts", default=int(always_one))
+    count = config.size(
+        "n_shared_experts", "num_shared_experts", "moe_num_shared_experts", default=int(always_one)
+    )
     shared = config.size(
         "shared_expert_intermediate_size",
         "moe_shared_expert_intermediate_size",
         "shared_intermediate_size",
+        "share_expert_dim",
         default=count * inner,
     )
     matrices = {f"mlp.shared_experts.{name}": hidden * shared for name in _modules(config)}
     matrices["mlp.gate"] = hidden * count_experts(config)[0]
+    experts = "mlp.experts"
     if config.flag("enable_moe_block"):
-        matrices |= dense_block(config, hidden).matrices
-    if (width := config.size("moe_latent_size", default=hidden)) != hidden:
+        # Gemma's experts are beside its dense block, so a rule for `mlp` leaves them out.
+        matrices, experts = matrices | dense_block(config, hidden, number).matrices, "moe.experts"
+    width = config.size("moe_latent_size", "routed_expert_hidden_size", default=hidden)
+    if width != hidden:
         matrices |= {f"mlp.fc{n}_latent_proj": hidden * width for n in (1, 2)}
-    modules = tuple(f"mlp.experts.0.{name}" for name in _modules(config))
+    modules = tuple(f"{experts}.0.{name}" for name in _modules(config))
     return FeedForward(matrices, modules, width, inner)
 
 

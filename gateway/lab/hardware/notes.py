@@ -11,7 +11,8 @@ def notes_on(memory: Memory, context: int) -> tuple[str, ...]:
     model = memory.model
     notes = [_sizes(memory), *_stand_ins(memory, context)]
     if memory.copies > 1:
-        why = "Latent attention is not split" if model.attention[-1].latent else "KV heads are few"
+        latent = any(layer.latent for layer in model.attention)
+        why = "Latent attention is not split" if latent else "KV heads are few"
         notes.append(f"{why}, so the GPUs hold {memory.copies:g} copies of the KV.")
     if model.routed:
         notes.append(
@@ -25,13 +26,14 @@ def notes_on(memory: Memory, context: int) -> tuple[str, ...]:
         )
     if memory.gpus > _GPUS_IN_A_HOST:
         notes.append(f"{memory.gpus} GPUs may span hosts, whose slower link is not modelled.")
-    if model.unknown:
+    if model.unknown or model.ignored:
         notes.append(not_understood(model))
     return tuple(notes)
 
 
 def not_understood(model: Model) -> str:
-    return f"Not understood in the config, so the sizes may be wrong: {named(model.unknown)}."
+    names = named(model.unknown + model.ignored)
+    return f"Not understood in the config, so the sizes may be wrong: {names}."
 
 
 def _sizes(memory: Memory) -> str:

@@ -35,6 +35,9 @@ _MOST_GROUPS, _MOST_PATTERNS, _MOST_REPEATS = 32, 2000, 4
 # Families name the same module differently. These lead to the names that `Model` uses.
 _SPELLINGS = {
     r"(model\\?\.)?language_model\\?\.(model\\?\.)?|backbone\\?\.": "model.",
+    r"^model\.lm_head": "lm_head",
+    r"routed_expert_down_proj": "fc1_latent_proj",
+    r"routed_expert_up_proj": "fc2_latent_proj",
     r"block_sparse_moe|feed_forward|mixer(?=\\?\.(experts|shared|up|down|fc))": "mlp",
     r"mixer(?=\\?\.[qkvo]_proj)": "self_attn",
     r"mixer(?=\\?\.(in|out)_proj)": "mamba",
@@ -132,6 +135,11 @@ class Quantisation:
         # The output head and the routers are quantised only where they are named.
         return next(iter(listed), PLAIN if module.endswith(("head", ".gate")) else self._default)
 
+    @property
+    def narrows(self) -> bool:
+        """Whether it gives any module fewer than 16 bits."""
+        return any(form.bits < 16 for form in (self._default, *(f for _, f in self._listed)))
+
     def unmatched(self, layers: int) -> list[str]:
         lists = [self._ignored, *(modules for modules, _ in self._listed)]
         return [f"module {entry}" for modules in lists for entry in modules.unmatched(layers)]
@@ -175,7 +183,8 @@ class Quantisation:
                 form = FP8 if bits == 8 else PLAIN
             if form.bits < 16 and not inputs.values:
                 form = Format(form.name, form.bits, 0)
-            targets = group.items("targets", str)
+            # ModelOpt may leave the targets out.
+            targets = group.items("targets", str) or ["Linear"]
             if "Linear" in targets:
                 self._default = form
             self._listed.append(

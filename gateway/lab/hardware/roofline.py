@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 
+from gateway.errors import UsageError
 from gateway.lab.hardware.gpus import GPUS as GPUS
 from gateway.lab.hardware.gpus import Gpu
 from gateway.lab.hardware.gpus import find_gpu as find_gpu
@@ -12,7 +13,7 @@ from gateway.lab.hardware.notes import not_understood, notes_on
 from gateway.lab.hardware.profile import Profile
 from gateway.lab.hardware.quantisation import Format
 from gateway.lab.hardware.shapes import MODELS as MODELS
-from gateway.lab.hardware.shapes import Shape
+from gateway.lab.hardware.shapes import Shape, named
 from gateway.lab.hardware.shapes import find_shape as find_shape
 
 log = logging.getLogger(__name__)
@@ -33,12 +34,22 @@ def derive(
     gpus: int | None = None,
     kv_cache_dtype: str = "auto",
     context: int = CONTEXT,
+    rough: bool = False,
 ) -> Profile:
-    """`context` is the length of a typical sequence, over which windows and states are spread."""
+    """`context` is the length of a typical sequence, over which windows and states are spread.
+
+    Unless it may be `rough`, a model whose layers are not all understood is refused.
+    """
     model = read_model(shape)
+    if model.unknown and not rough:
+        raise UsageError(
+            "the model cannot be sized, because its config.json has what is not understood: "
+            f"{named(model.unknown + model.ignored)}. Measure a backend with bench --fit-profile, "
+            "or give --rough-sizes and correct the result"
+        )
     fp8_kv = model.fp8_kv if kv_cache_dtype == "auto" else kv_cache_dtype == "fp8"
     memory = allocate(model, gpu, gpus, fp8_kv)
-    if model.unknown:
+    if model.unknown or model.ignored:
         log.warning("%s", not_understood(model))
     gpus, context = memory.gpus, min(context, model.max_len)
     bytes_per_ms, flops_per_ms = gpus * gpu.memory_gb_per_s * 1e6, gpus * gpu.tflops * 1e9

@@ -18,8 +18,10 @@ MODELS: dict[str, Shape] = json.loads(files(__package__).joinpath("models.json")
 _MOST_BYTES = 16 * 2**20
 _LARGEST = 10**8
 _MOST_NAMED = 20
+_PLURALS = {str: "text", int: "whole numbers", dict: "objects"}
 # Where ModelOpt keeps what others put under `quantization_config`.
 _QUANTISATION_FILE = "hf_quant_config.json"
+_LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
 
 WEIGHTS: dict[str, Shape] = {
     "bf16": {},
@@ -82,8 +84,9 @@ def _from_hub(model: str) -> Shape | None:
 
 def _read(path: Path, quantisation: Path | None) -> Shape:
     shape = _read_json(path)
-    if isinstance(text := shape.pop("text_config", None), dict):
-        shape |= {key: value for key, value in text.items() if value is not None}
+    for section in _LANGUAGE_MODEL:
+        if isinstance(text := shape.pop(section, None), dict):
+            shape |= {key: value for key, value in text.items() if value is not None}
     if quantisation and not shape.get("quantization_config"):
         shape["quantization_config"] = {"quant_method": "modelopt"} | _read_json(quantisation)
     return shape
@@ -118,8 +121,20 @@ class Config:
                 raise self.error(key, f"must be a whole number up to {most:,}, not {value!r:.40}")
             return int(value)
         if default is None:
-            raise self.error(keys[0], "is missing")
+            kind = self.values.get("model_type")
+            layout = f"; if the file is whole, type {kind!r:.40} cannot be sized" if kind else ""
+            raise self.error(keys[0], f"is missing{layout}")
         return default
+
+    def ratio(self, key: str) -> float:
+        self._read.add(key)
+        if type(value := self.values.get(key) or 0) not in (int, float) or not 0 <= value <= 1000:
+            raise self.error(key, f"must be a number up to 1,000, not {value!r:.40}")
+        return float(value)
+
+    def skip(self, *keys: str) -> None:
+        """For keys that only repeat what others say."""
+        self._read.update(keys)
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self._typed(key, bool, "true or false", default))
@@ -130,7 +145,7 @@ class Config:
     def items(self, key: str, kind: type, length: int | None = None) -> list[Any]:
         items: list[Any] = self._typed(key, list, "a list", [])
         if not all(isinstance(item, kind) for item in items):
-            raise self.error(key, f"must hold only {'text' if kind is str else 'whole numbers'}")
+            raise self.error(key, f"must hold only {_PLURALS[kind]}")
         if length and 0 < len(items) < length:
             raise self.error(key, f"has {len(items)} entries for {length} layers")
         return items[:length]
