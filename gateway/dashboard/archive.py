@@ -1,7 +1,6 @@
 """The requests that have ended on this replica, as far back as a fixed amount of memory allows."""
 
 from collections import deque
-from time import time
 
 from gateway.dashboard.entries import Entry, Result
 
@@ -18,8 +17,8 @@ BYTES_KEPT = {
 
 class Archive:
     def __init__(self) -> None:
-        # Every request that has ended since then is here.
-        self.complete_since = dict.fromkeys(BYTES_KEPT, time())
+        # Every request that has ended here since then is kept.
+        self.complete_since = dict.fromkeys(BYTES_KEPT, 0.0)
         self._kept = {result: deque[Entry]() for result in BYTES_KEPT}
         self._room = dict(BYTES_KEPT)
 

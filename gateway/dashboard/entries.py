@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.dashboard.names import names_of
 from gateway.telemetry.record import RequestRecord, milliseconds
 from gateway.telemetry.spans import Phase
 
@@ -65,7 +66,6 @@ def pack(number: int, record: RequestRecord, phases: list[Phase], error_message:
     values = msgspec.structs.astuple(msgspec.structs.replace(record, prefix=()))
     # `encode` would leave up to half as much again allocated behind the bytes.
     _encoder.encode_into((values, phases, monotonic(), message), _buffer)
-    names = record.user or "", record.key or "", record.tenant, record.slo_class, record.model
     ids = "", record.request_id, record.session or "", record.trace_id or "", ""
     return Entry(
         record.timestamp,
@@ -75,7 +75,7 @@ def pack(number: int, record: RequestRecord, phases: list[Phase], error_message:
         record.cause or record.error_code,
         record.tenant,
         record.session,
-        "\n".join(names).casefold(),
+        names_of(record, phases),
         "\n".join(ids).casefold(),
         bytes(_buffer),
     )

@@ -1,7 +1,7 @@
 """Asks every replica for its part, so that the page is the same whichever one it reaches.
 
 Nothing is sent while no dashboard is open. Questions and answers go on the replicas' own channel,
-as arrays, which a replica that knows only reports passes over.
+as arrays, so that none can be taken for a report.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ class Gathering:
         self._history, self._peers, self._store = history, peers, store
         self._answers: dict[str, asyncio.Queue[Part]] = {}
         self._answering = Background()
-        peers.on_other_message = self._heard
+        peers.on_other_message, history.departures.others = self._heard, lambda: peers.names
 
     async def parts(self, query: Query) -> list[Part]:
         """This replica's, and those of the others that answer in time."""

@@ -1,18 +1,21 @@
 """This replica's recent past, and its part of what the dashboard shows."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from itertools import chain, count
 from time import monotonic, time
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from gateway.dashboard.archive import Archive
+from gateway.dashboard.departures import Departures
 from gateway.dashboard.entries import Entry, pack
 from gateway.dashboard.minute import LastMinute, Summary
 from gateway.dashboard.search import Found, Query, SessionId, search
 from gateway.live.status import Status
+from gateway.scheduling.job import Stage
 from gateway.telemetry.record import RequestRecord
 from gateway.telemetry.spans import RequestTrace
 
@@ -24,11 +27,14 @@ class Part(msgspec.Struct):
 
     replica: str
     waiting: int
-    live: int
-    late: int
+    # By model.
+    live: dict[str, int]
+    late: dict[str, int]
     oldest_wait: float
     minute: Summary
+    started: float
     complete_since: dict[str, float]
+    departures: dict[str, float]
     found: Found
 
 
@@ -37,18 +43,21 @@ class History:
         self,
         replica: str,
         status: Status,
-        running: Callable[[], Iterable[Entry]],
+        running: Callable[[], Iterable[tuple[RequestRecord, RequestTrace]]],
         session_id: SessionId,
     ) -> None:
         # One a second, each of the whole gateway.
         self.samples: deque[dict[str, Any]] = deque(maxlen=SECONDS_KEPT)
-        self.minute = LastMinute()
-        self._replica, self._status = replica, status
+        self.minute, self.departures = LastMinute(), Departures()
+        self._replica, self._status, self._started = replica, status, time()
         self._running, self._session_id = running, session_id
         self._archive, self._numbers = Archive(), count(1)
+        # A request that was listed while it ran keeps its number, so that it stays the same row.
+        self._listed = WeakKeyDictionary[RequestTrace, int]()
 
     def add(self, record: RequestRecord, trace: RequestTrace, error_message: str) -> None:
-        entry = pack(next(self._numbers), record, trace.phases, error_message)
+        number = self._listed.pop(trace, None) if self._listed else None
+        entry = pack(number or next(self._numbers), record, trace.phases, error_message)
         self._archive.add(entry)
         self.minute.add(record, entry.result)
 
@@ -58,18 +67,30 @@ class History:
         sliders = {fleet["name"]: fleet["sliders"] for fleet in shown}
         queue = sum(fleet["queued_requests"] for fleet in shown)
         self.samples.append({"time": round(time()), "queue": queue, "sliders": sliders})
-        self.minute.unmeetable = [found for fleet in fleets for found in fleet.unmeetable()]
+        self.departures.look()
 
     async def part(self, query: Query) -> Part:
-        entries = chain(self._running(), self._archive.entries())
-        found = await search(entries, query, self._session_id)
-        states = [fleet.scheduler.snapshot(monotonic()) for fleet in self._status.fleets]
+        running = (self._pack_running(record, trace) for record, trace in self._running())
+        found = await search(chain(running, self._archive.entries()), query, self._session_id)
+        self.departures.look()
+        jobs, now = [job for fleet in self._status.fleets for job in fleet.requests], monotonic()
+        waiting = [
+            job
+            for job in jobs
+            if job.stage is Stage.QUEUED and job.first_token is None and not job.slo.is_batch
+        ]
         return Part(
             self._replica,
-            *self._status.load(),
-            late=sum(state.late for state in states),
-            oldest_wait=max((state.oldest_wait for state in states), default=0.0),
+            waiting=self._status.load()[0],
+            live=Counter([job.model for job in jobs]),
+            late=Counter([job.model for job in waiting if job.deadline < now]),
+            oldest_wait=max([now - job.arrived for job in waiting], default=0.0),
             minute=self.minute.summary(),
+            started=self._started,
             complete_since={str(k): since for k, since in self._archive.complete_since.items()},
+            departures=self.departures.times,
             found=found,
         )
+
+    def _pack_running(self, record: RequestRecord, trace: RequestTrace) -> Entry:
+        return pack(self._listed.setdefault(trace, next(self._numbers)), record, trace.phases)

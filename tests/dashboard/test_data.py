@@ -45,9 +45,90 @@ async def test_a_request_is_found_by_each_of_its_names_and_its_time(stack):
     names = " ZOË ", "strasse zoë", "laptop", "red", "red batch", "Her-Own", row["session"]
     for text in (*names, long_id[:16]):
         assert await ids(stack, text=text) == [long_id], text
-    assert await ids(stack, text="red bob") == await ids(stack, text=".*") == []
+    assert await ids(stack, text="red bob") == await ids(stack, text="r.d") == []
     assert len(await ids(stack, since=time() - 300, until=time() + 300)) == 2
     assert await ids(stack, until=time() - 300) == await ids(stack, since=time() + 300) == []
+
+
+@virtual_time
+async def test_an_exact_name_is_preferred_and_can_be_asked_for(stack):
+    await stack.fleet(1)
+    users = ["alice", "alice2", "chat", "malice", "x\n\x01alice"]
+    for number, user in enumerate(users):
+        await stack.post(SHORT | {"user": user}, headers={"x-request-id": str(number)})
+    for text, found in {
+        "Alice": "0",
+        "alice emul": "0",
+        "lice": "0134",
+        "alice*": "0134",
+        '"lice"': "",
+        "chat": "01234",
+        "user:chat": "2",
+        'user:"alice2" class:chat': "1",
+        "key:alice": "",
+    }.items():
+        assert await ids(stack, text=text) == list(found), text
+    exact, partial = [(await shown(stack, text=text))["found"] for text in ("alice", "lice")]
+    assert (exact["results"], exact["is_exact"], exact["put_aside"]) == ({"met": 1}, True, 3)
+    assert (partial["is_exact"], partial["put_aside"]) == (False, 0)
+    await stack.post(SHORT | {"user": "malice", "model": "gpt-9"}, headers={"x-request-id": "404"})
+    assert await ids(stack, text="alice", results="left") == []
+    assert await ids(stack, text="gpt-9") == await ids(stack, text="model_not_found") == ["404"]
+
+
+@virtual_time
+async def test_moved_streams_are_found_by_backend_and_reason(stack):
+    backends = await stack.fleet(2, "aggregated", {"profile": A100})
+
+    async def move(name, act):
+        body = SHORT | {"max_tokens": 200}
+        asked = asyncio.create_task(stack.post(body, headers={"x-request-id": name}))
+        await eventually(lambda: stack.jobs and stack.jobs[0].generated > 5)
+        source = next(each for each in backends if each.name == stack.jobs[0].backend)
+        assert name in await ids(stack, text=source.name, results="running")
+        await act(source)
+        await asked
+        await stack.admin("POST", f"/backends/{source.name}/undrain")
+        return source
+
+    await move("drained", lambda source: stack.admin("POST", f"/backends/{source.name}/drain"))
+    dead = await move("rescued", lambda source: source.kill())
+    await eventually(lambda: stack.metric("backends_usable") == 1)
+    await stack.post(SHORT, headers={"x-request-id": "stayed"})
+    both = ["drained", "rescued"]
+    assert await ids(stack, text="drain") == await ids(stack, text="moved:drain") == ["drained"]
+    assert await ids(stack, text=f"backend:{dead.name} failover") == ["rescued"]
+    assert await ids(stack, text=dead.name) == await ids(stack, text="moved:*") == both
+
+
+@virtual_time
+async def test_a_failed_transfer_is_not_blamed_on_the_backend_that_was_to_get_it(stack):
+    prefiller, decoder = await stack.fleet()
+
+    async def lose_the_source(*_):
+        decoder.script = None
+        await prefiller.kill()
+        await asyncio.sleep(3)
+        return "emulate"
+
+    decoder.script = lose_the_source
+    await stack.post(SHORT)
+    (row,) = (await shown(stack))["recent"]
+    (failed,) = [phase for phase in row["phases"] if "fault" in phase]
+    assert row["cause"] == "backend_fault"
+    assert decoder.name not in (row["cause_backend"], failed.get("failed_backend"))
+
+
+@virtual_time
+async def test_a_rank_is_not_safe_to_restart_while_another_behind_its_address_is_in_use(stack):
+    (backend,) = await stack.fleet(1, options={"ranks": 2})
+    await eventually(lambda: stack.metric("backends_usable") == 2)
+    first, second = stack.gateway.cluster.servers
+    await stack.admin("POST", f"/backends/{first}/drain")
+    drain = (await shown(stack))["drains"][first]
+    assert drain["empty"] and drain["ranks_in_use"] == [second]
+    await stack.admin("POST", f"/backends/{backend.name}/drain")
+    assert (await shown(stack))["drains"][first]["ranks_in_use"] == []
 
 
 @virtual_time
@@ -163,10 +244,12 @@ async def test_no_text_of_a_users_keeps_a_request_from_being_listed(stack):
 @virtual_time
 async def test_a_bad_search_is_refused_and_a_key_is_not_repeated(stack):
     await stack.fleet(1, tenants=TENANTS)
+    keys = [{"text": text} for text in ("k-red", 'key:"k-red"', "admin")]
     bad = {"since": "nan"}, {"until": "noon"}, {"results": "slow"}, {"text": "x" * 257}
-    for query in (*bad, {"before_number": "9" * 30}, {"text": "k-red"}):
+    for query in (*bad, {"before_number": "9" * 30}, *keys):
         response = await stack.admin("GET", "/dashboard", params=query)
         assert response.status_code == 400 and "k-red" not in response.text
+        assert "Expected" not in response.text and "$." not in response.text
     assert (await stack.http.get(f"{stack.url}/admin/dashboard", headers=RED)).status_code == 401
 
 
@@ -185,10 +268,31 @@ async def test_replicas_show_the_same_whole_and_say_when_one_is_left_out(
         older = await shown(stack, url, before=last["timestamp"], before_number=last["number"])
         listed = [row["request_id"] for row in state["recent"] + older["recent"]]
         assert listed == [f"r{number}" for number in reversed(range(25))]
-    # As a replica of an earlier release does.
     stack.gateways[0].peers.on_other_message = lambda _: None
     monkeypatch.setattr(gathering, "PATIENCE", 0.05)
     assert (await shown(stack, urls[1]))["replicas"] == {"answered": 1, "all": 2}
+
+
+async def test_exact_matches_on_one_replica_put_aside_partial_ones_on_another(
+    stack, start_redis, monkeypatch
+):
+    monkeypatch.setattr(gathering, "PATIENCE", 20)
+    urls = await stack.replicas([await stack.backend()], start_redis()[0])
+    for url, user in zip(urls, ("alice", "malice"), strict=True):
+        await stack.post(SHORT | {"user": user}, url)
+    for url in urls:
+        state = await shown(stack, url, text="alice")
+        assert [row["user"] for row in state["recent"]] == ["alice"]
+
+
+async def test_a_replica_that_joins_makes_nothing_forgotten(stack, start_redis, monkeypatch):
+    monkeypatch.setattr(gathering, "PATIENCE", 20)
+    backend, redis = await stack.backend(), start_redis()[0]
+    await stack.start_gateway([backend.url], redis=redis)
+    before = (await shown(stack))["complete_since"]
+    await stack.start_gateway([backend.url], redis=redis)
+    await eventually(lambda: stack.gateway.peers.count() == 2)
+    assert (await shown(stack))["complete_since"] == before
 
 
 def test_a_question_cannot_be_taken_for_a_replicas_report():

@@ -3,10 +3,10 @@
 import tracemalloc
 
 from gateway.dashboard import archive, minute
+from gateway.dashboard.departures import Departures
 from gateway.dashboard.entries import Result, pack
 from gateway.dashboard.search import Query, search
 from gateway.relay.services import Seam
-from gateway.scheduling.snapshot import Unmeetable
 from gateway.telemetry.record import RequestRecord
 from gateway.telemetry.spans import Phase
 
@@ -59,15 +59,20 @@ def test_every_figure_covers_the_same_minute(monkeypatch):
             last.moved(Seam(0, "r", "drain", "a", "b", 1))
     for now, count in (1059.0, 1000), (1061.0, 500), (1091.0, 0):  # noqa: B007
         summary = last.summary()
-        assert [n for *_, n in summary.counts] == [count] * 2 * bool(count)
-        assert sum(n for _, n in summary.misses) == count and bool(summary.moves) == bool(count)
+        assert [n for *_, n in summary.counts] == [count] * bool(count)
+        assert sum(n for _, n in summary.endings) == count and bool(summary.moves) == bool(count)
         assert len(summary.points) == min(count, minute.MOST_POINTS)
 
 
-def test_only_a_request_with_the_tight_slo_is_put_down_to_it():
-    last, tight = minute.LastMinute(), Unmeetable("chat", "tpot", 0.001, 0.02)
-    last.unmeetable = [tight]
-    for slo_class, slo in ("chat", 1), ("chat", 100), ("code", 1):
-        missed = record(slo_class=slo_class, outcome="missed", tpot_slo_ms=slo, output_tokens=9)
-        last.add(missed, Result.MISSED)
-    assert [miss.unmeetable for miss, _ in last.summary().misses] == [tight, None, None]
+async def test_an_exact_match_that_is_seen_late_still_puts_the_others_aside():
+    entries = [pack(n, record(n, user="ada" if n == 700 else "adam"), []) for n in range(1, 1200)]
+    found = await search(entries, Query("ada"), max)
+    assert (found.results, found.from_here, found.matches) == ({"met": 1}, 1, 1199)
+
+
+def test_a_replica_that_was_only_cut_off_has_lost_nothing():
+    departures, others = Departures(), set()
+    departures.others = lambda: others
+    for others in {"cut off", "stopped"}, set(), {"cut off"}:  # noqa: B007
+        departures.look()
+    assert list(departures.times) == ["stopped"]

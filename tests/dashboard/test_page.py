@@ -3,14 +3,16 @@
 import asyncio
 import re
 from datetime import datetime, timedelta
+from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from playwright.async_api import async_playwright, expect
 
+from gateway.lab.hardware.profile import A100
 from tests.support.sizes import long_variant
-from tests.support.stack import ADMIN, Served, chat, eventually, streamed
+from tests.support.stack import ADMIN, Served, Stack, chat, eventually, streamed
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -37,6 +39,12 @@ async def page(program, stack):
 async def has(page, selector, *words):
     for each in words:
         await expect(page.locator(selector)).to_contain_text(each)
+
+
+async def refreshed(page):
+    """Once an answer that was asked for after this call has been shown."""
+    for _ in range(3):
+        await page.wait_for_event("requestfinished")
 
 
 async def test_from_a_name_and_a_time_of_day_to_why_a_request_was_slow(stack, page):
@@ -72,6 +80,10 @@ async def test_from_a_name_and_a_time_of_day_to_why_a_request_was_slow(stack, pa
     await expect(page.locator("#emulated")).to_be_visible()
     await page.get_by_role("button", name="Older").click()
     await has(page, "#page", "21 to 21 of 21")
+    await page.locator("#move-counts button").click()
+    await expect(page.get_by_role("searchbox")).to_have_value("moved:hand-off")
+    await has(page, "#page", "1 to 20 of 2")
+    await page.get_by_role("button", name="Clear").click()
 
     await page.get_by_role("button", name="Find a request").click()
     await page.keyboard.type("Alice\n")
@@ -90,12 +102,12 @@ async def test_from_a_name_and_a_time_of_day_to_why_a_request_was_slow(stack, pa
 
     # The table goes on with the keyboard in it, and a click outlasts what comes meanwhile.
     await page.keyboard.press("Escape")
-    await ask("alice", **{"x-request-id": "second"})
+    await ask("alice2", **{"x-request-id": "second"})
     await has(page, "#requests", "second")
     await expect(page.locator("#requests button").last).to_be_focused()
     await page.locator("#requests button").first.hover()
     await page.mouse.down()
-    await ask("alice", **{"x-request-id": "third"})
+    await ask("alice3", **{"x-request-id": "third"})
     for _ in range(2):
         await page.wait_for_event("requestfinished")
     await page.mouse.up()
@@ -150,6 +162,112 @@ async def test_on_a_phone_drains_show_their_results_and_old_data_is_marked(stack
     await page.goto(f"{stack.url}/dashboard#key=new")
     await expect(page.locator("main")).to_be_visible()
     await expect(page.locator("#problem")).to_be_hidden()
+
+
+async def test_the_page_says_what_a_stopped_replica_took_with_it(stack, page, start_redis):
+    backend, redis = await stack.backend(), start_redis()[0]
+    async with Stack() as other:
+        await other.start_gateway([backend.url], redis=redis)
+        await stack.start_gateway([backend.url], redis=redis)
+        await other.post(SHORT | {"user": "alice"})
+        await page.goto(f"{stack.url}/dashboard#key=admin")
+        await page.get_by_role("searchbox").press_sequentially("alice\n")
+        await has(page, "#found", "Found 1")
+        await has(page, "#about", "2 replicas")
+        await refreshed(page)
+        stopping = datetime.now(ZoneInfo(ZONE)).replace(microsecond=0)
+    await has(page, "#found", "Found none")
+    await has(page, "#memory", "A replica stopped", "its requests are lost")
+    await expect(page.locator("#memory")).to_have_class("bad")
+    await has(page, "#problem", "The last minute's figures leave them out")
+    stopped, whole = re.findall(r"\d\d:\d\d:\d\d", await page.locator("#memory").inner_text())
+    since_then = range((datetime.now(ZoneInfo(ZONE)) - stopping).seconds + 1)
+    assert stopped == whole in [f"{stopping + timedelta(seconds=n):%T}" for n in since_then]
+
+
+async def test_the_drain_notice_is_always_the_present_state(stack, page):
+    (backend,) = await stack.fleet(1)
+    backend.paused, asked = True, []
+    for count in 1, 2:
+        asked.append(asyncio.create_task(stack.post(SHORT | {"max_tokens": 60})))
+        await eventually(lambda n=count: sum(job.generated > 0 for job in stack.jobs) == n)
+    page.on("dialog", lambda dialog: dialog.accept())
+    await page.goto(f"{stack.url}/dashboard#key=admin")
+    await page.get_by_label(f"drain {backend.name}").click()
+    await has(page, "#action", "2 streams still on it", "Do not restart")
+    asked.pop().cancel()
+    await has(page, "#action", "1 stream still on it")
+    await has(page, "#backends", "1 stream,")
+
+    # Neither a pause nor a selection keeps it from being true.
+    await page.get_by_role("button", name="Pause").click()
+    await page.locator("#action-result").select_text()
+    backend.paused = False
+    await asked.pop()
+    await has(page, "#action", "drained and empty. It is safe to restart")
+    await stack.admin("POST", f"/backends/{backend.name}/undrain")
+    await expect(page.locator("#action-result")).to_have_text(f"{backend.name} is in service.")
+    await stack.served.kill()
+    await has(page, "#action", f"The state of {backend.name} is not known")
+
+
+async def test_a_refresh_leaves_the_selection_and_the_focus_alone(stack, page):
+    (backend,) = await stack.fleet(1, options={"profile": A100.slowed(0.3)})
+
+    def ask(name, **more):
+        return stack.post(SHORT | more, headers=PATIENT | {"x-request-id": name})
+
+    backend.paused = True
+    running = asyncio.create_task(ask("first", max_tokens=40))
+    await page.goto(f"{stack.url}/dashboard#key=admin")
+    first, selected = page.get_by_label("request first"), "getSelection().toString()"
+    await first.press("Shift")
+    backend.paused = False
+    await running
+    await ask("second")
+    await has(page, "#found", "Found 2: met (2)")
+    await expect(first).to_be_focused()
+
+    # Newer requests would push its row off the page.
+    for _ in range(20):
+        await ask("later")
+    await expect(page.locator("#requests-held")).to_be_visible()
+    await expect(first).to_be_focused()
+    await first.blur()
+    await has(page, "#found", "Found 22")
+
+    for place in "#requests td:last-child", "#backends b", "#attainment span:last-child":
+        await page.locator(place).last.select_text()
+        before = await page.evaluate(selected)
+        await ask("more")
+        await refreshed(page)
+        assert before and await page.evaluate(selected) == before
+    await page.evaluate("getSelection().removeAllRanges()")
+    await expect(page.locator(place)).not_to_have_text(before)
+
+
+@pytest.mark.parametrize("written", [str, quote])
+async def test_a_key_in_the_address_may_have_any_character(stack, page, written):
+    key = 'a"<b>`%41#&+'
+    await stack.fleet(1, admin_key=key)
+    await page.goto(f"{stack.url}/dashboard#key={written(key)}")
+    await expect(page.locator("main")).to_be_visible()
+
+
+async def test_a_wrong_day_and_a_wrong_model_are_explained(stack, page):
+    await stack.fleet(1)
+    await stack.post(SHORT | {"model": MARKUP})
+    await page.goto(f"{stack.url}/dashboard#key=admin")
+    await has(page, "#requests", "error 404", MARKUP)
+    await page.locator("#requests button").click()
+    await has(page, "dialog", f"Model asked for{MARKUP}")
+    await page.keyboard.press("Escape")
+    await page.get_by_label("Around").fill("14:00")
+    for day in "0002-01-01", "275760-01-01":
+        await page.locator("#day").fill(day)
+        await has(page, "#found", "its year is not between 1971 and 9999")
+        await page.locator("#day").fill("2020-01-01")
+        await has(page, "#found", "Found none between")
 
 
 @long_variant

@@ -1,23 +1,30 @@
 // Where one request's time went, and why.
 
-import { bar, button, byId, clock, element, time } from "./dom.js";
-import { because, causeSentence, colourOf, phaseSentence, resultOf, whyCold } from "./words.js";
+import { bar, button, byId, clock, counted, element, time } from "./dom.js";
+import { backendsOf, because, causeSentence, colourOf, phaseSentence, resultOf, whyCold } from "./words.js";
 
 const COLOURS = { queue: "bad", prefill: "prefill", slices: "prefill", decode: "decode", upload: "quiet", tokenize: "quiet" };
 
+function whatFailed({ fault, failed_backend: backend }) {
+  if (fault === "no_resources") return "The gateway had no connection to spare";
+  if (fault === "busy") return "The backend turned it away as busy";
+  return backend ? `${backend} failed (${fault})` : `The transfer failed (${fault}), which either end may have caused`;
+}
+
 function explain(phase) {
   const parts = [];
-  if (phase.prompt_tokens) parts.push(`${phase.prompt_tokens} tokens, counted by ${phase.method}`);
+  if (phase.prompt_tokens) parts.push(`${counted(phase.prompt_tokens, "token")}, counted by ${phase.method}`);
   if (phase.placement) {
     parts.push(`${phase.placement === "pin" ? "Pinned, to stay on this backend" : "To be handed off to another backend"}, because ${because(phase.placement_reason)}`);
   } else if (phase.name === "queue") {
-    parts.push(phase.reason ? `It left the queue because ${because(phase.reason)}` : "It has not been sent to a backend");
+    const why = phase.reason === "failover" ? "a backend came into service" : because(phase.reason);
+    parts.push(phase.reason ? `It left the queue because ${why}` : "It has not been sent to a backend");
   } else if (phase.name === "hand-off") {
     parts.push(phase.reason === "least_loaded" ? "That was the least loaded" : `Chosen because ${because(phase.reason)}`);
   } else if (phase.reason && phase.name !== "slices") parts.push(`That was because ${because(phase.reason)}`);
   if (phase.with_decode) parts.push("Its answer comes in one piece, so the two cannot be timed apart");
   else if (phase.predicted_ms) parts.push(`Predicted: ${time(phase.predicted_ms)}`);
-  if (phase.fault) parts.push(`The backend failed (${phase.fault}); any wait for another is counted here`);
+  if (phase.fault) parts.push(`${whatFailed(phase)}; any wait for another backend is counted here`);
   const stayed = phase.name === "hand-off" && phase.source === phase.backend;
   const what = stayed ? "It was to be handed off, but stayed on its backend." : phaseSentence(phase.name);
   return [what, ...parts.map((part) => `${part}.`)].filter(Boolean).join(" ");
@@ -42,7 +49,13 @@ function headline(request) {
   const lasted = ` It ${result === "running" ? "had lasted" : "lasted"} ${time(request.duration_ms)}${result === "running" ? " when this was opened" : ""}.`;
   const error = status >= 400 && status !== 499 ? ` Its client got ${status}${code ? ` (${code})` : ""}${message ? `: ${message}` : "."}` : "";
   const title = element("b", colourOf(request), `${name[0].toUpperCase()}${name.slice(1)}.`);
-  return element("p", "", title, cause ? ` ${causeSentence(cause)}` : "", error, lasted);
+  const idle = request.idle_ttft_ms ?? request.idle_tpot_ms;
+  const why = [
+    cause && causeSentence(cause),
+    request.cause_backend && `That was ${request.cause_backend}.`,
+    idle && `Its ${request.idle_ttft_ms ? "TTFT" : "TPOT"} there would be about ${time(idle)}.`,
+  ];
+  return element("p", "", title, ...why.filter(Boolean).map((sentence) => ` ${sentence}`), error, lasted);
 }
 
 function speeds(request) {
@@ -59,25 +72,22 @@ function trace(id, traceUi) {
 }
 
 function facts(request, traceUi, searchFor) {
-  const searching = (text) => {
-    const link = button(text, text, () => {
-      byId("detail").close();
-      searchFor(text);
-    });
-    link.className = "link";
-    return text && link;
-  };
-  const cached = `${request.cached_tokens} tokens, ${request.cached_is_reported ? "as its backend reported" : "as predicted"}`;
+  const searching = (text, field) => text && button(text, () => {
+    byId("detail").close();
+    searchFor(field ? `${field}:"${text}"` : text);
+  }, "link");
+  const cached = `${counted(request.cached_tokens, "token")}, ${request.cached_is_reported ? "as its backend reported" : "as predicted"}`;
   return Object.entries({
     Arrived: clock(request.timestamp),
-    User: searching(request.user),
-    Key: searching(request.key),
+    User: searching(request.user, "user"),
+    Key: searching(request.key, "key"),
     Tenant: request.tenant,
     Session: searching(request.session),
     Call: [request.route, request.model, request.slo_class && `class ${request.slo_class}`].filter(Boolean).join(", "),
+    "Model asked for": request.requested_model,
     Tokens: request.input_tokens && `${request.input_tokens} in, ${request.output_tokens} out`,
     Cached: request.input_tokens && request.slo_class && cached + (request.cold ? `; cold: ${whyCold(request.cold)}` : ""),
-    Backends: request.legs.join(" → "),
+    Backends: backendsOf(request).join(" → "),
     Trace: trace(request.trace_id, traceUi),
   }).flatMap(([name, value]) => (value ? [element("dt", "", name), element("dd", "", value)] : []));
 }

@@ -2,11 +2,6 @@
 
 export const byId = (id) => document.getElementById(id);
 
-// Left alone when it is the same, so that a selection stays and a screen reader does not repeat it.
-export function say(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
-}
-
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);
   made.className = className;
@@ -14,10 +9,11 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-export function button(label, name, onClick) {
-  const made = element("button", "", label);
-  made.dataset.name = name;
-  made.addEventListener("click", onClick);
+export const button = (label, onclick, className = "") => Object.assign(element("button", className, label), { onclick });
+
+// Says which thing an element stands for, from one refresh to the next.
+export function keyed(key, made) {
+  made.dataset.key = key;
   return made;
 }
 
@@ -28,14 +24,7 @@ export function bar(share, className, offset = 0) {
   return element("div", `bar ${className}`, filled);
 }
 
-// The keyboard's place survives each refresh.
-export function fill(id, children) {
-  const list = byId(id);
-  const focused = list.contains(document.activeElement) && document.activeElement.dataset.name;
-  list.replaceChildren(...children);
-  const buttons = focused ? [...list.querySelectorAll("button")] : [];
-  (buttons.find((each) => each.dataset.name === focused) ?? buttons[0])?.focus({ preventScroll: true });
-}
+export const counted = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
 
 // Rounded down, so that 89.6% does not read as a target of 90% met.
 export const percent = (share) => `${Math.floor(100 * share + 1e-9)}%`;
@@ -57,11 +46,3 @@ export const total = (counts) => Object.values(counts).reduce((sum, count) => su
 // As in "the queue (12), a cold cache (3)", the most frequent first.
 export const listed = (counts, word) =>
   Object.entries(counts).sort((a, b) => b[1] - a[1]).map(([name, count]) => `${word(name)} (${count})`).join(", ");
-
-// The result of what the user did. It stays in view until it is dismissed.
-export function report(text, isBad) {
-  byId("action").hidden = false;
-  byId("action").classList.toggle("bad", isBad);
-  byId("action-result").textContent = text;
-}
-byId("dismiss").addEventListener("click", () => (byId("action").hidden = true));

@@ -1,15 +1,16 @@
 // The figures of the whole gateway: attainment, overload, caches, moves and the plots.
 
-import { bar, button, byId, clock, element, fill, listed, percent, say, time, total } from "./dom.js";
+import { bar, button, byId, clock, element, keyed, listed, percent, time, total } from "./dom.js";
 import * as plots from "./plots.js";
-import { openRequest } from "./requests.js";
+import { openRequest, searchFor } from "./requests.js";
+import { fill, fillUnlessInUse, say } from "./updates.js";
 import { because, causeName, moveName, whyCold } from "./words.js";
 
 const draw = { scatter: plots.scatter((point) => openRequest(point.id, point.timestamp)), sliders: plots.sliders(), queue: plots.queue() };
 const figure = (value, label, className = "") => element("li", "", element("b", className, value), element("span", "quiet", label));
 
 export function showFigures(state) {
-  say("verdict", state.verdict);
+  fill("verdict", state.verdict.split("\n").map(verdictLine));
   const classes = Object.entries(state.attainment).sort();
   fill("attainment", classes.length ? classes.map(attainmentRow) : [element("p", "quiet", "No request has ended.")]);
   const ended = total(classes.map(([, { requests }]) => requests));
@@ -22,15 +23,21 @@ export function showFigures(state) {
   draw.queue(state.samples);
 }
 
+// Where there are several models, a line begins with the name of one.
+function verdictLine(line, place) {
+  const [, model = "", words] = line.match(/^(?:(.*) — )?(.*)$/s);
+  return keyed(model || place, element("p", "", element("b", "", model && `${model} — `), words));
+}
+
 function attainmentRow([name, { met, requests: all }]) {
   const share = met / all;
-  return element("li", "", element("span", "", name), bar(share, share >= 0.9 ? "good" : "bad"), element("span", "", `${percent(share)} of ${all}`));
+  return keyed(name, element("li", "", element("span", "", name), bar(share, share >= 0.9 ? "good" : "bad"), element("span", "", `${percent(share)} of ${all}`)));
 }
 
 function showOverload({ queue, live, late, oldest_wait_ms: oldest, refusals }) {
   fill("overload", [
     figure(queue, `waiting, of ${live} in all`),
-    figure(late, "past their TTFT", late ? "bad" : ""),
+    figure(late, late === 1 ? "past its TTFT" : "past their TTFT", late ? "bad" : ""),
     figure(time(oldest || null), "oldest wait"),
   ]);
   byId("refusals").className = total(refusals) ? "bad" : "quiet";
@@ -41,8 +48,9 @@ function showSessions({ fleets, tokens, turns }) {
   const { new: _, warm = 0, ...cold } = turns;
   const later = warm + total(cold);
   const source = tokens.reported < tokens.input ? (tokens.reported ? ", partly predicted" : ", predicted") : "";
+  const sessions = total(fleets.map((fleet) => fleet.sessions));
   fill("sessions", [
-    figure(total(fleets.map((fleet) => fleet.sessions)), "sessions in 5 minutes"),
+    figure(sessions, `${sessions === 1 ? "session" : "sessions"} in 5 minutes`),
     figure(tokens.input ? percent(tokens.cached / tokens.input) : "–", `of input cached${source}`),
     figure(`${total(cold)} of ${later}`, "later turns cold"),
   ]);
@@ -51,13 +59,17 @@ function showSessions({ fleets, tokens, turns }) {
 
 function showMoves({ moves, move_counts: counts }) {
   const all = total(counts);
-  say("move-counts", all ? `${all} in all: ${listed(counts, moveName)}. Shown here: ${moves.length}.` : "None.");
-  fill("moves", moves.map((move) => element(
+  const reasons = Object.entries(counts).sort((a, b) => b[1] - a[1]).map(([reason, count], place) => keyed(reason, element(
+    "span", "", place ? ", " : "", button(moveName(reason), () => searchFor(`moved:${reason}`), "link"), ` (${count})`,
+  )));
+  fill("move-counts", all ? [new Text(`${all} in all: `), ...reasons, new Text(`. Shown here: ${moves.length}.`)] : [new Text("None.")]);
+  const isCurrent = fillUnlessInUse("moves", moves.map((move) => keyed(`${move.time} ${move.request_id}`, element(
     "li", "",
-    button(clock(move.time), `${move.time}`, () => openRequest(move.request_id, move.time)),
+    button(clock(move.time), () => openRequest(move.request_id, move.time)),
     ` ${move.source} → ${move.target}: `,
     element("span", move.reason === "failover" ? "bad" : "quiet", `${because(move.reason)}${move.tokens > 1 ? `, at token ${move.tokens}` : ""}`),
-  )));
+  ))));
+  byId("moves-held").hidden = isCurrent;
 }
 
 function showSliders(state) {

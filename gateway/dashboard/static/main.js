@@ -1,12 +1,15 @@
 // Reads /admin/dashboard once a second, and says so whenever what is shown is old or partial.
 
-import { admin, key, setKey } from "./admin.js";
+import { admin, key, keyInAddress, setKey } from "./admin.js";
 import { showBackends } from "./backends.js";
-import { byId, clock, say } from "./dom.js";
+import { byId, clock } from "./dom.js";
 import { showFigures } from "./figures.js";
-import { onSearch, searchFor, searchParameters, showRequests, showSearchProblem } from "./requests.js";
+import { dismiss, isFollowing, showFollowed } from "./notice.js";
+import { onSearch, searchFor, searchParameters, showRequests, showSearchProblem, whatWasLost } from "./requests.js";
+import { announce, say } from "./updates.js";
 
 const STALE_AFTER_MS = 4000;
+const FIGURES_COVER_SECONDS = 60;
 const main = document.querySelector("main");
 
 let state = null;
@@ -14,21 +17,30 @@ let shownAt = 0;
 let problem = "";
 let paused = false;
 let asked = 0;
+// The last answer, shown or not, and when it was asked for.
+let latest = { state: null, askedAt: 0 };
+// While the page is paused, only the parts that its user acts on are shown anew.
+const actedOn = new Set();
 
-// While the page is paused, only the part that its user acts on is shown anew.
-async function refresh(whilePaused = () => {}) {
+async function refresh(part) {
   if (!key()) return showNotices();
-  const turn = ++asked;
+  if (part) actedOn.add(part);
+  const [turn, askedAt] = [++asked, performance.now()];
   let answer = await admin(`dashboard?${searchParameters()}`);
   const refusal = answer.status === 400 && answer.problem;
   // A search that is refused must not stop the rest of the page.
   if (refusal) answer = await admin("dashboard");
-  // A button that is replaced while it is held down would lose its click.
-  if (turn !== asked || main.querySelector("ul button:active, td button:active")) return;
+  if (turn !== asked) return;
+  latest = { state: answer.ok ? answer.body : null, askedAt };
+  // A row that moves under a pressed button would lose its click, or get the wrong selection.
+  if (main.querySelector("#requests:active, ul button:active")) return;
   problem = answer.problem;
-  if (answer.ok && paused) whilePaused(answer.body);
-  else if (answer.ok) show(answer.body);
-  if (refusal) showSearchProblem(refusal);
+  if (answer.ok) {
+    if (!paused) show(answer.body);
+    const parts = paused ? actedOn : [showRequests];
+    for (const each of parts) each === showRequests && refusal ? showSearchProblem(refusal) : each(answer.body);
+    actedOn.clear();
+  }
   showNotices();
 }
 
@@ -36,11 +48,11 @@ function show(news) {
   [state, shownAt] = [news, Date.now()];
   main.hidden = false;
   const { answered } = state.replicas;
-  say("about", `Policy ${state.policy}` + (answered > 1 ? `, ${answered} replicas together` : ""));
+  const model = state.models.length === 1 ? `Model ${state.models[0]}, policy` : "Policy";
+  say("about", `${model} ${state.policy}` + (answered > 1 ? `, ${answered} replicas together` : ""));
   byId("emulated").hidden = !state.backends.some((backend) => backend.emulated);
   showFigures(state);
   showCards(state);
-  showRequests(state);
 }
 
 const showCards = (news) => showBackends(news, () => refresh(showCards));
@@ -48,7 +60,9 @@ const showCards = (news) => showBackends(news, () => refresh(showCards));
 function whatIsMissing() {
   const { answered, all } = state.replicas;
   const redis = state.state_degraded ? "Redis cannot be used, so this replica schedules alone. " : "";
-  return redis + (answered < all ? `Only ${answered} of ${all} replicas answered. The others' requests are left out.` : "");
+  const losses = state.losses.filter((when) => state.time - when < FIGURES_COVER_SECONDS);
+  const lost = losses.length ? `${whatWasLost(losses)} The last minute's figures leave them out. ` : "";
+  return redis + lost + (answered < all ? `Only ${answered} of ${all} replicas answered. The others' requests are left out.` : "");
 }
 
 function showNotices() {
@@ -56,6 +70,7 @@ function showNotices() {
     state = null;
     setPaused(false);
     byId("detail").close();
+    dismiss();
   }
   byId("sign-in").hidden = Boolean(state || (key() && !problem));
   main.hidden = byId("controls").hidden = !state;
@@ -63,14 +78,15 @@ function showNotices() {
   const stale = state && (problem || silent);
   const held = stale || (state && paused && "Paused.");
   main.classList.toggle("stale", Boolean(stale));
-  say("problem", held ? `${held} This is how it was at ${clock(state.time)}.` : state ? whatIsMissing() : problem);
+  announce("problem", held ? `${held} This is how it was at ${clock(state.time)}.` : state ? whatIsMissing() : problem);
   byId("problem").hidden = !byId("problem").textContent;
+  showFollowed(performance.now() - latest.askedAt < STALE_AFTER_MS ? latest.state : null, latest.askedAt);
 }
 
 function setPaused(value) {
   paused = value;
   byId("pause").setAttribute("aria-pressed", paused);
-  say("pause", paused ? "Resume" : "Pause");
+  announce("pause", paused ? "Resume" : "Pause");
 }
 
 function signIn(text) {
@@ -80,10 +96,11 @@ function signIn(text) {
 }
 
 // A fragment is never sent to a server. It is taken out of the address bar at once.
-function takeKeyFromAddress() {
+async function takeKeyFromAddress() {
   if (!location.hash.startsWith("#key=")) return;
-  signIn(location.hash.slice(5));
+  const written = location.hash.slice(5);
   history.replaceState(null, "", location.pathname);
+  signIn(await keyInAddress(written));
 }
 
 byId("sign-in").addEventListener("submit", (event) => {
@@ -102,6 +119,6 @@ addEventListener("hashchange", takeKeyFromAddress);
 takeKeyFromAddress();
 setInterval(showNotices, 500);
 for (;;) {
-  if (!document.hidden && !paused) await refresh();
+  if (!document.hidden && (!paused || isFollowing())) await refresh();
   await new Promise((done) => setTimeout(done, 1000));
 }

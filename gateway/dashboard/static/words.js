@@ -3,6 +3,10 @@
 // A short name, and what happened.
 const CAUSES = {
   intake: ["intake", "Uploading its prompt, or counting the tokens, took the time."],
+  capacity: ["capacity", "It was turned away, because no backend could take it in time."],
+  no_backend: ["no backend", "No backend was up and in service for its model."],
+  gateway: ["the gateway", "The gateway itself was out of open files, was stopping, or failed."],
+  tight_slo: ["too tight an SLO", "Its SLO is so tight that even an idle backend would have missed it."],
   queue: ["the queue", "It waited in the queue, because other requests were ahead of it."],
   gate: ["the gate", "It waited at the gate: its prefill would have made running streams miss their TPOT."],
   room: ["no room", "It waited in the queue, because no backend had the KV or a sequence free."],
@@ -84,6 +88,10 @@ export const causeName = (name) => lookUp(CAUSES, name)?.[0] ?? inWords(ERRORS)(
 export const causeSentence = (name) => lookUp(CAUSES, name)?.[1] ?? `The cause was ${causeName(name)}.`;
 export const phaseSentence = (name) => lookUp(PHASES, name);
 export const resultName = (name) => (name === "left" ? "not counted" : name);
+
+// One that still runs has no `legs` yet.
+export const backendsOf = ({ legs, phases }) =>
+  (legs.length ? legs : phases.map((phase) => phase.backend).filter(Boolean)).filter((name, place, all) => name !== all[place - 1]);
 
 export function resultOf({ result, status }) {
   if (status === 499) return result === "missed" ? "hung up late" : "hung up";
