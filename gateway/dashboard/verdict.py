@@ -65,7 +65,17 @@ class Model:
     @property
     def is_backed_up(self) -> bool:
         """These will miss, but may wait for minutes before they count."""
-        return 9 * self.late > self.endings.total()
+        needed, has = self.size()
+        return 9 * self.late > self.endings.total() or bool(self.late and needed > has)
+
+    def size(self) -> tuple[float, int]:
+        """The backends that its load needs, and those that it has."""
+        needed = sum(fleet["backends_needed"] for fleet in self.fleets)
+        # The scheduler's figure knows nothing of those that a full queue turned away.
+        endings = self.endings.items()
+        unseen = sum(n for e, n in endings if e.cause == "capacity" and not e.was_queued)
+        needed *= 1 + unseen / max(self.endings.total() - unseen + self.live, 1)
+        return needed, sum(fleet["backends_usable"] for fleet in self.fleets)
 
 
 def verdict(models: dict[str, Model], policy: str) -> str:
@@ -121,22 +131,18 @@ def _judge(model: Model, policy: str) -> str:
     if not model.endings:
         waiting = "Requests are running, and none has ended in the last minute."
         return (waiting if model.live else "Nothing: no request has counted for a minute.") + absent
-    well = "Nothing: in each class, nine requests in ten or more are in SLO."
+    needed, has = model.size()
+    nothing = "Nothing yet" if needed > has else "Nothing"
+    well = f"{nothing}: in each class, nine requests in ten or more are in SLO."
     return f"{well}{_need(model, even_if_met=True)}{absent}"
 
 
 def _need(model: Model, even_if_met: bool = False) -> str:
-    needed, has = (
-        sum(f[name] for f in model.fleets) for name in ("backends_needed", "backends_usable")
-    )
-    # The scheduler's figure knows nothing of those that a full queue turned away.
-    turned_away = sum(
-        n for e, n in model.endings.items() if e.cause == "capacity" and not e.was_queued
-    )
-    needed *= 1 + turned_away / max(model.endings.total() - turned_away + model.live, 1)
+    needed, has = model.size()
     if needed > has:
         return f" The load needs about {ceil(needed)} backends, and has {has}."
-    return f" On average the load needs {needed:.1f} backends, and has {has}." * even_if_met
+    on_average = f" On average the load needs {needed:.1f} backends, and has {has}."
+    return on_average if even_if_met else ""
 
 
 def _of_most(missed: Counter[Ending], value: Callable[[Ending], _Value]) -> _Value | None:

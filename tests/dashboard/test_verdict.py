@@ -55,6 +55,14 @@ def test_a_late_queue_is_overload_before_any_of_it_has_ended():
     assert said(model([], late=2)).startswith("Overload")
 
 
+def test_a_fleet_that_is_too_small_is_not_called_well_while_requests_wait_too_long():
+    judged = model([])
+    judged.fleets = [FLEET | {"backends_needed": 2}]
+    assert said(judged).startswith("Nothing yet")
+    judged.late = 1
+    assert said(judged).startswith("Overload")
+
+
 def test_the_misses_of_a_class_that_does_well_are_not_blamed():
     judged = model([MISS] * 2)
     judged.endings[Ending("m", "code", Result.FAILED, cause="backend_fault")] = 5
