@@ -62,7 +62,8 @@ def result_of(record: RequestRecord) -> Result:
 
 def pack(number: int, record: RequestRecord, phases: list[Phase], error_message: str = "") -> Entry:
     # Any other error may be in a backend's words, which can quote the prompt.
-    message = error_message if record.status >= 500 or record.status in (408, 429) else ""
+    is_ours = record.status in (408, 429, 500, 502, 503, 504)
+    message = error_message if is_ours else ""
     values = msgspec.structs.astuple(msgspec.structs.replace(record, prefix=()))
     # `encode` would leave up to half as much again allocated behind the bytes.
     _encoder.encode_into((values, phases, monotonic(), message), _buffer)

@@ -65,7 +65,8 @@ class History:
         fleets = self._status.fleets
         shown = [self._status.fleet(fleet) for fleet in fleets]
         sliders = {fleet["name"]: fleet["sliders"] for fleet in shown}
-        queue = sum(fleet["queued_requests"] for fleet in shown)
+        # Those that have no backend to go to are in no fleet's queue.
+        queue = max(sum(fleet["queued_requests"] for fleet in shown), self._status.load()[0])
         self.samples.append({"time": round(time()), "queue": queue, "sliders": sliders})
         self.departures.look()
 
