@@ -7,6 +7,7 @@ x-vllm: &vllm
     - --max-num-batched-tokens=2048
     - --max-num-seqs=256
     - --enable-prompt-tokens-details
+    - --otlp-traces-endpoint=http://jaeger:4318/v1/traces
     - '--kv-transfer-config={"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'
   # NIXL copies from GPU to GPU only between processes that share their IPC and PID namespaces and
   # have both GPUs. Otherwise it falls back to TCP, and says nothing.
@@ -25,6 +26,8 @@ x-vllm: &vllm
 
 x-vllm-environment: &vllm-environment
   HF_TOKEN: ${HF_TOKEN:-}
+  OTEL_EXPORTER_OTLP_TRACES_PROTOCOL: http/protobuf
+  OTEL_SERVICE_NAME: vllm
   VLLM_ENGINE_READY_TIMEOUT_S: "1800"
   VLLM_NO_USAGE_STATS: "1"
   VLLM_NIXL_SIDE_CHANNEL_PORT: "5600"

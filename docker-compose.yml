@@ -8,11 +8,14 @@ x-emulator: &emulator
 services:
   gateway:
     build: .
-    command: [serve, --config, /etc/taichi/compose.yaml]
+    # Its port is published on loopback only. Set TAICHI_API_KEY before you change that.
+    command: [serve, --config, /etc/taichi/compose.yaml, --no-auth]
     environment:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
-      TAICHI_ADMIN_KEY: ${TAICHI_ADMIN_KEY:-}
-      TAICHI_API_KEY: ${TAICHI_API_KEY:-}
+      # Each is passed on only if it is set.
+      TAICHI_ADMIN_KEY:
+      TAICHI_API_KEY:
+      TAICHI_METRICS_KEY:
     volumes: ["./config:/etc/taichi:ro"]
     ports: ["127.0.0.1:8080:8080"]
     depends_on: [redis, jaeger]

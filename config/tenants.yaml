@@ -22,8 +22,7 @@ tenants:
       - {name: alice, key: "sha256:2222222222222222222222222222222222222222222222222222222222222222"}
       - {name: evals, key: "sha256:3333333333333333333333333333333333333333333333333333333333333333"}
     models: [small]
-    default_class: batch
-    tightest: {ttft: 3s, tpot: 80ms}
+    classes: [batch]
     requests_per_minute: 600
     tokens_per_minute: 2000000
     streams: 64

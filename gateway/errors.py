@@ -12,6 +12,7 @@ _TYPES = {
 
 # The status that is recorded for a client that hung up.
 CLIENT_LEFT = 499
+NOT_SUPPORTED = 501
 CONTEXT_OVERFLOW = "context_length_exceeded"
 
 

@@ -78,11 +78,18 @@ groups:
         annotations:
           summary: A new config was refused. The old one is in force, but a restart would fail.
           action: Fix the key that the gateway's log names.
+      - alert: ConfigNotInForce
+        expr: taichi_config_behind > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway process has not reached the latest config, so a removed key may still work.
+          action: Its log says why. It tries again every 3 s.
       - alert: RevokedKeyInUse
         expr: sum by (tenant, key) (increase(taichi_key_calls_total{status="revoked"}[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Revoked key {{ $labels.key }} of {{ $labels.tenant }} is still being used, and gets 401.
+          summary: A revoked key is still being used, and gets 401. With a metrics key, the labels name it.
           action: Give its holder the new key. If it was leaked, somebody is trying it.
       - alert: RequestLogLosesLines
         expr: increase(taichi_request_log_dropped_total[10m]) > 0

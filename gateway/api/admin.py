@@ -73,8 +73,12 @@ def admin_routes(
             minds_sessions = keeps_sessions or until == "no_sessions"
             return bool(report["empty"]) and not (minds_sessions and report["sessions"])
 
+        async def read_its_metrics() -> None:
+            await asyncio.gather(*(server.read_load() for server in cluster.named(name)))
+
         if status.has_company:
             await asyncio.sleep(_NEWS_TRAVELS)
+        await read_its_metrics()
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 while not ((report := progress(name))["takes_new_sessions"] or is_over(report)):

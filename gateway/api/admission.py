@@ -8,7 +8,9 @@ from itertools import count
 from time import monotonic
 
 from gateway.api import headers as from_headers
-from gateway.api.calls import ApiState, Call, keep_cache_apart
+from gateway.api.calls import ApiState, Call
+from gateway.api.chains import follow_chain
+from gateway.api.isolation import cache_fields, keep_cache_apart, keep_ids_apart
 from gateway.api.messages import MessagesRoute
 from gateway.api.passthrough import ClientLeft, Passthrough
 from gateway.errors import CONTEXT_OVERFLOW, Refusal, bad_request, no_backend
@@ -37,9 +39,8 @@ _job_ids = count()
 
 
 class ScheduledRoutes:
-    def __init__(self, api: ApiState, passthrough: Passthrough) -> None:
-        self._api, self._passthrough = api, passthrough
-        self._messages = MessagesRoute(api.services.cluster.servers)
+    def __init__(self, api: ApiState, passthrough: Passthrough, messages: MessagesRoute) -> None:
+        self._api, self._passthrough, self._messages = api, passthrough, messages
         self._turns_of_the_large = asyncio.Semaphore(_LARGE_AT_ONCE)
 
     async def admit(self, route: Route, call: Call) -> ClientLeft:
@@ -55,32 +56,45 @@ class ScheduledRoutes:
             return await self._admit(call, tenant, body)
 
     async def _admit(self, call: Call, tenant: Tenant, body: Body) -> ClientLeft:
+        asked_for, stored = body.model, None
         model = await call.choose_model(tenant, body)
+        if body.route is Route.RESPONSES and body.get("previous_response_id") is not None:
+            stored, model = await follow_chain(self._api, tenant, body, asked_for, model)
+            call.responder.model = model.name
         if body.route is Route.EMBEDDINGS and body.get("encoding_format") in _NOT_JSON:
             return await self._passthrough.post(call, tenant, body, model)
-        if body.route is Route.MESSAGES and (chat := await self._messages.chat_for(body, model)):
-            body, call.responder.form = chat, MessagesFromChat()
+        if body.route is Route.MESSAGES:
+            # Some engines can keep tenants' caches apart on a chat, and not on this route.
+            may_forward = await cache_fields(self._api, body.route, tenant, model) is not None
+            if chat := await self._messages.chat_for(body, model, may_forward):
+                body, call.responder.form = chat, MessagesFromChat()
         elif isinstance(form := call.responder.form, Responses) and body.get("store") is False:
             form.may_begin = model.name
-        return await Admission(self._api, call, tenant, body, model).run()
+        return await Admission(self._api, call, tenant, body, model, stored).run()
 
 
 class Admission:
     """One request's steps. Any of them may raise a `Refusal`."""
 
     def __init__(
-        self, api: ApiState, call: Call, tenant: Tenant, body: Body, model: ServedModel
+        self,
+        api: ApiState,
+        call: Call,
+        tenant: Tenant,
+        body: Body,
+        model: ServedModel,
+        stored: Stored | None,
     ) -> None:
         self._api, self._services, self._call = api, api.services, call
         self._tenant, self._body, self._model = tenant, body, model
-        self._stored: Stored | None = None
+        self._stored = stored
 
     async def run(self) -> ClientLeft:
         self._check_stream_options()
         slo = self._choose_slo()
-        await self._find_previous_response()
         self._require_room_in_queue()
-        keep_cache_apart(self._body, self._tenant, self._model)
+        await keep_ids_apart(self._api, self._body, self._tenant)
+        await keep_cache_apart(self._api, self._body.route, self._body, self._tenant, self._model)
         self._services.quarantine.check(self._body, self._call.arrived)
         prompt, tokens = await self._read_prompt()
         await self._call.charge(tokens, self._repeated_tokens(prompt))
@@ -97,32 +111,10 @@ class Admission:
             raise bad_request("stream_options needs stream: true.", "stream_options")
 
     def _choose_slo(self) -> Slo:
-        call, default = self._call, self._tenant.settings.default_class
+        call, default = self._call, self._tenant.settings.usual_class
         slo = from_headers.requested_slo(call.headers, self._model.classes, default)
         call.slo_class = slo.name
-        return self._tenant.within_bounds(slo)
-
-    async def _find_previous_response(self) -> None:
-        """Only the backend that stored it can continue it."""
-        previous = self._body.get("previous_response_id")
-        if previous is None or self._body.route is not Route.RESPONSES:
-            return
-        self._stored = stored = await self._services.responses.find(
-            str(previous), self._tenant.name
-        )
-        if stored is None:
-            # With several tenants, an id that we cannot place could be another's.
-            if len(self._api.keys) > 1:
-                raise _not_stored("No response with that id is stored.")
-            return
-        name = self._model.name
-        for model in self._services.cluster.catalog.by_name.get(name, ()):
-            if stored.backend in model.fleet.serving[name]:
-                self._model = model
-                return
-        raise _not_stored(
-            "The backend that stored that response has left, or does not serve this model."
-        )
+        return self._tenant.within_bounds(slo, self._model.classes[slo.name])
 
     def _require_room_in_queue(self) -> None:
         """A full queue refuses only the tenants that hold more than their share of it."""
@@ -205,10 +197,6 @@ class Admission:
         call.job = call.held.job = job
         model.fleet.admit(job, driver)
         return driver.client_left
-
-
-def _not_stored(message: str) -> Refusal:
-    return Refusal(404, message, "previous_response_not_found", "previous_response_id")
 
 
 def _prompts(body: Body, text: PromptText) -> int:

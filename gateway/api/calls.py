@@ -162,10 +162,11 @@ class Call:
         self.responder.model, self.trace.provider = model.name, model.dialect.name
         return model
 
-    async def charge(self, tokens: int, cached: int = 0) -> None:
+    async def charge(self, tokens: int, cached: int = 0, is_stream: bool = True) -> None:
         """The first figure stands until the call ends, when the true one settles it."""
         if (key := self._key) and key.accounts and not self._passes:
-            self._passes = await self._api.limiter.admit(key, key.tenant.weighed(tokens, cached))
+            weighed = key.tenant.weighed(tokens, cached)
+            self._passes = await self._api.limiter.admit(key, weighed, is_stream)
             self.responder.extra_headers = limit_headers(self._passes)
 
     async def _answer(self, client_left: Callable[[], None]) -> None:
@@ -205,7 +206,7 @@ class Call:
         settings, name = self._api.services.settings, self.headers.get("x-slo-class", "")
         known = {*BUILT_IN_CLASSES, *settings.classes}
         known.update(*[model.classes for model in settings.models.values()])
-        return name if (name := name.strip().lower()) in known else tenant.settings.default_class
+        return name if (name := name.strip().lower()) in known else tenant.settings.usual_class
 
     def plain_record(self, status: int) -> RequestRecord:
         """For a call that was never scheduled."""
@@ -236,7 +237,7 @@ class Call:
             record.stall_ms, record.cold = round(job.stall * 1000, 2), job.cold or None
             if not job.started and job.is_late(now := monotonic()):
                 waited = now - self.trace.phases[-1].began
-                record.cause = self._miss(record, job).why_it_waited(waited)
+                record.cause = job.mostly_held_by(waited)
         self._describe(record, self.caller.session or (job.session if job else ""))
         return record
 
@@ -274,20 +275,11 @@ class Call:
             record.requested_model = None if api.keys.is_one(asked) else asked[:_LONGEST_MODEL]
 
     def _explain(self, record: RequestRecord) -> None:
-        if self.job:
-            self._miss(record, self.job).explain()
+        if (job := self.job) and self._model:
+            idle = self._model.fleet.scheduler.idle_times(job)
+            Miss(record, job, self.trace.phases, idle, self.responder.has_lagged).explain()
         else:
             record.cause = "gateway" if self._found_gateway_full else cause_of_refusal(record)
-
-    def _miss(self, record: RequestRecord, job: Job) -> Miss:
-        usable = self._model.fleet.scheduler.ledger.usable if self._model else ()
-        return Miss(record, job, self.trace.phases, usable, self.responder.has_lagged)
-
-
-def keep_cache_apart(body: Body | Form, tenant: Tenant, model: ServedModel) -> None:
-    if tenant.cache:
-        for name, value in model.dialect.own_cache(tenant.salt(body.get("cache_salt"))).items():
-            body.set(name, value)
 
 
 def internal_error() -> Refusal:

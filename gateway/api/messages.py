@@ -5,161 +5,126 @@ route would make, so samples are first counted both ways on that backend.
 """
 
 import asyncio
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from typing import Generic, TypeVar
 
 import httpx
-import msgspec
 
 from gateway.backends.server import Server
-from gateway.errors import bad_request
-from gateway.http.client import is_unclear, json_of
+from gateway.errors import bad_request, no_backend
 from gateway.live.catalog import ServedModel
 from gateway.prompts.body import Body, Route
+from gateway.prompts.habits import OF_ANY_ENGINE, Finding, Samples
+from gateway.prompts.text import prompt_text
 from gateway.prompts.threads import off_the_loop
 from gateway.prompts.translation import Habits, Untranslatable, as_chat
+from gateway.scheduling.scheduler import RESCUE_WAIT
 
-Json = dict[str, Any]
+Found = TypeVar("Found")
 
-# A request waits this long for the samples, and is otherwise forwarded.
-_PATIENCE, _TIMEOUT = 3.0, 60.0
-_HELLO = [{"role": "user", "content": "Hello"}]
-_INLINE = {"system": "One", "messages": [*_HELLO, {"role": "system", "content": "Two"}, *_HELLO]}
-_EVERYTHING = {
-    "system": [
-        {"type": "text", "text": text} for text in ("x-anthropic-billing-header: a", "One", "Two")
-    ],
-    "tools": [{"name": "look", "description": "Looks.", "input_schema": {"properties": {}}}],
-    "messages": [
-        {"role": "user", "content": [{"type": "text", "text": text} for text in "AB"]},
-        {
-            "role": "assistant",
-            "content": [
-                {"type": "thinking", "thinking": "I had better look.", "signature": "s"},
-                {"type": "text", "text": "Looking."},
-                {"type": "tool_use", "id": "abcdefghi", "name": "look", "input": {"at": "é"}},
-            ],
-        },
-        {
-            "role": "user",
-            "content": [
-                {"type": "tool_result", "tool_use_id": "abcdefghi", "content": "Rain."},
-                {"type": "text", "text": "Go on."},
-            ],
-        },
-    ],
-}
-_LOAD = {"type": "tool_use", "id": "abcdefghi", "name": "load", "input": {}}
-_REFERENCE = {"type": "tool_reference", "tool_name": "look"}
-_ADDED = {"type": "tool_definition", "definition": {"name": "hear", "input_schema": {}}}
-_LOADED = {
-    "tools": [
-        {"name": "load", "input_schema": {}},
-        {"name": "look", "input_schema": {}, "defer_loading": True},
-    ],
-    "messages": [
-        *_HELLO,
-        {"role": "assistant", "content": [_LOAD]},
-        {
-            "role": "user",
-            "content": [
-                {"type": "tool_result", "tool_use_id": "abcdefghi", "content": [_REFERENCE]}
-            ],
-        },
-        {"role": "system", "content": [{"type": "tool_addition", "tool": _ADDED}]},
-    ],
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    has_route: bool
-    # `None` if its prompts are not known to be ours.
-    habits: Habits | None
-
-
-# With no route of its own there is no other prompt to match.
-_NO_ROUTE = Finding(False, Habits(merges_system=True, disabled_effort=""))
-_FORWARD = Finding(True, None)
+# A request waits this long for the samples, and then gets 503. If they have been answered before,
+# it waits only briefly, and goes by those answers.
+LONGEST_WAIT, _BRIEF_WAIT = 30.0, 3.0
+_ASK_AGAIN = 0.25
 
 
 class MessagesRoute:
     def __init__(self, servers: dict[str, Server]) -> None:
         self._servers = servers
-        # By fleet and model. A model is described anew whenever one of its backends changes.
-        self._found: dict[tuple[str, str], tuple[ServedModel, asyncio.Task[Finding | None]]] = {}
+        self._findings, self._habits = _Asked[Finding](servers), _Asked[Habits](servers)
 
-    async def chat_for(self, body: Body, model: ServedModel) -> Body | None:
+    async def chat_for(self, body: Body, model: ServedModel, may_forward: bool) -> Body | None:
+        """`None` if it is to be forwarded."""
         finding = await self._finding(model)
-        if (habits := finding.habits) is None or (finding.has_route and body.get("tools") == []):
+        if habits := finding.habits:
+            with suppress(Untranslatable):
+                return await off_the_loop(lambda: as_chat(body, habits), body.size)
+        if finding.has_route and may_forward:
             return None
+        return await self._for_another_engine(body, model)
+
+    async def count(self, body: Body, model: ServedModel, cache: str) -> int | None:
+        """`None` if the model's backends can count a message themselves."""
+        if model.dialect.has_seams and not model.hides_engines:
+            return None
+        if (await self._finding(model)).counts_tokens:
+            return None
+        message = Body(Route.MESSAGES, body.fields)
+        message.set("max_tokens", 2**30)
+        chat = await self._for_another_engine(message, model)
+        text = await off_the_loop(lambda: prompt_text(chat), chat.size)
+        # To render media, the backend would fetch it.
+        for name in () if text.media_parts else model.fleet.least_loaded(model.name)[:1]:
+            client = self._servers[name].client
+            if ids := await model.dialect.prompt_ids(client, model.name, chat.get):
+                return len(ids)
+        return (await model.counter.count(chat, text, cache)).tokens
+
+    async def _for_another_engine(self, body: Body, model: ServedModel) -> Body:
+        # Its samples make the engine generate, and few requests depend on them.
+        with suppress(Untranslatable):
+            return await off_the_loop(lambda: as_chat(body, OF_ANY_ENGINE), body.size)
+        habits = await self._habits.answer(model, Samples.habits_of_another_engine)
         try:
             return await off_the_loop(lambda: as_chat(body, habits), body.size)
         except Untranslatable as error:
-            if finding.has_route:
-                return None
-            raise bad_request(f"This engine has no /v1/messages, and {error}.") from None
+            raise bad_request(f"This engine is sent a message as a chat, and {error}.") from None
 
     async def _finding(self, model: ServedModel) -> Finding:
-        key = model.fleet.name, model.name
-        known, task = self._found.get(key, (None, None))
-        if task is None or known is not model or (task.done() and task.result() is None):
+        def examine(samples: Samples) -> Awaitable[Finding]:
             servers = [self._servers[name] for name in model.fleet.eligible(model.name)]
-            task = asyncio.create_task(_examine([each for each in servers if each.up], model))
-            self._found[key] = model, task
+            versions = {server.facts.version for server in servers if server.up}
+            return samples.examine(model.dialect.has_seams and len(versions) == 1)
+
+        finding = await self._findings.answer(model, examine)
+        if not finding.is_final:
+            self._findings.ask_again(model)
+        return finding
+
+
+class _Asked(Generic[Found]):
+    """What each model's backends answer to one question. Requests that come together share it."""
+
+    def __init__(self, servers: dict[str, Server]) -> None:
+        self._servers = servers
+        # By fleet and model. A model is described anew whenever one of its backends changes.
+        self._asking: dict[tuple[str, str], tuple[ServedModel, asyncio.Task[Found | None]]] = {}
+        self._last: dict[tuple[str, str], Found] = {}
+
+    def ask_again(self, model: ServedModel) -> None:
+        self._asking.pop((model.fleet.name, model.name), None)
+
+    async def answer(
+        self, model: ServedModel, question: Callable[[Samples], Awaitable[Found]]
+    ) -> Found:
+        key = model.fleet.name, model.name
+        known, task = self._asking.get(key, (None, None))
+        if task is None or known is not model or (task.done() and task.result() is None):
+            task = asyncio.create_task(self._keep_asking(model, question))
+            self._asking[key] = model, task
         if not task.done():
-            await asyncio.wait([task], timeout=_PATIENCE)
-        return (task.done() and task.result()) or _FORWARD
+            await asyncio.wait([task], timeout=_BRIEF_WAIT if key in self._last else LONGEST_WAIT)
+        if task.done() and (found := task.result()) is not None:
+            self._last[key] = found
+        if key not in self._last:
+            raise no_backend()
+        return self._last[key]
 
-
-async def _examine(servers: list[Server], model: ServedModel) -> Finding | None:
-    """`None` if there was no clear answer."""
-    if not servers:
+    async def _keep_asking(
+        self, model: ServedModel, question: Callable[[Samples], Awaitable[Found]]
+    ) -> Found | None:
+        began = monotonic()
+        while monotonic() < began + LONGEST_WAIT:
+            servers = [self._servers[name] for name in model.fleet.eligible(model.name)]
+            for server in servers:
+                if server.up:
+                    with suppress(httpx.HTTPError):
+                        return await question(Samples(server.client, model.name))
+            went_down = max([server.went_down_at for server in servers], default=-inf)
+            if not any(s.up for s in servers) and monotonic() > went_down + RESCUE_WAIT:
+                break
+            await asyncio.sleep(_ASK_AGAIN)
         return None
-    samples = _Samples(servers[0].client, model.name)
-    try:
-        is_one_vllm = model.dialect.has_seams and len({s.facts.version for s in servers}) == 1
-        if not (is_one_vllm and await samples.matches(_EVERYTHING, [Habits()])):
-            lacks_route = (await samples.post(Route.MESSAGES, {})).status_code in (404, 405)
-            return _NO_ROUTE if lacks_route else _FORWARD
-        merges = await samples.matches(_INLINE, [Habits(True), Habits(False)])
-        efforts = [Habits(disabled_effort=effort) for effort in ("low", "none")]
-        effort = await samples.matches(
-            {"messages": _HELLO, "thinking": {"type": "disabled"}}, efforts
-        )
-        loads = await samples.matches(_LOADED, [Habits(merges_system=True, loads_tools=True)])
-    except httpx.HTTPError:
-        return None
-    return Finding(
-        True,
-        Habits(
-            merges.merges_system if merges else None,
-            effort.disabled_effort if effort else None,
-            loads is not None,
-        ),
-    )
-
-
-class _Samples:
-    def __init__(self, client: httpx.AsyncClient, model: str) -> None:
-        self._client, self._common = client, {"model": model}
-
-    async def matches(self, sample: Json, candidates: list[Habits]) -> Habits | None:
-        """The first whose prompt is as long as the route's own, unless another prompt is too."""
-        route = f"{Route.MESSAGES}/count_tokens"
-        count = json_of(await self.post(route, sample | self._common)).get("input_tokens")
-        body = Body(Route.MESSAGES, msgspec.json.encode(sample | self._common | {"max_tokens": 1}))
-        prompts: dict[tuple[int, ...], Habits] = {}
-        for habits in candidates:
-            ids = json_of(await self.post("/tokenize", as_chat(body, habits).fields)).get("tokens")
-            if isinstance(ids, list) and len(ids) == count:
-                prompts.setdefault(tuple(ids), habits)
-        return next(iter(prompts.values())) if len(prompts) == 1 else None
-
-    async def post(self, path: str, body: Json) -> httpx.Response:
-        response = await self._client.post(
-            path, content=msgspec.json.encode(body), timeout=_TIMEOUT
-        )
-        if is_unclear(response.status_code):
-            raise httpx.HTTPError("no clear answer")
-        return response

@@ -8,25 +8,28 @@ from collections.abc import Callable
 from functools import partial
 from urllib.parse import quote
 
-from gateway.api.calls import ApiState, Call, keep_cache_apart
+from gateway.api.calls import ApiState, Call
+from gateway.api.chains import find_stored
+from gateway.api.isolation import keep_cache_apart, keep_ids_apart
+from gateway.api.messages import MessagesRoute
 from gateway.api.multipart import Form
-from gateway.errors import Refusal
 from gateway.live.catalog import ServedModel
 from gateway.prompts.body import Body
 from gateway.prompts.fields import require_few_parts
+from gateway.prompts.habits import COUNT_TOKENS
 from gateway.prompts.text import prompt_text
 from gateway.relay.commands import End, OpenLeg
 from gateway.relay.direct import DirectDriver
+from gateway.relay.forwarded.raw import RawAnswer
+from gateway.relay.forwarded.stored import StoredAnswer
 from gateway.tenants.tenant import Tenant
 
 ABOUT_THE_SERVER = ("/version", "/tokenizer_info")
-_FREE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+_FREE = ("/tokenize", "/detokenize", COUNT_TOKENS)
 _CHARGED_BY_SIZE = ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score")
 _AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
-# vLLM ignores a cache salt on Cohere's routes.
-_UNSALTED = ("/v2/embed", "/cohere/v2/chat")
 POSTED = (
-    *(*_FREE, *_CHARGED_BY_SIZE, *_AUDIO, *_UNSALTED),
+    *(*_FREE, *_CHARGED_BY_SIZE, *_AUDIO, "/v2/embed", "/cohere/v2/chat"),
     *("/classify", "/pooling", "/v1/chat/completions/batch"),
     *("/generative_scoring", "/v1/decisions", "/v1/systemone"),
 )
@@ -42,8 +45,8 @@ ClientLeft = Callable[[], None]
 
 
 class Passthrough:
-    def __init__(self, api: ApiState) -> None:
-        self._api, self._cluster = api, api.services.cluster
+    def __init__(self, api: ApiState, messages: MessagesRoute) -> None:
+        self._api, self._cluster, self._messages = api, api.services.cluster, messages
 
     async def to_any_backend(self, call: Call) -> ClientLeft:
         tenant, data = call.identify(), await call.read_body()
@@ -51,7 +54,7 @@ class Passthrough:
             model = await call.choose_model(tenant, Body(call.route, b"{}"))
             await call.charge(0)
             leg = OpenLeg("", call.route, b"", False, call.trace.headers(), method="GET")
-            return self._forward(call, partial(self._least_loaded, model), leg)
+            return self._forward(call, partial(self._least_loaded, model), RawAnswer(leg))
         if not (is_form := call.route in _AUDIO):
             require_few_parts(data)
         body = (
@@ -62,32 +65,40 @@ class Passthrough:
     async def post(
         self, call: Call, tenant: Tenant, body: Body | Form, model: ServedModel
     ) -> ClientLeft:
-        if tenant.cache and call.route in _UNSALTED:
-            message = f"{call.route} cannot keep one tenant's prefix cache from another's."
-            raise Refusal(403, message, "route_not_allowed")
+        await keep_ids_apart(self._api, body, tenant)
         if call.route not in _FREE:
-            keep_cache_apart(body, tenant, model)
+            await keep_cache_apart(self._api, call.route, body, tenant, model)
         tokens = _estimate(call.route, body)
         await call.charge(tokens)
+        if (
+            call.route == COUNT_TOKENS
+            and isinstance(body, Body)
+            and (count := await self._messages.count(body, model, tenant.cache))
+        ):
+            call.responder.end(b'{"input_tokens":%d}' % count, None)
+            call.ended(call.plain_record(200))
+            return lambda: None
         headers = call.trace.headers()
         if isinstance(body, Form):
             headers = headers | {"content-type": body.content_type}
         leg = OpenLeg("", call.route, body.encoded(), False, headers)
-        return self._forward(call, partial(self._least_loaded, model), leg, tokens)
+        return self._forward(call, partial(self._least_loaded, model), RawAnswer(leg), tokens)
 
     async def to_its_backend(
         self, call: Call, method: str, path: re.Match[str], query: bytes
     ) -> ClientLeft:
         tenant = call.identify()
         await call.read_body()
-        stored = await self._api.services.responses.find(path[1], tenant.name)
-        if stored is None or stored.backend not in self._cluster.servers:
-            raise Refusal(404, "No response with that id is stored.", "not_found")
+        stored = await find_stored(self._api, path[1], tenant)
         call.responder.model = stored.model
-        await call.charge(0)
+        # A background response may hold its tenant's last stream, and has to be read or cancelled.
+        await call.charge(0, is_stream=False)
         target = path[0] + (f"?{quote(query, safe='=&%[]')}" if query else "")
         leg = OpenLeg("", target, b"", False, call.trace.headers(), method=method)
-        return self._forward(call, lambda: [*self._cluster.servers.keys() & {stored.backend}], leg)
+        answer = StoredAnswer(leg, stored, self._cluster.end_tokens)
+        return self._forward(
+            call, lambda: [*self._cluster.servers.keys() & {stored.backend}], answer
+        )
 
     def _least_loaded(self, model: ServedModel) -> list[str]:
         def load(name: str) -> tuple[bool, int]:
@@ -97,14 +108,10 @@ class Passthrough:
         return sorted(model.fleet.least_loaded(model.name), key=load)
 
     def _forward(
-        self, call: Call, backends: Callable[[], list[str]], leg: OpenLeg, tokens: int = 0
+        self, call: Call, backends: Callable[[], list[str]], answer: RawAnswer, tokens: int = 0
     ) -> ClientLeft:
         def ended(driver: DirectDriver, status: int, end: End) -> None:
-            responder, answer, (_, content_type, metadata) = (
-                call.responder,
-                driver.answer,
-                driver.head,
-            )
+            _, content_type, metadata = driver.head
             responder.whole_status = 200 if end.body is None else status
             if _PRINTABLE.fullmatch(content_type):
                 responder.whole_type = content_type.decode()
@@ -123,7 +130,7 @@ class Passthrough:
             call.ended(record)
 
         services, responder = self._api.services, call.responder
-        driver = DirectDriver(services, responder.model, backends, leg, responder, ended)
+        driver = DirectDriver(services, responder.model, backends, answer, responder, ended)
         call.abort, responder.on_lag = driver.give_up, driver.client_lags
         driver.start()
         return driver.client_left

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gateway.api import passthrough
 from gateway.api.admission import ScheduledRoutes
 from gateway.api.calls import ApiState, Call, internal_error, shutting_down
+from gateway.api.messages import MessagesRoute
 from gateway.api.replies import json_response, refusal_response
 from gateway.dashboard.routes import page_routes
 from gateway.errors import Refusal, no_backend
@@ -28,6 +29,7 @@ _METHODS = {
     **dict.fromkeys((*_SCHEDULED, *passthrough.POSTED), "POST"),
     **dict.fromkeys(passthrough.ABOUT_THE_SERVER, "GET"),
 }
+_PATH_AS_GIVEN = "taichi.path"
 _STORED_METHODS = {None: ("GET", "DELETE"), "/cancel": ("POST",), "/input_items": ("GET",)}
 _SHOWN_TO_PAGES = [
     *("x-request-id", "request-id", "server-timing", "retry-after", "metadata"),
@@ -44,8 +46,9 @@ class Api:
         self, api: ApiState, status: Status, membership: Membership, admin: APIRouter
     ) -> None:
         self._api = api
-        self._passthrough = passthrough.Passthrough(api)
-        self._scheduled = ScheduledRoutes(api, self._passthrough)
+        messages = MessagesRoute(api.services.cluster.servers)
+        self._passthrough = passthrough.Passthrough(api, messages)
+        self._scheduled = ScheduledRoutes(api, self._passthrough, messages)
         self._others = _other_routes(api, status, membership)
         self._others.include_router(admin)
         self._others.include_router(page_routes())
@@ -60,7 +63,8 @@ class Api:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[WIRE].flow.patience = self._api.services.settings.timeouts.slow_reader
         # A base URL with a trailing slash gives "/v1//models".
-        scope["path"] = path = scope["path"].replace("//", "/").rstrip("/")
+        scope[_PATH_AS_GIVEN] = given = scope["path"]
+        scope["path"] = path = given.replace("//", "/").rstrip("/")
         if self._for_pages and not path.startswith("/admin"):
             return await self._for_pages(scope, receive, send)
         await self._route(scope, receive, send)
@@ -100,6 +104,16 @@ def _not_taken(scope: Scope, method: str) -> Refusal:
     return Refusal(405, f"{path} takes {method}.", "bad_route", headers={"allow": method})
 
 
+def _listed_as(given: str, names: list[str]) -> str:
+    """A model is often named by its folder, and clients and proxies tidy such a path."""
+
+    def tidied(name: str) -> list[str]:
+        return [part for part in name.split("/") if part not in ("", ".", "..")]
+
+    alike = [name for name in names if tidied(name) == tidied(given)]
+    return alike[0] if len(alike) == 1 else given
+
+
 def _other_routes(api: ApiState, status: Status, membership: Membership) -> FastAPI:
     cluster = api.services.cluster
     app = FastAPI(
@@ -135,9 +149,10 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
         return json_response({"status": "ready"})
 
     @app.get("/metrics")
-    async def show_metrics() -> Response:
+    async def show_metrics(request: Request) -> Response:
         note_own_load(status, api.metrics)
-        return Response(api.metrics.render(read_gauges(status)), media_type=CONTENT_TYPE_LATEST)
+        text = api.metrics.render(read_gauges(status), api.keys.may_see_names(request.headers))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     def card(name: str) -> dict[str, Any]:
         model = cluster.catalog.by_name[name][0]
@@ -159,8 +174,10 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
         )
 
     @app.get("/v1/models/{name:path}")
-    async def model(request: Request, name: str) -> Response:
+    async def model(request: Request) -> Response:
         tenant = api.keys.find(request.headers).tenant
+        given = request.scope[_PATH_AS_GIVEN].partition("/models/")[2]
+        name = _listed_as(given, api.model_names(tenant))
         name = await cluster.catalog.by_pattern(name) or name
         await cluster.catalog.look_for(name)
         names = api.model_names(tenant)

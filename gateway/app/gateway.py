@@ -84,10 +84,13 @@ class Gateway:
         """Running requests go on. If this raises, nothing has changed."""
         self.request_log.reopen(settings.request_log)
         self._services.settings = settings
-        self.api.keys = Keys(settings, self.metrics, self.api.keys)
+        self.use_keys_of(settings)
         self.asgi.allow_origins(settings.cors.origins)
         self.cluster.reconfigure(settings)
         self.membership.reconfigure(settings)
+
+    def use_keys_of(self, settings: Settings) -> None:
+        self.api.keys = Keys(settings, self.metrics, self.api.keys)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -101,13 +104,14 @@ class Gateway:
             repeat(Upkeep(self.cluster).sweep, lambda: TICK),
             repeat(self._sample, lambda: 1.0),
             repeat(lambda: self.api.outages.look(self.cluster.catalog, monotonic()), lambda: 1.0),
-            repeat(self.membership.exchange_edits, lambda: 1.0),
+            repeat(self.membership.exchange_edits, self.membership.pause_between_exchanges),
             repeat(self.membership.discover, lambda: self.settings.discovery.interval),
         ]
         if self.store.shared:
             rounds.append(repeat(lambda: agree_on_secret(self.store, self.api.ids), lambda: 1.0))
             rounds.append(repeat(self.peers.beat, self.peers.pause))
             rounds.append(repeat(self.status.publish_slack, lambda: TICK))
+            rounds.append(repeat(self._services.responses.save_again, lambda: 0.1))
         tasks = [asyncio.create_task(each) for each in rounds]
         try:
             yield
@@ -129,7 +133,8 @@ class Gateway:
         if calls:
             log.info("Shutting down once %d requests have ended", len(calls))
         try:
-            while calls and monotonic() < deadline:
+            # A background response outlives its call, and has yet to be billed.
+            while (calls or self.status.load()[1]) and monotonic() < deadline:
                 await asyncio.sleep(0.05)
         finally:
             for call in list(calls):

@@ -30,22 +30,24 @@ class Reloader:
         if need_a_restart:
             log.warning("A change of %s takes a restart", ", ".join(need_a_restart))
         log.info("Reloaded the config; the policy is %s", new.policy)
-        warn_if_open(new)
+        gateway.metrics.config_behind.set(0)
         gateway.metrics.reloads.labels("applied").inc()
         gateway.request_log.add(AdminRecord(timestamp=round(time(), 4), action="reload"))
 
     def refused(self, error: Exception) -> None:
         gateway = self._gateway
         if isinstance(error, UsageError):
-            log.error("The old config stays in force, because the new one is wrong: %s", error)
+            log.error(
+                "The old config stays in force, because the new one cannot be used: %s", error
+            )
         else:
             log.error("The reload failed", exc_info=error)
         # The signal may have come from a rotation, which must not wait for a good config.
         with suppress(UsageError):
             gateway.request_log.reopen(gateway.settings.request_log)
         gateway.metrics.reloads.labels("failed").inc()
+        gateway.metrics.config_behind.set(1)
 
-
-def warn_if_open(settings: Settings) -> None:
-    if settings.is_open_to_anyone:
-        log.warning("Listening beyond loopback with no --api-key: anyone who can connect is served")
+    def use_keys_of(self, new: Settings) -> None:
+        """This needs no file, so a removed key stops working even if the rest has to wait."""
+        self._gateway.use_keys_of(new)

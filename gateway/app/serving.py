@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 
 from gateway.app.gateway import Gateway
-from gateway.app.reloading import Reloader, warn_if_open
+from gateway.app.reloading import Reloader
 from gateway.app.watching import Watcher
 from gateway.app.workers import Worker, shared_port
 from gateway.config import Settings
@@ -24,7 +24,8 @@ def announce(settings: Settings, listener: socket.socket) -> None:
     log.info("Serving on %s:%d with the %s policy", host, port, settings.policy)
     if len(settings.backends) == 1 and not (settings.discovery.file or settings.discovery.dns):
         log.info("With a single backend there is nowhere to hand off to, so requests are pinned")
-    warn_if_open(settings)
+    if settings.is_open_to_anyone:
+        log.warning("Listening beyond loopback with --no-auth: anyone who can connect is served")
 
 
 async def serve(source: Watcher | Worker, listener: socket.socket | None = None) -> None:

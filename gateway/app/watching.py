@@ -16,7 +16,7 @@ from gateway.live.background import repeat
 NEED_A_RESTART = ("host", "port", "workers", "redis", "fleet")
 _POLL = 0.5
 # What stopped a reload can pass with no file changing: a missing folder, or no descriptor free.
-_RETRY = 3.0
+RETRY = 3.0
 
 
 class Follower(Protocol):
@@ -24,7 +24,7 @@ class Follower(Protocol):
         """`new` keeps the old values of the settings that `need_a_restart`."""
 
     def refused(self, error: Exception) -> None:
-        """The last good settings stay."""
+        """The last good settings stay, for now."""
 
 
 class Watcher:
@@ -56,7 +56,7 @@ class Watcher:
                 await self._reload(follower)
                 self._retry_at = inf
             except Exception as error:
-                self._retry_at = monotonic() + _RETRY
+                self._retry_at = monotonic() + RETRY
                 if news or str(error) != self._problem:
                     self._problem = str(error)
                     follower.refused(error)
@@ -65,9 +65,22 @@ class Watcher:
         old, self._tried = self.settings, {}
         with noting_files(self._tried):
             new = await asyncio.to_thread(self._load)
-        if bool(new.tls.cert) != bool(old.tls.cert):
-            raise UsageError("tls: cannot be turned on or off without a restart")
+        _require_as_closed(old, new)
         held = [name for name in NEED_A_RESTART if getattr(new, name) != getattr(old, name)]
         new = new.model_copy(update={name: getattr(old, name) for name in held})
         await follower.apply(new, held)
         self.settings = new
+
+
+def _require_as_closed(old: Settings, new: Settings) -> None:
+    """A file that was cut short is often still valid, and only lacks what came last."""
+    if bool(new.tls.cert) != bool(old.tls.cert):
+        raise UsageError("tls: cannot be turned on or off without a restart")
+    if old.tls.ca and not new.tls.ca:
+        raise UsageError("tls.ca: is gone; asking for no client certificate takes a restart")
+    if old.needs_client_key and not new.needs_client_key:
+        raise UsageError("api_keys and tenants: are gone; serving with no key takes a restart")
+    revoked = {key.hash for key in old.client_keys() if key.revoked}
+    for key in new.client_keys():
+        if key.hash in revoked and "revoked" not in key.model_fields_set:
+            raise UsageError("revoked: is gone from a key; write revoked: false to let it in again")

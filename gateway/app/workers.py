@@ -18,7 +18,8 @@ from tempfile import TemporaryDirectory
 
 from prometheus_client import multiprocess
 
-from gateway.app.watching import Follower, Watcher
+from gateway.app.reloading import Reloader
+from gateway.app.watching import RETRY, Watcher
 from gateway.config import Settings
 from gateway.errors import UsageError
 from gateway.live.background import repeat
@@ -29,7 +30,8 @@ _PORT, _FOLDER = "_TAICHI_PORT", "PROMETHEUS_MULTIPROC_DIR"
 _RESTART_AFTER = 1.0
 
 # New settings and the changes that were held back, or why there are none.
-_Reload = tuple[Settings, list[str]] | str
+_Good = tuple[Settings, list[str]]
+_Reload = _Good | str
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ class Worker:
         self.settings: Settings = pickle.load(self._pipe)
         self.store = None if self.settings.redis else HubStore(Path(os.environ[_FOLDER], "hub"))
 
-    async def run(self, follower: Follower) -> None:
+    async def run(self, reloader: Reloader) -> None:
         reloads: asyncio.Queue[_Reload] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -63,13 +65,25 @@ class Worker:
             finally:
                 os.kill(os.getpid(), signal.SIGTERM)
 
+        # Good settings that this worker has not yet managed to put in force.
+        pending: _Good | None = None
+
         async def follow() -> None:
-            if isinstance(reload := await reloads.get(), str):
-                return follower.refused(UsageError(reload))
-            try:
-                await follower.apply(*reload)
-            except Exception as error:
-                follower.refused(error)
+            nonlocal pending
+            news = None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RETRY if pending else None):
+                    news = await reloads.get()
+            if isinstance(news, str):
+                return reloader.refused(UsageError(news))
+            if pending := news or pending:
+                try:
+                    await reloader.apply(*pending)
+                    pending = None
+                except Exception as error:
+                    if news:
+                        reloader.use_keys_of(news[0])
+                        reloader.refused(error)
 
         threading.Thread(target=read_all, daemon=True).start()
         await repeat(follow, lambda: 0)

@@ -48,8 +48,8 @@ class Continuation:
     # Why it cannot go on with any chat, or with one that offers tools.
     why_not_chat: str | None = None
     why_not_with_tools: str | None = None
-    # A parser of its changes plain text, so a stream does not add up to the whole answer.
-    alters_text: bool = False
+    # Under its parsers, a stream may not add up to the answer that it would give in one piece.
+    differs_when_whole: bool = False
     parses_reasoning: bool = False
     # A plain word's token and its text, with which a cut is tried out.
     word: tuple[int, str] = (0, "")
@@ -146,13 +146,29 @@ class _Probe:
         ]
         alters_text = any(altered[: len(tokens)])
         why = "the backends' parser changes the text with which a leg begins"
+        parses_reasoning = forced[0].counts_reasoning or "reasoning" in forced[0].texts
+        differs = alters_text or (parses_reasoning and await self._differs(prompt, forced[0]))
         return Continuation(
             why_not_chat=why if alters_text else None,
             why_not_with_tools=why if any(altered) else None,
-            alters_text=alters_text,
-            parses_reasoning=forced[0].counts_reasoning or "reasoning" in forced[0].texts,
+            differs_when_whole=differs,
+            parses_reasoning=parses_reasoning,
             word=tokens[0],
         )
+
+    async def _differs(self, prompt: list[int], streamed: Forced) -> bool:
+        """In one piece, some parsers show reasoning that has not ended as content.
+
+        Where reasoning needs a tag to begin, that cannot be tried, so it is taken to differ.
+        """
+        body: Json = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        body |= {
+            "allowed_token_ids": prompt[:1],
+            "kv_transfer_params": {"prompt_token_ids": prompt},
+        }
+        choices = json_of(await self._post("/v1/chat/completions", body)).get("choices") or [{}]
+        whole = (choices[0].get("message") or {}).get("reasoning")
+        return not whole or whole != streamed.texts.get("reasoning")
 
     async def _last_token(self, text: str) -> tuple[int, str] | None:
         """With the text that it has in mid-answer, where a leading space is not dropped."""

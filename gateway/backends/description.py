@@ -9,7 +9,7 @@ from time import monotonic
 import httpx
 
 from gateway.backends.bugs import report_bug
-from gateway.backends.dialects import discover
+from gateway.backends.dialects import discover, take_models
 from gateway.backends.dialects.base import Facts, Question, list_models
 from gateway.config import BackendSettings, Settings
 from gateway.http.client import http_client, is_unclear
@@ -63,6 +63,7 @@ class Description:
         client = http_client(self._pool, self._timeouts.probe)
         client.event_hooks = {"response": [note]}
         facts = await discover(client, self._backend, self._rank, self._named)
+        facts.address = self._pool.address
         same_process = facts.started and facts.started == self.facts.started
         if same_process and facts.questions and self.facts.questions:
             facts.continuation = self.facts.continuation
@@ -76,15 +77,19 @@ class Description:
     async def read_models(self) -> None:
         """Adapters come and go while a server runs. Raises as `list_models` does."""
         async with self._listing:  # An older list must not replace a newer one.
-            cards, facts = await list_models(self._client), self.facts
-            listed = copy(facts)
-            facts.dialect.choose_models(listed, cards, self._named)
+            listed, facts = await self.listed_now(), self.facts
             if listed.identity != facts.identity:
                 return self.expire()
-            changed = listed.models.keys() != facts.models.keys()
+            changed = _roots(listed) != _roots(facts)
             facts.models, facts.withheld = listed.models, listed.withheld
             if changed:
                 self._on_change()
+
+    async def listed_now(self) -> Facts:
+        """A copy of the facts, with its models and weights read again."""
+        cards, listed = await list_models(self._client), copy(self.facts)
+        await take_models(self._client, listed, cards, self._named)
+        return listed
 
     def _ask(self, question: Question, facts: Facts) -> asyncio.Future[None]:
         """Goes on until the answer is clear. What it returns ends with the first try."""
@@ -115,3 +120,8 @@ class Description:
 
     def _longer(self, pause: float) -> float:
         return min(max(2 * pause, self._timeouts.probe_interval), LONGEST_PAUSE)
+
+
+def _roots(facts: Facts) -> dict[str, object]:
+    """An adapter can be loaded again from another path."""
+    return {name: card.get("root") for name, card in facts.models.items()}

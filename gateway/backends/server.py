@@ -96,6 +96,26 @@ class Server:
         return f"{family}, {self.settings.kv_group or self.facts.kv_format}"
 
     @property
+    def weights(self) -> dict[str, str]:
+        """Of each of its models. An answer may go on only where they are the same."""
+        return {model: self.weights_of(model) for model in self.facts.models}
+
+    def weights_of(self, model: str) -> str:
+        return self.facts.weights_of(model, self.settings.kv_group)
+
+    async def still_has(self, model: str, weights: str) -> bool:
+        """Another server can take over a URL between two probes."""
+        try:
+            listed = await self._description.listed_now()
+        except (ProbeFailed, httpx.HTTPError):
+            return False
+        if model in listed.models and listed.weights_of(model, self.settings.kv_group) == weights:
+            return True
+        self._description.expire()
+        self._probe_now.set()
+        return False
+
+    @property
     def spec(self) -> BackendSpec:
         settings, facts = self.settings, self.facts
         return BackendSpec(
@@ -191,7 +211,11 @@ class Server:
         )
         if has_adapters or self._probes % _PROBES_PER_MODEL_LIST == 0:
             await self.read_models()
-        if facts.has_metrics and not facts.opaque:
+        await self.read_load()
+
+    async def read_load(self) -> None:
+        facts = self.facts
+        if facts.has_metrics and not facts.opaque and (self.up or self.problem == ASLEEP):
             with suppress(httpx.HTTPError):
                 status, text = await fetch(self.pool, "/metrics", self._timeouts.probe)
                 if status == 200 and facts is self.facts:

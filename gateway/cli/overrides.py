@@ -12,8 +12,12 @@ from gateway.config.values import SettingError
 from gateway.errors import UsageError
 
 _ROLES = {"prefill": "prefill", "decode": "decode", "backend": None}
-_SECRETS = ("api_key", "backend_key", "admin_key", "redis")
-_PLAIN = "host port workers policy shed redis backend_key admin_key tokenizer request_log".split()
+_SECRETS = ("api_key", "backend_key", "admin_key", "metrics_key", "redis")
+_PLAIN = """
+    host port workers policy shed redis no_auth backend_key admin_key metrics_key tokenizer
+    request_log
+""".split()
+_MAY_GIVE_KEYS = ("TAICHI_API_KEY", "TAICHI_API_KEY_FILE", "TAICHI_CONFIG")
 # Each flag that has one value, and its key in the file.
 _KEYS = {name: name for name in _PLAIN} | {
     "backends_file": "discovery.file",
@@ -60,6 +64,14 @@ class Overrides:
                 raise UsageError(f"{given}: cannot read it; there is no such file")
             return Path(given.value)
         return None
+
+    def require_no_lost_keys(self) -> None:
+        """For a gateway with no keys. A variable is empty when the secret behind it was not set."""
+        for variable in _MAY_GIVE_KEYS:
+            if not self._environment.get(variable, "unset").strip():
+                raise UsageError(
+                    f"{variable}: is empty, so anyone would be served; give it a value, or unset it"
+                )
 
     def named(self, error: SettingError) -> UsageError:
         for key, given in self._by_key.items():

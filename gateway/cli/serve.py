@@ -41,8 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shed", action="store_const", const=True, help="in overload, refuse what would be late")
     add("--redis", metavar="URL", help="share the fleet with other replicas through Redis")
     add("--api-key", metavar="KEY", action="append", help="require this key from clients")
+    add("--no-auth", action="store_const", const=True, help="need no key, even beyond loopback")
     add("--backend-key", metavar="KEY", help="the key that backends require")
     add("--admin-key", metavar="KEY", help="turn on /admin, behind this key")
+    add("--metrics-key", metavar="KEY", help="lets /metrics show the names of tenants and keys")
     add("--tokenizer", metavar="NAME", help="a folder or Hub name; auto (default); or none")
     add("--request-log", metavar="FILE", help="append a JSON line for each request")
 
@@ -63,6 +65,8 @@ def settings_from(
         check(settings)
     except SettingError as error:
         raise overrides.named(error) from None
+    if not settings.needs_client_key:
+        overrides.require_no_lost_keys()
     if not (
         settings.backends or settings.admin_key or settings.discovery.file or settings.discovery.dns
     ):
@@ -83,6 +87,11 @@ def run(arguments: argparse.Namespace) -> None:
         return server.run(serve(workers.Worker()))
     watcher = Watcher(partial(settings_from, arguments, os.environ, preflight))
     settings = watcher.settings
+    if settings.is_open_to_anyone and not settings.no_auth:
+        raise UsageError(
+            f"host: {settings.host:.100} is not loopback, and no key is set; "
+            "give --api-key, or --no-auth to serve anyone who can connect"
+        )
     listener = server.listen(settings.host, settings.port)
     announce(settings, listener)
     if settings.workers == 1:

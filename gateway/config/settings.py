@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gateway.config.secrets import HashedKey, Key, RedisUrl
-from gateway.config.tenants import Keys, TenantSettings, in_full
+from gateway.config.tenants import Keys, KeySettings, TenantSettings, in_full
 from gateway.config.values import (
     Count,
     CountOrAuto,
@@ -22,6 +22,7 @@ from gateway.config.values import (
     Texts,
     Url,
     as_written,
+    is_loopback,
     listed,
     lower,
     whole,
@@ -32,6 +33,7 @@ from gateway.scheduling.types import BUILT_IN_CLASSES, Role, Slo, Tuning
 MAX_BACKENDS = 4096
 # The tenant of `api_keys`, and of everyone when no key is required.
 DEFAULT_TENANT = "default"
+DEFAULT_FLEET = "default"
 
 Engine = Literal[
     "auto", "vllm", "sglang", "llama.cpp", "ollama", "tgi", "mlx", "dynamo", "balancer", "openai"
@@ -191,11 +193,13 @@ class Settings(Section):
     flow_decodes: bool = True
     tokenizer: Annotated[str, BeforeValidator(lambda v: "none" if v is False else v)] = "auto"
     redis: RedisUrl | None = None
-    fleet: Name = "default"
+    fleet: Name = DEFAULT_FLEET
     api_keys: Keys = []
     tenants: Annotated[dict[Name, TenantSettings], Field(max_length=1024)] = {}
     backend_key: Key | None = None
     admin_key: HashedKey | None = None
+    metrics_key: HashedKey | None = None
+    no_auth: bool = False
     tls: Tls = Tls()
     backend_tls: Tls = Tls()
     cors: Cors = Cors()
@@ -237,8 +241,10 @@ class Settings(Section):
             raise ValueError(f"tenants: {DEFAULT_TENANT} is already the tenant of api_keys")
         classes = self.slo_classes()
         for name, tenant in self.tenants.items():
-            if tenant.default_class not in classes:
-                known = ", ".join(classes)
+            if not set(tenant.classes or ()) <= classes.keys():
+                raise ValueError(f"tenants.{name}.classes: must be among {', '.join(classes)}")
+            if tenant.usual_class not in (allowed := tenant.classes or classes):
+                known = ", ".join(allowed)
                 raise ValueError(f"tenants.{name}.default_class: must be one of {known}")
         if self.tls.ca and not self.tls.cert:
             raise ValueError("tls: ca needs cert")
@@ -261,9 +267,21 @@ class Settings(Section):
         return {"auto": root, "none": None, "off": None}.get(source.lower(), source)
 
     @property
+    def needs_client_key(self) -> bool:
+        return bool(self.api_keys or self.tenants)
+
+    @property
     def is_open_to_anyone(self) -> bool:
-        local = self.host.lower() in ("localhost", "::1") or self.host.startswith("127.")
-        return not (local or self.api_keys or self.tenants)
+        return not (is_loopback(self.host) or self.needs_client_key or self.tls.ca)
+
+    def client_keys(self) -> list[KeySettings]:
+        holders = [self.api_keys, *(tenant.keys for tenant in self.tenants.values())]
+        return [in_full(key) for keys in holders for key in keys]
+
+    def caches(self) -> dict[str, str]:
+        """The name of each tenant's prefix cache."""
+        named = {name: tenant.cache or name for name, tenant in self.tenants.items()}
+        return named | ({DEFAULT_TENANT: DEFAULT_TENANT} if self.api_keys or not named else {})
 
     def tuning(self) -> Tuning:
         return Tuning(

@@ -103,7 +103,8 @@ class Tightest(Section):
 class TenantSettings(Allowance):
     keys: Annotated[Keys, Field(min_length=1)]
     models: Texts | None = None
-    default_class: LowerName = "chat"
+    classes: Annotated[list[LowerName], BeforeValidator(listed), Field(min_length=1)] | None = None
+    default_class: LowerName | None = None
     tightest: Tightest = Tightest()
     # For each of its keys, unless the key has its own.
     per_key: Allowance = Allowance()
@@ -118,4 +119,12 @@ class TenantSettings(Allowance):
     def _empty_is_not_all(cls, values: Any) -> Any:
         if as_written(values).get("models", ()) is None:
             raise ValueError("models is empty; write [] to allow none, or remove it to allow all")
+        if as_written(values).get("classes", ()) is None:
+            raise ValueError("classes is empty; list a class, or remove it to allow all")
         return values
+
+    @property
+    def usual_class(self) -> str:
+        """That of a request which names none."""
+        allowed = self.classes or ["chat"]
+        return self.default_class or ("chat" if "chat" in allowed else allowed[0])

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from difflib import get_close_matches
+from ipaddress import ip_address
 from math import inf
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -60,6 +61,13 @@ def parse_url(value: str) -> str:
     if url.query or url.fragment or not re.fullmatch(r"[!-~]+", url.netloc + url.path):
         raise ValueError("must be a plain URL, with no query and no spaces")
     return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/').removesuffix('/v1')}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def lower(value: Any) -> Any:

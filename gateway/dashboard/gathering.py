@@ -63,7 +63,8 @@ class Gathering:
         with suppress(msgspec.DecodeError):
             message = _decode(data)
             if isinstance(message, _Question):
-                if message.asker != self._peers.replica:
+                # Another deployment that shares the Redis must not be told of our requests.
+                if message.asker in self._peers.names:
                     self._answering.start(self._answer(message))
             elif answers := self._answers.get(message.id):
                 answers.put_nowait(msgspec.msgpack.decode(message.part, type=Part))

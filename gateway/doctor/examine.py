@@ -40,7 +40,7 @@ async def examine(
         yield [await redis.check(settings), await asyncio.to_thread(otlp.check)]
         yield [
             await buffering.check(through, client_key, backends),
-            *exposure.check(settings, fleets),
+            *await exposure.check(settings, fleets),
         ]
     finally:
         for reached in backends:

@@ -1,23 +1,68 @@
-"""Nothing is open by accident."""
+"""Nothing is open by accident, and no tenant is refused for the sake of another's cache."""
 
+from urllib.parse import urlsplit
+
+from gateway.backends.salts import own_cache
 from gateway.config import Settings
+from gateway.config.values import is_loopback
 from gateway.doctor.findings import Finding
 from gateway.doctor.reached import Reached
+from gateway.errors import Refusal
+from gateway.prompts.body import Route
+
+_GIVE_A_KEY = "Give --api-key, or list tenants."
 
 
-def check(settings: Settings, fleets: list[list[Reached]]) -> list[Finding]:
-    findings = []
-    if settings.is_open_to_anyone:
-        detail = "it listens beyond loopback, and asks for no key"
-        findings.append(
-            Finding(
-                "warning", "exposure", settings.host, detail, "Give --api-key, or list tenants."
-            )
-        )
-    caches = {tenant.cache or name for name, tenant in settings.tenants.items()}
-    for reached, *_ in fleets if len(caches) + bool(settings.api_keys) > 1 else ():
-        if not reached.server.facts.dialect.own_cache("salt"):
-            detail = "its engine cannot keep tenants' prefix caches apart"
-            fix = "Let only tenants that trust each other use it: tenants.NAME.models."
-            findings.append(Finding("warning", "exposure", reached.model, detail, fix))
+async def check(settings: Settings, fleets: list[list[Reached]]) -> list[Finding]:
+    findings = _doors(settings)
+    for reached, *_ in fleets:
+        findings += await _caches(settings, reached)
     return findings
+
+
+def _doors(settings: Settings) -> list[Finding]:
+    findings = []
+    if settings.is_open_to_anyone and settings.no_auth:
+        detail = "it listens beyond loopback, and --no-auth lets anyone in"
+        findings.append(Finding("warning", "exposure", settings.host, detail, _GIVE_A_KEY))
+    elif settings.is_open_to_anyone:
+        detail = "it listens beyond loopback with no key, so it will not start"
+        fix = f"{_GIVE_A_KEY} To serve anyone who can connect, give --no-auth."
+        findings.append(Finding("failed", "exposure", settings.host, detail, fix))
+    has_names = settings.tenants or any(key.name for key in settings.client_keys())
+    if has_names and not settings.metrics_key:
+        detail = "it shows the names of tenants and keys only to the admin key"
+        fix = "For figures by tenant or key, set --metrics-key, and have Prometheus send it."
+        findings.append(Finding("warning", "exposure", "/metrics", detail, fix))
+    if settings.redis and _is_unguarded(settings.redis.get_secret_value()):
+        detail = "it has no password, and whoever can write to it can do what the admin can"
+        fix = "Start it with --requirepass, and put that in the URL: redis://:PASSWORD@HOST."
+        findings.append(Finding("warning", "exposure", "--redis", detail, fix))
+    return findings
+
+
+def _is_unguarded(redis: str) -> bool:
+    url = urlsplit(redis)
+    is_local = url.scheme == "unix" or is_loopback(url.hostname or "")
+    return not (is_local or url.password or "password=" in url.query or "certfile=" in url.query)
+
+
+async def _caches(settings: Settings, reached: Reached) -> list[Finding]:
+    model = reached.model
+    names = {model, *(settings.models[model].aliases if model in settings.models else ())}
+    allowed = {name: tenant.models for name, tenant in settings.tenants.items()}
+    caches = {
+        cache
+        for tenant, cache in settings.caches().items()
+        if (models := allowed.get(tenant)) is None or names.intersection(models)
+    }
+    if len(caches) < 2:
+        return []
+    try:
+        if await own_cache(reached.server, model, Route.CHAT, "salt") is not None:
+            return []
+    except Refusal:
+        return [Finding("skipped", "exposure", model, "the probe for a cache salt got no answer")]
+    detail = "its engine cannot keep tenants' prefix caches apart, so their requests will get 403"
+    fix = "Give tenants that trust each other one `cache`, and keep others off it with `models`."
+    return [Finding("failed", "exposure", model, detail, fix)]

@@ -15,7 +15,7 @@ def check(settings: Settings, fleet: list[Reached]) -> list[Finding]:
     if not timed:
         return []
     quickest = min(timed, key=lambda reached: reached.step_seconds or inf)
-    in_use = {"chat", *(tenant.default_class for tenant in settings.tenants.values())}
+    in_use = {"chat", *(tenant.usual_class for tenant in settings.tenants.values())}
     classes = settings.slo_classes(quickest.model).values()
     return [
         _judge(slo, quickest)

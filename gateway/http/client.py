@@ -7,6 +7,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from gateway.http.patience import patience
 from gateway.http.transport import Break, Pool
 
 MAX_ANSWER_BYTES = 64 * 2**20
@@ -69,7 +70,7 @@ async def _call(
     collector = _Collector(first_event_only)
     exchange = pool.request(method, path, body, collector, headers)
     try:
-        async with asyncio.timeout(timeout):
+        async with patience(timeout):
             await collector.done.wait()
     except TimeoutError:
         raise httpx.ReadTimeout("no answer in time") from None

@@ -22,6 +22,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gateway.errors import Refusal, UsageError
 from gateway.http.descriptors import most_connections
 from gateway.http.flow import Flow
+from gateway.http.patience import Countdown
 from gateway.http.wire import WIRE, Turn, Wire
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -41,7 +42,7 @@ class _Protocol(HttpToolsProtocol):
 
     # The bytes of a request's head so far, or `None` once the head is whole.
     _head_bytes: int | None = 0
-    _head_timer: asyncio.TimerHandle | None = None
+    _head_timer: Countdown | None = None
     # Several only when a client pipelines its requests.
     _wires: Sequence[Wire] = ()
     _active_at = 0.0
@@ -52,7 +53,7 @@ class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow, self._active_at = Flow(transport), self.loop.time()
-        self._head_timer = self.loop.call_later(self.head_seconds, self._time_out)
+        self._head_timer = Countdown(self.head_seconds, self._time_out)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_head_timer()
@@ -75,7 +76,7 @@ class _Protocol(HttpToolsProtocol):
         if (self._head_bytes or 0) > MAX_HEAD_BYTES:
             self._refuse(_HEAD_TOO_LARGE)
         elif not self._head_timer and self._awaits_rest():
-            self._head_timer = self.loop.call_later(self.head_seconds, self._time_out)
+            self._head_timer = Countdown(self.head_seconds, self._time_out)
 
     def _parse(self, data: bytes) -> None:
         """An offer to upgrade stops the parser before the body, so the request is read again."""

@@ -18,6 +18,7 @@ import httptools
 
 from gateway.config.settings import Tls
 from gateway.config.tls import client_context
+from gateway.http.patience import patience
 from gateway.http.resources import is_own_lack
 
 # vLLM closes a connection that has been idle for 5 s.
@@ -55,6 +56,8 @@ class Pool:
     ) -> None:
         # Why the last connection that failed did so, and whether for a lack of our own.
         self.last_error, self.lacks_resources = "", False
+        # What its last connection reached.
+        self.address: tuple[str, int] | None = None
         parts = urlsplit(url)
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -96,10 +99,12 @@ class Pool:
         return exchange
 
     async def open(self) -> "_Connection":
-        async with asyncio.timeout(self._connect_timeout):
+        async with patience(self._connect_timeout):
             _, connection = await asyncio.get_running_loop().create_connection(
                 _Connection, self._host, self._port, ssl=self._tls, server_hostname=self._tls_name
             )
+        if peer := connection.transport.get_extra_info("peername"):
+            self.address = peer[0], peer[1]
         return connection
 
     def keep(self, connection: "_Connection") -> None:

@@ -1,12 +1,12 @@
 """Reads a request's body, within limits on its size and on its silences."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 from starlette.types import Receive
 
 from gateway.errors import CLIENT_LEFT, Refusal
+from gateway.http.patience import patience
 from gateway.http.wire import Wire
 
 LOWEST_BYTES_PER_SECOND = 1000
@@ -26,13 +26,13 @@ async def read_upload(
     receive: Receive,
     wire: Wire,
     limit: int,
-    patience: float,
+    seconds: float,
     on_piece: Callable[[int], None] | None = None,
 ) -> bytes:
-    """Each piece puts the deadline off by its worth at the lowest rate, to `patience` from now."""
+    """Each piece puts the deadline off by its worth at the lowest rate, to `seconds` from now."""
     pieces, size = [], 0
     try:
-        async with nullcontext() if wire.has_whole_body else asyncio.timeout(patience) as timeout:
+        async with nullcontext() if wire.has_whole_body else patience(seconds) as countdown:
             while True:
                 message = await receive()
                 if message["type"] == "http.disconnect":
@@ -45,11 +45,11 @@ async def read_upload(
                     on_piece(len(piece))
                 if not message.get("more_body"):
                     return b"".join(pieces)
-                if timeout:
-                    earned = (timeout.when() or 0) + len(piece) / LOWEST_BYTES_PER_SECOND
-                    timeout.reschedule(min(earned, wire.loop.time() + patience))
+                if countdown:
+                    earned = len(piece) / LOWEST_BYTES_PER_SECOND
+                    countdown.left = min(countdown.left + earned, seconds)
     except TimeoutError:
-        why = f"it stopped for {patience:g} s, or came at under {LOWEST_BYTES_PER_SECOND} bytes/s"
+        why = f"it stopped for {seconds:g} s, or came at under {LOWEST_BYTES_PER_SECOND} bytes/s"
         raise Refusal(408, f"The body came too slowly: {why}.", "request_timeout") from None
 
 

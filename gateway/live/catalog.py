@@ -13,6 +13,7 @@ from gateway.backends.dialects.base import Dialect
 from gateway.backends.server import Server
 from gateway.config import Settings
 from gateway.errors import Refusal, no_backend
+from gateway.http.patience import patience
 from gateway.live.fleet import Fleet
 from gateway.prompts.counting import TokenCounter
 from gateway.scheduling.types import Slo
@@ -39,8 +40,9 @@ class ServedModel:
     speculative: bool
     keeps_export_token: bool
     counter: TokenCounter
-    # One of its backends is up.
+    # One of its backends is up; and the URL of one hides several engines.
     is_up: bool
+    hides_engines: bool
 
 
 class Catalog:
@@ -54,9 +56,12 @@ class Catalog:
         self._next_reading: asyncio.Task[None] | None = None
         self._may_read_at = 0.0
         self._not_adapters: deque[int] = deque(maxlen=256)
+        # The names that any backend has had. Another model never answers for one of these.
+        self._ever_served: set[str] = set()
 
     def changed(self, settings: Settings, fleets: list[Fleet]) -> None:
         self._settings, self._fleets, self._by_name = settings, fleets, None
+        self._ever_served.update(*(fleet.serving for fleet in fleets))
 
     @property
     def by_name(self) -> dict[str, list[ServedModel]]:
@@ -78,7 +83,7 @@ class Catalog:
         given = self._settings.models
         aliases = {alias: model for model in given for alias in given[model].aliases}
         fits = [a for a in aliases if a.endswith("*") and name.startswith(a[:-1])]
-        if not fits or name in given or name in aliases:
+        if not fits or name in given or name in aliases or name in self._ever_served:
             return None
         if (key := hash(name)) not in self._not_adapters:
             await self.refresh()  # It could be an adapter that has just been loaded.
@@ -113,7 +118,7 @@ class Catalog:
         self._next_reading, servers = None, self._changeable()
         self._may_read_at = monotonic() + max(_LEAST_PAUSE, len(servers) / _LISTS_PER_SECOND)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_READING):
+            async with patience(_LONGEST_READING):
                 await asyncio.gather(*(server.read_models() for server in servers))
 
     def _changeable(self) -> list[Server]:
@@ -126,23 +131,32 @@ class Catalog:
         models = self.by_name[name] if name in allowed else None
         if models is None and allowed and name not in self.by_name:
             first = self.by_name[allowed[0]]
-            if name is None or all(
-                m.dialect.any_model_name and m.fleet is first[0].fleet for m in self._all()
-            ):
+            if name is None or self._takes_any_name(name, first[0]):
                 models = first
         if models is None:
             raise Refusal(404, self._why_not(name or "", allowed), "model_not_found", "model")
         return models[0] if len(models) == 1 else min(models, key=_pressure)
+
+    def _takes_any_name(self, name: str, only: ServedModel) -> bool:
+        """As its engine would, but only if no other model could be meant."""
+        given = self._settings.models
+        is_known = name in self._ever_served or name in given
+        is_known |= any(name in model.aliases for model in given.values())
+        may_have_others = self._settings.discovery.file or self._settings.discovery.dns
+        fleets = {server.facts.fleet_name for server in self._servers.values()}
+        is_alone = fleets == {only.fleet.name} and not may_have_others
+        return only.dialect.any_model_name and is_alone and not is_known
 
     def _why_not(self, name: str, allowed: list[str]) -> str:
         for server in self._servers.values():
             if why := server.facts.withheld.get(name):
                 return f"The model `{name:.200}` is not served. {why}"
         known = ", ".join(allowed[:20]) or "none to this key"
-        return f"The model `{name:.200}` does not exist. This gateway serves: {known}."
-
-    def _all(self) -> list[ServedModel]:
-        return [model for models in self.by_name.values() for model in models]
+        notes = {server.facts.dialect.naming_advice for server in self._servers.values()}
+        if not all(server.facts.models for server in self._servers.values()):
+            notes.add("A backend has not answered yet, so its models are not known.")
+        said = f"The model `{name:.200}` does not exist. This gateway serves: {known}."
+        return " ".join([said, *sorted(filter(None, notes))])
 
     def _describe(self, name: str, fleet: Fleet) -> ServedModel:
         servers = [self._servers[backend] for backend in sorted(fleet.serving[name])]
@@ -173,6 +187,7 @@ class Catalog:
             keeps_export_token=all(f.connector.keeps_token for f in all_facts if f.connector),
             counter=self._counter(base["id"], root),
             is_up=any(server.up for server in servers),
+            hides_engines=any(facts.opaque for facts in all_facts),
         )
 
     def _cuts(self, *names: str) -> bool:

@@ -25,8 +25,8 @@ class Cluster:
         # By engine and model. The one with no name has the backends that have never answered.
         self.fleets: dict[str, Fleet] = {}
         self.catalog = Catalog(settings, self.servers)
-        # Requests that pass through, which no scheduler books: their clocks, and their open legs.
-        self.unscheduled: set[Callable[[float], None]] = set()
+        # The clocks of requests that pass through; and the open calls that no scheduler books.
+        self.unscheduled: set[Callable[[float, float], None]] = set()
         self.unscheduled_legs = Counter[str]()
         self.background = Background()
         self.leases = Leases(self.servers, self.background, metrics)
@@ -61,6 +61,16 @@ class Cluster:
 
     def backend(self, name: str) -> BackendSnapshot:
         return self._homes[name].scheduler.backend(name)
+
+    def end_tokens(self, backend: str) -> set[int]:
+        return self.servers[backend].facts.end_tokens
+
+    def leg_opened(self, backend: str) -> None:
+        """One that no scheduler books there. A drain waits for it."""
+        self.unscheduled_legs[backend] += 1
+
+    def leg_closed(self, backend: str) -> None:
+        self.unscheduled_legs -= Counter([backend])
 
     def named(self, name: str) -> list[Server]:
         """A listed URL's name stands for all of its data-parallel ranks."""
@@ -127,8 +137,11 @@ class Cluster:
             self._place(server)
             server.start()
 
+    def _is_empty(self, name: str) -> bool:
+        return self._homes[name].scheduler.is_empty(name) and not self.unscheduled_legs[name]
+
     def _remove_the_empty(self) -> bool:
-        empty = [name for name in self._leaving if self._homes[name].scheduler.is_empty(name)]
+        empty = [name for name in self._leaving if self._is_empty(name)]
         for name in empty:
             self._leaving.remove(name)
             self._moving.discard(name)
@@ -161,7 +174,7 @@ class Cluster:
         if home and home.name != facts.fleet_name:
             if not home.scheduler.is_empty(name):
                 self._moving.add(name)
-                home.set_backend(server.spec, False, ())
+                home.set_backend(server.spec, False, {})
                 return self.catalog.changed(self._settings, list(self.fleets.values()))
             self._leave_home(name)
         if facts.fleet_name not in self.fleets:
@@ -169,7 +182,7 @@ class Cluster:
                 facts.fleet_name, self._settings, lambda: self.on_news()
             )
         home = self._homes[name] = self.fleets[facts.fleet_name]
-        home.set_backend(server.spec, server.up, facts.models)
+        home.set_backend(server.spec, server.up, server.weights)
         self._apply_drain(server)
         self.catalog.changed(self._settings, list(self.fleets.values()))
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from math import inf
 from time import monotonic
 from typing import Protocol
@@ -28,7 +28,7 @@ class LiveRequest(Protocol):
     @property
     def why_unmovable(self) -> str | None: ...
     def obey(self, decision: Decision) -> None: ...
-    def check_clocks(self, now: float) -> None: ...
+    def check_clocks(self, now: float, paused: float) -> None: ...
     def give_up(self, refusal: Refusal) -> None: ...
 
 
@@ -41,6 +41,9 @@ class Fleet:
         # Each model's backends. Kept up to date in place, so that a running request can move to
         # a backend that was added later.
         self.serving: dict[str, set[str]] = {}
+        # The same, by model and weights.
+        self._alike: dict[tuple[str, str], set[str]] = {}
+        self._weights: dict[str, Mapping[str, str]] = {}
         self.requests: dict[Job, LiveRequest] = {}
         self._recent: deque[Job] = deque(maxlen=_RECENT_JOBS)
         self._loop = asyncio.get_running_loop()
@@ -51,29 +54,42 @@ class Fleet:
     def eligible(self, model: str) -> set[str]:
         return self.serving.setdefault(model, set())
 
+    def alike(self, model: str, weights: str) -> set[str]:
+        """Where an answer that those weights began may go on."""
+        return self._alike.setdefault((model, weights), set())
+
     def least_loaded(self, model: str) -> list[str]:
         return self.scheduler.least_loaded(self.eligible(model))
 
     def unmeetable(self) -> list[Unmeetable]:
         return self.scheduler.unmeetable(list(self._recent))
 
-    def set_backend(self, spec: BackendSpec, up: bool, models: Collection[str]) -> None:
+    def set_backend(self, spec: BackendSpec, up: bool, weights: Mapping[str, str]) -> None:
+        """`weights` has each of its models."""
         self.backends.add(spec.name)
-        self._set_models(spec.name, models)
+        self._set_models(spec.name, weights)
         self.scheduler.backend_changed(spec, up)
         self.decide_soon()
 
     def remove_backend(self, name: str) -> None:
         self.backends.remove(name)
-        self._set_models(name, ())
+        self._set_models(name, {})
+        del self._weights[name]
         self.scheduler.backend_removed(name)
         self.decide_soon()
 
-    def _set_models(self, backend: str, models: Collection[str]) -> None:
-        for names in self.serving.values():
-            names.discard(backend)
-        for model in models:
+    def _set_models(self, backend: str, weights: Mapping[str, str]) -> None:
+        before, self._weights[backend] = self._weights.get(backend, {}), weights
+        for model, old in before.items() - weights.items():
+            self.eligible(model).discard(backend)
+            self.alike(model, old).discard(backend)
+            # Nothing shows on which side of the change these began, so they go on nowhere else.
+            for job in self.scheduler.jobs_on(backend) if model in weights else ():
+                if job.eligible is self.alike(model, old):
+                    job.eligible = frozenset()
+        for model, new in weights.items():
             self.eligible(model).add(backend)
+            self.alike(model, new).add(backend)
 
     def heard(self, replica: str, report: Report, now: float) -> None:
         self.mirror.heard(replica, report, now)
@@ -99,10 +115,10 @@ class Fleet:
         elif self.mirror.has_news:
             self._on_news()
 
-    def check_clocks(self, now: float) -> None:
+    def check_clocks(self, now: float, paused: float) -> None:
         for job, request in list(self.requests.items()):
             try:
-                request.check_clocks(now)
+                request.check_clocks(now, paused)
             except Exception as error:
                 self._fail(job, error)
 

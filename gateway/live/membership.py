@@ -14,6 +14,7 @@ from gateway.config import BackendSettings, Settings, validate
 from gateway.config.settings import MAX_BACKENDS
 from gateway.errors import Refusal, UsageError, bad_request
 from gateway.live.cluster import Cluster
+from gateway.live.deployment import Deployment
 from gateway.state.base import Store
 from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, Edit, Edits
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class Membership:
     def __init__(self, settings: Settings, cluster: Cluster, store: Store) -> None:
-        self.edits = Edits()
+        self.edits, self.deployment = Edits(), Deployment(settings)
         self.on_edit: Callable[[], None] = lambda: None
         # Until then, a backend that was drained could be sent work.
         self.has_read_edits = False
@@ -43,6 +44,11 @@ class Membership:
     def reconfigure(self, settings: Settings) -> None:
         self._settings = settings
         self.apply()
+        self.mark_deployment()
+
+    def mark_deployment(self) -> None:
+        listed = [s for s in self._cluster.servers.values() if s.label in self._from_sources]
+        self.deployment.update(self._settings, listed)
 
     def apply(self) -> None:
         sources = [*self._settings.backends, *(b for each in self._found.values() for b in each)]
@@ -121,13 +127,26 @@ class Membership:
 
     async def exchange_edits(self) -> None:
         """Every replica writes all that it knows, so a Redis that was flushed fills up again."""
-        if value := await self._store.get(EDITS_KEY):
+        # Until then it may not know its own deployment's record.
+        knows_its_backends = self.has_discovered and self._cluster.probed
+        self.mark_deployment()
+        keys = self.deployment.edit_keys
+        values = set(filter(None, await asyncio.gather(*map(self._store.get, keys))))
+        if knows_its_backends and not (values or self.has_read_edits):
+            # Up to 0.2.0, a deployment with no name kept them here.
+            values = set(filter(None, [await self._store.get(EDITS_KEY)]))
+        for value in values:
             with suppress(msgspec.DecodeError):
                 self.heard(msgspec.json.decode(value, type=Edits))
-        self.has_read_edits = True
+        self.has_read_edits |= knows_its_backends
         self._forget_edits_of_the_gone()
-        if self.edits.by_name:
-            self._store.put(EDITS_KEY, msgspec.json.encode(self.edits), KEPT_SECONDS)
+        if self.has_read_edits:
+            record = msgspec.json.encode(self.edits)
+            for key in keys:
+                self._store.put(key, record, KEPT_SECONDS)
+
+    def pause_between_exchanges(self) -> float:
+        return 1.0 if self.has_read_edits else 0.02
 
     # Discovery
 

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from math import inf
+from dataclasses import dataclass, field
+from math import ceil, inf
 from time import monotonic
 
 import msgspec
@@ -20,6 +20,8 @@ HEARTBEAT = 0.25
 SILENCE = 2.0
 # A replica's news is current for this long.
 _CURRENT = SILENCE / 2
+# One that fell silent with no goodbye may only be cut off from Redis, and still start requests.
+UNKNOWN_FOR = 60.0
 # Everything is told at most this often, however many ask.
 _RETELL = 0.5
 
@@ -38,6 +40,12 @@ class Message(msgspec.Struct, omit_defaults=True):
     asks_for_everything: bool = False
     tells_everything: bool = False
     leaves: bool = False
+    # By which its deployment is known, if that has no name.
+    marks: list[int] = []
+    # By backend, its open calls that no scheduler books.
+    unbooked: dict[str, int] = {}
+    # For a new replica: those that have gone silent, and how long ago.
+    lost: dict[str, float] = {}
 
 
 @dataclass(slots=True)
@@ -45,6 +53,7 @@ class _Peer:
     number: int
     heard: float
     in_step: bool = False
+    unbooked: dict[str, int] = field(default_factory=dict)
 
 
 _decode = msgspec.msgpack.Decoder(Message).decode
@@ -66,8 +75,9 @@ class Peers:
         self._echoed = self._hearing_since = -inf
         # The number of our last edit until it has come back, and when the last of all edits came.
         self._edit_in_flight, self._edited = 0, -inf
-        # Those that went silent without leaving: dead, or only cut off.
-        self.lost: set[str] = set()
+        # Those that went silent without leaving, and when: dead, or only cut off.
+        self._lost: dict[str, float] = {}
+        self._has_warned_of_strangers = False
         self.on_other_message: Callable[[bytes], None] = lambda _: None
         cluster.on_news, cluster.on_new_backend = self._flush_soon, self._fall_out_of_step
         membership.on_edit = self._tell_edits
@@ -92,7 +102,14 @@ class Peers:
         for name, peer in self._peers.items():
             if not peer.in_step or peer.heard < max(now - _CURRENT, self._edited):
                 return f"replica {name} has not reported"
+        for name, since in self._lost.items():
+            left = ceil(since + UNKNOWN_FOR - now)
+            return f"replica {name} has gone silent, and is taken for dead only in {left} s"
         return None
+
+    def unbooked_on(self, backend: str) -> int:
+        """The other replicas' open calls there that no scheduler books."""
+        return sum(peer.unbooked.get(backend, 0) for peer in self._peers.values())
 
     def pause(self) -> float:
         busy = [f.mirror.interval for f in self._cluster.fleets.values() if f.requests]
@@ -106,7 +123,8 @@ class Peers:
             if now - peer.heard > SILENCE and not stalled:
                 log.warning("Replica %s has gone silent; its load is forgotten", name)
                 self._forget(name, now)
-                self.lost.add(name)
+                self._lost[name] = now
+        self._lost = {name: at for name, at in self._lost.items() if now - at < UNKNOWN_FOR}
         if self._store.degraded or self._well_since is None:
             self._well_since = now
         elif now - self._well_since > SILENCE:
@@ -119,6 +137,7 @@ class Peers:
             self._asked, self._told_all, message.tells_everything = False, now, True
             message.reports = {name: fleet.mirror.everything(now) for name, fleet in fleets}
             message.edits = self._membership.edits
+            message.lost = {name: now - since for name, since in self._lost.items()}
         elif self._peers:
             message.reports = {name: fleet.mirror.progress(now) for name, fleet in fleets}
         self._send(message)
@@ -133,7 +152,11 @@ class Peers:
             return self.on_other_message(data)
         if message.replica == self.replica:
             return self._heard_ourselves(message.number, now)
-        self.lost.discard(message.replica)
+        if not self._membership.deployment.includes(message.marks):
+            return self._heard_a_stranger()
+        self._lost.pop(message.replica, None)
+        for name in message.lost.keys() - {self.replica, *self._peers}:
+            self._lost.setdefault(name, now - message.lost[name])
         if message.leaves:
             return self._forget(message.replica, now)
         peer = self._peers.get(message.replica)
@@ -144,7 +167,7 @@ class Peers:
         peer.in_step = message.tells_everything or (
             peer.in_step and message.number == peer.number + 1
         )
-        peer.number, peer.heard = message.number, now
+        peer.number, peer.heard, peer.unbooked = message.number, now, message.unbooked
         self._asked |= message.asks_for_everything
         if message.edits:
             self._membership.heard(message.edits)
@@ -156,6 +179,15 @@ class Peers:
         for name, report in message.reports.items():
             if fleet := self._cluster.fleets.get(name):
                 fleet.heard(message.replica, report, now)
+
+    def _heard_a_stranger(self) -> None:
+        # A replica that has just started may not have reached a backend yet.
+        if self._membership.has_read_edits and not self._has_warned_of_strangers:
+            self._has_warned_of_strangers = True
+            log.info(
+                "A replica on this Redis has neither our admin key nor our backends, and is not "
+                "obeyed. If it is another deployment's, give each its own `fleet` name."
+            )
 
     def _tell_edits(self) -> None:
         self._send(Message("", 0, edits=self._membership.edits))
@@ -200,4 +232,6 @@ class Peers:
     def _send(self, message: Message) -> None:
         self._number += 1
         message.replica, message.number = self.replica, self._number
+        message.marks = self._membership.deployment.marks
+        message.unbooked = self._cluster.unscheduled_legs
         self._store.broadcast(msgspec.msgpack.encode(message))

@@ -116,6 +116,7 @@ class Status:
             "version": facts.version,
             "emulated": facts.emulated,
             "models": list(facts.models),
+            "weights": server.weights.get(facts.base_model),
             "hides_engines": facts.opaque,
             "connector": facts.connector and facts.connector.name,
             "exports_kv": spec.exports,
@@ -143,13 +144,17 @@ class Status:
         names = [server.name for server in self._cluster.named(name)]
         homes = [(self._cluster.fleet_of(n), n) for n in names]
         requests = [f.requests.get(job) for f, n in homes for job in f.scheduler.jobs_on(n)]
-        unsure = self._peers.why_unsure() or self._runs_for_the_lost(names)
+        unbooked = sum(
+            self._cluster.unscheduled_legs[n] + self._peers.unbooked_on(n) for n in names
+        )
+        has_none = not unbooked and all(f.scheduler.is_empty(n) for f, n in homes)
+        unsure = self._peers.why_unsure() or (self._runs_others(names) if has_none else None)
         return {
             "name": name,
             "draining": any(self._cluster.backend(n).draining for n in names),
-            "empty": not unsure and all(f.scheduler.is_empty(n) for f, n in homes),
+            "empty": has_none and not unsure,
             "unknown_because": unsure,
-            "streams": len(requests),
+            "streams": len(requests) + unbooked,
             "unmovable": [
                 {"request_id": request.request_id, "reason": request.why_unmovable}
                 for request in requests
@@ -157,10 +162,9 @@ class Status:
             ],
         }
 
-    def _runs_for_the_lost(self, names: list[str]) -> str | None:
-        """A dead replica's streams end with it. Those of one that is only cut off go on."""
-        for name in names if self._peers.lost else ():
-            load = self._cluster.servers[name].load
-            if (load.running or 0) + load.waiting > self._cluster.backend(name).requests:
-                return "a replica has gone silent, and the backend runs requests that may be its"
+    def _runs_others(self, names: list[str]) -> str | None:
+        """Those of a replica that is cut off, or a background response whose replica has gone."""
+        loads = [self._cluster.servers[name].load for name in names]
+        if any(load.running or load.waiting for load in loads):
+            return "its own metrics show requests that no replica knows of"
         return None

@@ -61,11 +61,6 @@ _ODD_VALUES = "values that only the backend can judge"
 _STRICT = re.compile(rb'"strict"\s*:\s*true').search
 # The only tools that vLLM runs itself, and then only if it has a tool server.
 _SERVERS_TOOLS = ("web_search_preview", "code_interpreter", "container", "mcp")
-# With these, a response's text so far would not be all that it goes on from.
-_NOT_PREFILLED = (
-    *("previous_response_id", "background", "conversation", "top_logprobs", "stop", "min_tokens"),
-    *("structured_outputs", "vllm_xargs", "enable_response_messages"),
-)
 _SAMPLING_WORDS = re.compile(
     "sampl|penalt|guid|gramm|regex|schema|logit|stop|decod|repet|constrain|watermark|think|budget"
 )
@@ -95,14 +90,14 @@ def seam_rules(
     """The last three describe the model's backends. With `why_not`, none of its answers is cut."""
     has_tools, defaults = body.has_items("tools") or body.has_items("functions"), server.defaults
     why_pinned = _why_pinned(body, text)
-    alters_text = body.is_chat and server.alters_text
-    in_one_piece = not body.streamed and bool(why_pinned or has_tools or alters_text)
+    differs = body.is_chat and server.differs_when_whole
+    in_one_piece = not body.streamed and bool(why_pinned or has_tools or differs)
     why_uncut = why_pinned or why_not or _why_uncut(body, has_tools, speculative)
     if body.is_chat:
         why_uncut = why_uncut or server.why_not_chat
         why_uncut = why_uncut or (server.why_not_with_tools if has_tools else None)
     if not why_uncut and in_one_piece:
-        why_uncut = "tools without streaming"
+        why_uncut = "tools without streaming" if has_tools else "reasoning without streaming"
     if why_uncut or defaults is None:
         why_uncut = why_uncut or UNTOLD_DEFAULTS
         return SeamRules(why_pinned, why_uncut, has_tools, (), in_one_piece)
@@ -125,9 +120,11 @@ def common_continuation(each: Collection[Continuation]) -> tuple[Continuation, s
     """What all the backends of a model do, or why none of its answers can be cut."""
     settled = [continuation for continuation in each if continuation.settled]
     if not settled:
-        return Continuation(alters_text=True), "no backend has answered its probes yet"
+        return Continuation(differs_when_whole=True), "no backend has answered its probes yet"
     if len(settled) > 1:
-        unsure = Continuation(alters_text=any(server.alters_text for server in settled))
+        unsure = Continuation(
+            differs_when_whole=any(server.differs_when_whole for server in settled)
+        )
         return unsure, "the backends differ in their parsers or their sampling defaults"
     return settled[0], None
 
@@ -143,22 +140,6 @@ def forwarding_rules(
     if dialect.replays and body.route in CHUNKED:
         why_uncut = why_not or _why_not_replayed(body, text)
     return SeamRules(why_pinned, why_uncut, False, (), in_one_piece=not body.streamed)
-
-
-def may_prefill(body: Body, text: PromptText, server: Continuation) -> bool:
-    """Whether a response that breaks off may go on from its text. A stored one would be torn."""
-    form, has_tools = body.get("text"), body.has_items("tools")
-    form = form.get("format") if isinstance(form, dict) else None
-    return (
-        body.route is Route.RESPONSES
-        and body.streamed
-        and body.get("store") is False
-        and body.get("include_reasoning") is not False
-        and form in (None, {"type": "text"})
-        and body.get("tool_choice") in (None, "auto", "none")
-        and not (text.media_parts or body.first_set(_NOT_PREFILLED) or _why_bound(body))
-        and not (server.why_not_chat or (has_tools and server.why_not_with_tools))
-    )
 
 
 def _why_bound(body: Body) -> str | None:
@@ -180,6 +161,8 @@ def _why_not_replayed(body: Body, text: PromptText) -> str | None:
         return "it is not streamed"
     if text.media_parts or text.prompts > 1 or text.ids is not None or _has_odd_values(body):
         return "the form of its prompt"
+    if body.stream_options.get("continuous_usage_stats"):
+        return "continuous_usage_stats"
     others = (name for name in body.fields if name not in REPLAYED)
     return next((n[:60] for n in others if body.get(n) and (n, body.get(n)) != ("n", 1)), None)
 

@@ -9,14 +9,17 @@ from gateway.prompts.body import Body, Route, decode_value
 # Media is never fetched or decoded, so these are only typical.
 TOKENS_PER_IMAGE = 576
 _AUDIO_CHARACTERS_PER_TOKEN = 1700
-_TEXT_KINDS = frozenset(
+# A part's type, or on a part that has none, its field. Agents often add new kinds, nearly all text.
+MEDIA_KINDS = frozenset(
     """
-    text input_text output_text refusal message thinking redacted_thinking reasoning summary_text
-    reasoning_text tool_use tool_result tool_reference function_call function_call_output
-    custom_tool_call custom_tool_call_output
+    image image_url image_pil image_embeds input_image audio audio_url
+    audio_embeds input_audio video video_url video_embeds input_video vision_chunk prompt_embeds
+    file input_file
     """.split()
 )
-_TEXT_FIELDS = "role name text refusal thinking arguments input content output summary".split()
+_TEXT_FIELDS = """
+    role name text refusal thinking arguments input content output summary tools action
+""".split()
 _DEEPEST = 4
 _MAY_HOLD_TEXT = frozenset((str, dict, list))
 
@@ -95,18 +98,27 @@ def _strings(value: Any, text: PromptText, depth: int) -> list[str]:
         return [string for part in parts for string in _strings(part, text, depth - 1)]
     if not isinstance(value, dict):
         return []
-    kind = value.get("type") or ("text" if "role" in value or "text" in value else "media")
-    if "role" not in value and str(kind) not in _TEXT_KINDS:
-        return [_count_media(value, str(kind), text)]
+    if "role" not in value and (kind := media_kind(value)):
+        return [_count_media(value, kind, text)]
     if len(value) == 2 and type(value.get("content")) is type(value.get("role")) is str:
         return [value["role"], value["content"]]
     strings = []
     for name in _TEXT_FIELDS:
         if (part := value.get(name)) is not None:
-            strings += [str(part)] if isinstance(part, dict) else _strings(part, text, depth)
+            is_data = name == "tools" or isinstance(part, dict)
+            strings += [str(part)] if is_data else _strings(part, text, depth)
     if calls := value.get("tool_calls"):
         strings.append(str(calls))
     return strings
+
+
+def media_kind(part: dict[str, Any]) -> str | None:
+    """vLLM goes by a part's fields when it has no type, and also when it has a `uuid`."""
+    kind = part.get("type")
+    if isinstance(kind, str) and kind in MEDIA_KINDS:
+        return kind
+    by_field = MEDIA_KINDS & part.keys() if kind is None or "uuid" in part else ()
+    return min(by_field, default=None)
 
 
 def _count_media(part: dict[str, Any], kind: str, text: PromptText) -> str:

@@ -19,7 +19,15 @@ _SAME_IN_CHAT = frozenset(
 TRANSLATED = _SAME_IN_CHAT.union(
     "messages system tools tool_choice thinking output_config stop_sequences".split()
 )
-_IGNORED = frozenset("metadata context_management service_tier".split())
+# Anthropic's own, which vLLM ignores. A field that is not listed may mean something to a newer one.
+_IGNORED = frozenset(
+    """
+    metadata context_management service_tier cache_control inference_geo speed betas
+    anthropic_beta anthropic_version
+    """.split()
+)
+# These ask for tools that only Anthropic runs. No other field is a reason to refuse a request.
+_NEEDS_ANTHROPIC = frozenset(("mcp_servers", "container"))
 # Claude Code sends this with a new value each time.
 _BILLING = "x-anthropic-billing-header"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -40,6 +48,10 @@ class Habits:
     disabled_effort: str | None = None
     # It takes the blocks with which Claude Code loads a tool in mid-conversation.
     loads_tools: bool = False
+    # An empty list of tools gives the same prompt as none. A chat cannot have one.
+    ignores_no_tools: bool = False
+    # Another engine has no prompt of its own to match, and gets only what any chat may have.
+    is_vllm: bool = True
 
 
 class _Tool(msgspec.Struct):
@@ -89,11 +101,22 @@ class _Message(msgspec.Struct):
     content: str | list[_Block]
 
 
-_decode_blocks = msgspec.json.Decoder(list[_Block] | None).decode
+class _ResultPart(msgspec.Struct):
+    """vLLM passes over the kinds that it does not know, such as a document."""
+
+    type: str | None = None
+    text: str | None = None
+    source: Json | str | None = None
+    name: str | None = None
+    tool_name: str | None = None
+
+
+_decode_result = msgspec.json.Decoder(list[_ResultPart] | None).decode
 
 
 def as_chat(body: Body, habits: Habits) -> Body:
-    if unknown := body.fields.keys() - TRANSLATED - _IGNORED:
+    unknown = body.fields.keys() - TRANSLATED - _IGNORED
+    if unknown := unknown if habits.is_vllm else unknown & _NEEDS_ANTHROPIC:
         raise Untranslatable(f"{min(unknown):.60} is not supported")
     if not body.model or type(body.get("max_tokens")) is not int:
         raise Untranslatable("model and max_tokens are required")
@@ -162,8 +185,10 @@ def _add_turn(message: _Message, chat: list[Json], habits: Habits) -> None:
             parts.append({"type": "text", "text": block.text})
         elif block.type == "image" and block.source:
             parts.append(_image(block.source))
-        elif block.type.startswith("tool_"):
+        elif block.type.startswith("tool_") and block.type != "tool_reference":
             raise Untranslatable(f"a {block.type} has no id, or is in the wrong turn")
+    if "reasoning" in turn and not habits.is_vllm:
+        turn["reasoning_content"] = turn["reasoning"]
     if parts:
         turn["content"] = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
     if parts or message.role != "user":
@@ -174,20 +199,23 @@ def _add_result(result: _Block, chat: list[Json], habits: Habits) -> None:
     content: Any = result.content
     images = []
     if memoryview(content)[0] != ord('"'):
-        blocks = _decode_blocks(content) or []
+        blocks = _decode_result(content) or []
         images = [_image(block.source or {}) for block in blocks if block.type == "image"]
         content = "\n".join([block.text or "" for block in blocks if block.type == "text"])
         if names := [b.tool_name or b.name for b in blocks if b.type == "tool_reference"]:
             if not (habits.loads_tools and all(names)):
                 raise Untranslatable("a tool_reference is not supported")
             text = [{"type": "text", "text": content}] if content else []
-            content = [{"type": "tool_reference", "name": name} for name in names] + text
+            parts = [{"type": "tool_reference", "name": name} for name in names] + text
+            # As vLLM shows them to a template that takes only text.
+            as_text = "\n".join([*map(str, names), *[content] * bool(content)])
+            content = parts if habits.is_vllm else as_text
     chat.append({"role": "tool", "tool_call_id": result.tool_use_id or "", "content": content})
     if images:
         chat.append({"role": "user", "content": images})
 
 
-def _image(source: Json) -> Json:
+def _image(source: Any) -> Json:
     if source.get("type") == "url":
         return {"type": "image_url", "image_url": {"url": source["url"]}}
     url = f"data:{source.get('media_type', 'image/jpeg')};base64,{source['data']}"
@@ -201,12 +229,19 @@ def _tool_changes(content: str | list[_Block]) -> list[_Block]:
 
 def _tools_in_effect(body: Body, messages: list[_Message], habits: Habits) -> list[_Tool]:
     """A template sees one list of tools, so it gets the one that the conversation ends with."""
-    listed: list[_Tool] = _field(body, "tools", list[_Tool]) or []
-    changes = [c for m in messages if m.role == "system" for c in _tool_changes(m.content)]
-    if not changes:
-        return listed
-    if not habits.loads_tools:
-        raise Untranslatable(f"a {changes[0].type} is not supported")
+    tools: list[_Tool] | None = _field(body, "tools", list[_Tool])
+    if changes := [c for m in messages if m.role == "system" for c in _tool_changes(m.content)]:
+        if not habits.loads_tools:
+            raise Untranslatable(f"a {changes[0].type} is not supported")
+        tools = _changed(tools or [], changes)
+    if tools == [] and not habits.ignores_no_tools:
+        raise Untranslatable("an empty list of tools is not supported")
+    for tool in () if habits.is_vllm else tools or ():
+        tool.defer_loading = None
+    return tools or []
+
+
+def _changed(listed: list[_Tool], changes: list[_Block]) -> list[_Tool]:
     tools, is_kept = {tool.name: tool for tool in listed}, dict[str, bool]()
     for change in changes:
         adds = change.type == "tool_addition"
@@ -218,14 +253,12 @@ def _tools_in_effect(body: Body, messages: list[_Message], habits: Habits) -> li
         else:
             raise Untranslatable(f"a {change.type} names no known tool")
         is_kept[tool.name] = adds
-    if not (kept := [tool for tool in tools.values() if is_kept.get(tool.name, True)]):
-        raise Untranslatable("every tool is removed")
-    return kept
+    return [tool for tool in tools.values() if is_kept.get(tool.name, True)]
 
 
 def _tools(tools: list[_Tool], choice: Any) -> Json:
     if not tools:
-        if choice:
+        if choice and choice["type"] not in ("auto", "none"):
             raise Untranslatable("tool_choice needs tools")
         return {}
     fields: Json = {"tools": [{"type": "function", "function": _function(tool)} for tool in tools]}
@@ -258,7 +291,7 @@ def _effort(body: Body, habits: Habits) -> Json:
         if not _LEAST_BUDGET <= thinking["budget_tokens"] < body.get("max_tokens"):
             raise Untranslatable(f"budget_tokens must be from {_LEAST_BUDGET} to under max_tokens")
         fields["thinking_token_budget"] = thinking["budget_tokens"]
-    elif thinking["type"] == "disabled" and habits.disabled_effort is not None:
+    elif thinking["type"] in ("disabled", "between_tools") and habits.disabled_effort is not None:
         fields |= {"reasoning_effort": habits.disabled_effort} if habits.disabled_effort else {}
     elif thinking["type"] != "adaptive":
         raise Untranslatable(f"thinking of type {thinking['type']!s:.40} is not supported")

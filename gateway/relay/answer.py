@@ -1,7 +1,7 @@
 """What the life cycle needs of an answer: its legs' bodies, and what to make of their events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from random import getrandbits
 from typing import Any, TypeVar
 
@@ -37,6 +37,13 @@ class Answer(ABC):
     # The prompt's tokens and the answer's, where a backend has counted them.
     counts: tuple[int | None, int | None] = None, None
     why_uncut: str | None = None
+    # For its trace.
+    id: str | None = None
+    finish_reasons: Sequence[str] = ()
+    # It is a background response that its backend has begun, and not yet ended.
+    runs_on = False
+    # Its backend has stored it as completed, though it had cut it short.
+    was_aborted = False
     # The events with tokens, where an event does not say how many it has.
     token_events = 0
 
@@ -57,7 +64,7 @@ class Answer(ABC):
         """One event of a leg's. Later ones wait for the check that it returns. May raise."""
 
     @abstractmethod
-    def take_whole(self, data: bytes) -> None: ...
+    def take_whole(self, data: bytes) -> Check[None] | None: ...
 
     @abstractmethod
     def close(self) -> bytes | None:

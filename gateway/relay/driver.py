@@ -39,12 +39,19 @@ class Driver(ABC):
     _server: Server
 
     def __init__(
-        self, services: Services, answer: Answer, client: Client, retries: Retries
+        self,
+        services: Services,
+        answer: Answer,
+        client: Client,
+        retries: Retries,
+        ask_if_same_weights: Callable[[str], commands.Ask] | None = None,
     ) -> None:
         self.legs: list[str] = []
         self._services, self._client, self._retries = services, client, retries
         self._servers = servers = services.cluster.servers
-        self._life = Lifecycle(answer, lambda name: servers[name].facts.connector)
+        self._life = Lifecycle(
+            answer, lambda name: servers[name].facts.connector, ask_if_same_weights
+        )
         self._leg: commands.OpenLeg | None = None
         self._reader: LegReader | None = None
         self._exchange: Exchange | None = None
@@ -99,16 +106,19 @@ class Driver(ABC):
         self._heard, self._client_lags = monotonic(), lagging
         self._pause_leg()
 
-    def check_clocks(self, now: float) -> None:
+    def check_clocks(self, now: float, paused: float) -> None:
+        """This process has just been `paused` for that long, which is nobody else's silence."""
         self._client.keep_alive(now)
         if not (self._leg or self._life.state is State.PREPARING):
             return
+        since_token, extra = self._grace(now)
+        if paused:
+            self._heard = min(max(self._heard, now - since_token) + paused, now)
         timeouts, silence = self._services.settings.timeouts, now - self._heard
         if self._client_lags:
             if silence > timeouts.slow_reader:
                 self.give_up(Refusal(408, "The client stopped reading.", "slow_reader"))
             return
-        since_token, extra = self._grace(now)
         limit = timeouts.between_tokens if self._leg_has_tokens else timeouts.first_token + extra
         if not self._server.up:
             limit = min(limit, _SILENT_WHILE_DOWN)

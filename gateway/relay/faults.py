@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.errors import CONTEXT_OVERFLOW, Refusal
+from gateway.errors import CONTEXT_OVERFLOW, NOT_SUPPORTED, Refusal
 from gateway.http.sse import EventTooLarge
 
 # Statuses that say "not here" or "not now" rather than "this request is wrong".
@@ -79,10 +79,14 @@ def judge_error(status: int | None, body: Any) -> Refusal | Fault:
     # An engine whose queue is full says so in JSON. A proxy that has lost its engine does not.
     if status == 429 or (status == 503 and "error" in body):
         return Fault.BUSY
-    if not 400 <= status < 500 or status in _NOT_THE_CLIENTS:
+    if not (400 <= status < 500 or status == NOT_SUPPORTED) or status in _NOT_THE_CLIENTS:
         return Fault.ERROR
     message = error.get("message") or error.get("detail") or f"The backend answered {status}."
     message, param, code = str(message)[:_LONGEST_MESSAGE], error.get("param"), error.get("code")
+    if status == NOT_SUPPORTED:
+        message = f"This is not supported by the model's backend: {message}"
+        # OpenAI's and Anthropic's packages would try any 5xx again.
+        return Refusal(status, message, "not_supported", headers={"x-should-retry": "false"})
     if _OVERFLOW.search(f"{code} {error.get('type')} {message}"):
         code = CONTEXT_OVERFLOW
     return Refusal(

@@ -17,6 +17,7 @@ from gateway.backends.connectors.base import Connector
 from gateway.errors import Refusal
 from gateway.relay.answer import Answer, Check, Json, LegFailed
 from gateway.relay.commands import (
+    Ask,
     ChooseDecoder,
     CloseLeg,
     Command,
@@ -56,8 +57,17 @@ class Event(IntEnum):
 
 
 class Lifecycle:
-    def __init__(self, answer: Answer, connector_of: Callable[[str], Connector | None]) -> None:
-        self.state, self.answer = State.QUEUED, answer
+    def __init__(
+        self,
+        answer: Answer,
+        connector_of: Callable[[str], Connector | None],
+        ask_if_same_weights: Callable[[str], Ask] | None = None,
+    ) -> None:
+        self.state, self.answer, self._ask_if_same_weights = (
+            State.QUEUED,
+            answer,
+            ask_if_same_weights,
+        )
         self.client_left = False
         # Why its last move was declined. A later one may yet be made.
         self.why_not_moved: str | None = None
@@ -91,7 +101,13 @@ class Lifecycle:
 
     def _start(self, backend: str, hand_off: bool) -> None:
         self.state, self._backend, self._hand_off = State.PREPARING, backend, hand_off
-        self._run(self.answer.prepare(backend), Lifecycle._prepared)
+        self._run(self._prepare(backend), Lifecycle._prepared)
+
+    def _prepare(self, backend: str) -> Check[Fault | None]:
+        ask = self._ask_if_same_weights
+        if ask and self.answer.kept_tokens and not (yield ask(backend)):
+            return Fault.LOST
+        return (yield from self.answer.prepare(backend))
 
     def _prepared(self, fault: Fault | None) -> None:
         if fault:
@@ -128,22 +144,38 @@ class Lifecycle:
         try:
             check = self.answer.take(chunk, data)
         except (LegFailed, *MALFORMED) as error:
-            return self._fail(error.cause if isinstance(error, LegFailed) else Fault.BAD_DATA)
+            return self._fail(_cause_of(error))
         if check:
             self._drop_move()
-            self._run(check, Lifecycle._run_on)
+            self._run(_caught(check), Lifecycle._chunk_checked)
         elif self.answer.over:
-            self._close_leg(ended=not self.answer.stopped_here)
-            self._complete()
+            self._end_early()
         elif self._check_awaits_chunk:
             self._advance_check(None)
 
+    def _chunk_checked(self, cause: Fault | Refusal | None) -> None:
+        if cause:
+            self._fail(cause)
+        else:
+            self._end_early() if self.answer.over else self._run_on()
+
+    def _end_early(self) -> None:
+        self._close_leg(ended=not self.answer.stopped_here)
+        self._complete()
+
     def _take_whole(self, data: bytes) -> None:
         try:
-            self.answer.take_whole(data)
+            check = self.answer.take_whole(data)
         except (LegFailed, *MALFORMED) as error:
-            return self._fail(error.cause if isinstance(error, LegFailed) else Fault.BAD_DATA)
-        self._end_leg()
+            return self._fail(_cause_of(error))
+        except (
+            Refusal
+        ) as refusal:  # Its client's API has no form for it, which is no backend's fault.
+            return self._end(None, refusal)
+        self._run(_caught(check), Lifecycle._whole_checked) if check else self._end_leg()
+
+    def _whole_checked(self, cause: Fault | Refusal | None) -> None:
+        self._fail(cause) if cause else self._end_leg()
 
     def _end_leg(self) -> None:
         if not (self.answer.exported if self.state is State.EXPORTING else self.answer.finished):
@@ -263,6 +295,18 @@ class Lifecycle:
         if lease := self.answer.lease:
             self.answer.lease = None
             self._emit(FreeLease(lease))
+
+
+def _cause_of(error: Exception) -> Fault | Refusal:
+    return error.cause if isinstance(error, LegFailed) else Fault.BAD_DATA
+
+
+def _caught(check: Check[None]) -> Check[Fault | Refusal | None]:
+    try:
+        yield from check
+    except (LegFailed, *MALFORMED) as error:
+        return _cause_of(error)
+    return None
 
 
 _Row = dict[Event, Callable[..., None] | None]

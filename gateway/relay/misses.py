@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gateway.relay.faults import Fault
 from gateway.scheduling.job import Job
-from gateway.scheduling.load.backend import Backend
+from gateway.scheduling.snapshot import IdleTimes
 from gateway.telemetry.record import RequestRecord, milliseconds
 from gateway.telemetry.spans import Phase
 
@@ -21,21 +21,6 @@ _PART_OF = {
 _NOT_A_FAULT = {Fault.BUSY: "capacity", Fault.NO_RESOURCES: "gateway"}
 # A prefill that took this many times an idle backend's time was slow, however long its prompt.
 _SLOW = 2.0
-# A prompt that adds no more tokens than this is not called long.
-_SHORT_PROMPT = 1000
-# Until a backend has been timed, it may be this many times quicker than is assumed.
-_UNTIMED_MARGIN = 3.0
-_BACKENDS_WEIGHED = 8
-
-
-@dataclass(slots=True)
-class _Idle:
-    """The seconds that the quickest backend would take for a request, with nothing else to do."""
-
-    ttft: float = 0.0
-    short_prompts_ttft: float = 0.0
-    tpot: float = 0.0
-    margin: float = 1.0
 
 
 @dataclass(slots=True)
@@ -45,8 +30,7 @@ class Miss:
     record: RequestRecord
     job: Job
     phases: Sequence[Phase]
-    # Those of its fleet that are usable.
-    backends: Sequence[Backend]
+    idle: IdleTimes
     # Its client has at some time been too slow for its answer.
     has_lagged: bool
 
@@ -67,13 +51,6 @@ class Miss:
         else:
             record.cause = self._why_it_was_late(spent)
 
-    def why_it_waited(self, seconds: float) -> str:
-        # One that had no backend to go to is started as a failover is.
-        left_for = [p.attributes.get("reason") for p in self.phases if p.name == "queue"]
-        if "failover" in left_for or not (self.backends or self.job.started):
-            return "no_backend"
-        return self.job.mostly_held_by(seconds)
-
     def _why_it_failed(self, spent: dict[str, float]) -> str:
         """An error is put down to why it was given, however little time that took."""
         record, job = self.record, self.job
@@ -84,10 +61,12 @@ class Miss:
         if faults and record.error_code not in ("shutting_down", "internal", "queue_timeout"):
             return self._last_fault()
         if record.error_code == "queue_timeout" and has_waited:
-            return self.why_it_waited(spent["queue"])
+            return job.mostly_held_by(spent["queue"])
+        if record.status == 429 and job.mostly_held_by(spent["queue"]) == "no_backend":
+            return "no_backend"
         if record.error_code == "overloaded":
             # It was shed as sure to be late, which an empty fleet might not have changed.
-            idle = self._idle()
+            idle = self.idle
             if self._has_tight_ttft(idle):
                 return "tight_slo"
             if self._was_expected_to_miss and idle.ttft > job.ttft_slo:
@@ -99,13 +78,13 @@ class Miss:
 
     def _why_it_was_late(self, before: dict[str, float]) -> str:
         """A late first token is put down to the longest part before it."""
-        job, idle, part = self.job, self._idle(), max(before, key=before.__getitem__)
+        job, idle, part = self.job, self.idle, max(before, key=before.__getitem__)
         if part == "failed_legs":
             return self._last_fault()
         if self._has_tight_ttft(idle):
             return "tight_slo"
         if part == "queue":
-            return self.why_it_waited(before["queue"])
+            return job.mostly_held_by(before["queue"])
         if part in ("intake", "move"):
             return part
         # The prefill of an answer in one piece holds its decoding too.
@@ -125,7 +104,7 @@ class Miss:
         """Pauses are to blame if the answer would have kept its pace without them."""
         after, job = {part: whole[part] - before[part] for part in _PARTS}, self.job
         pause = max(("move", "failed_legs"), key=after.__getitem__)
-        if self._has_tight_tpot(self._idle()):
+        if self._has_tight_tpot(self.idle):
             return "tight_slo"
         if after[pause] and after["decode"] <= job.slo.tpot * max(job.length - 1, 1):
             return "move" if pause == "move" else self._last_fault()
@@ -137,12 +116,12 @@ class Miss:
         job = self.job
         return not job.could_meet_slo if job.started else job.latest_start < job.arrived
 
-    def _has_tight_ttft(self, idle: _Idle) -> bool:
+    def _has_tight_ttft(self, idle: IdleTimes) -> bool:
         if self._was_expected_to_miss and idle.short_prompts_ttft > idle.margin * self.job.ttft_slo:
             self.record.idle_ttft_ms = milliseconds(idle.ttft)
         return self.record.idle_ttft_ms is not None
 
-    def _has_tight_tpot(self, idle: _Idle) -> bool:
+    def _has_tight_tpot(self, idle: IdleTimes) -> bool:
         if self._was_expected_to_miss and idle.tpot > idle.margin * self.job.slo.tpot:
             self.record.idle_tpot_ms = milliseconds(idle.tpot)
         return self.record.idle_tpot_ms is not None
@@ -176,22 +155,6 @@ class Miss:
                     part, since = following, start
         spent[part] += until - since
         return spent
-
-    def _idle(self) -> _Idle:
-        job, backends = self.job, self.backends[:: len(self.backends) // _BACKENDS_WEIGHED + 1]
-        timed = [backend.latency for backend in backends if backend.latency.learned]
-        if not (models := timed or [backend.latency for backend in backends]):
-            return _Idle()
-        # A turn need compute only what it adds to its session.
-        added = min(job.added_tokens, job.prompt_tokens - job.cached)
-        had = job.prompt_tokens - added
-
-        def prefill(tokens: int) -> float:
-            return min([m.prefill(max(tokens, 1), had, 0, m.decode_step(0, 0)) for m in models])
-
-        step = min([model.decode_step(1, job.prompt_tokens) for model in models])
-        margin = 1.0 if timed else _UNTIMED_MARGIN
-        return _Idle(prefill(added), prefill(min(added, _SHORT_PROMPT)), step, margin)
 
 
 def cause_of_refusal(record: RequestRecord) -> str:

@@ -2,7 +2,7 @@
 
 from time import monotonic, time
 
-from gateway.errors import CLIENT_LEFT
+from gateway.errors import CLIENT_LEFT, NOT_SUPPORTED
 from gateway.prompts.counting import Count
 from gateway.relay.faults import Fault
 from gateway.relay.request import Request
@@ -115,7 +115,7 @@ class Reporter:
         job, now = self._job, monotonic()
         if status == 200:
             outcome = "met" if job.met_slo else "missed"
-        elif status >= 500 or status == 429:
+        elif status == 429 or (status >= 500 and status != NOT_SUPPORTED):
             outcome = "failed"
         else:
             outcome = "missed" if status == CLIENT_LEFT and job.is_late(now) else "left"

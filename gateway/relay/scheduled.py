@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic, time
 
+from gateway.errors import CLIENT_LEFT
 from gateway.live.fleet import Fleet
 from gateway.relay import commands
 from gateway.relay.answer import Answer
 from gateway.relay.driver import Client, Driver
-from gateway.relay.faults import Fault
+from gateway.relay.faults import MALFORMED, Fault, token_count
 from gateway.relay.forwarded.answer import ForwardedAnswer
+from gateway.relay.forwarded.background import wait_for_end
 from gateway.relay.lifecycle import Event, State
 from gateway.relay.prefixes.prompt_ids import PromptIds
 from gateway.relay.prefixes.pulls import Pull, may_pull
@@ -21,14 +24,32 @@ from gateway.relay.request import Request
 from gateway.relay.retries import Retries
 from gateway.relay.services import Seam, Services
 from gateway.relay.stitched.answer import StitchedAnswer
+from gateway.relay.withheld import Withheld
 from gateway.scheduling.decisions import Decision, Move, Start
 from gateway.scheduling.job import Job, Stage
+from gateway.state.responses import Stored
 from gateway.telemetry.record import RequestRecord
 
 # After a hang-up, an export that should end this soon is given twice as long to do so.
 _LINGER = 0.3
 # An answer in one piece gets this long for each token that it may have.
 _SECONDS_PER_TOKEN = 0.2
+_OTHER_WEIGHTS = "no other backend has the same weights"
+
+
+class _Weights:
+    """Those that began an answer."""
+
+    def __init__(self, services: Services, request: Request) -> None:
+        self.name, self._servers, self._model = "", services.cluster.servers, request.model
+
+    def begin_on(self, backend: str) -> str:
+        self.name = self._servers[backend].weights_of(self._model)
+        return self.name
+
+    def ask_if_same(self, backend: str) -> commands.Ask:
+        server = self._servers[backend]
+        return commands.Ask(backend, lambda _: server.still_has(self._model, self.name))
 
 
 class ScheduledDriver(Driver):
@@ -42,13 +63,25 @@ class ScheduledDriver(Driver):
         client: Client,
         on_end: Callable[[RequestRecord, Answer], None],
     ) -> None:
-        answer = (StitchedAnswer if request.is_stitched else ForwardedAnswer)(request, client.form)
-        super().__init__(services, answer, client, Retries(services, request.model, request.body))
+        answer = (
+            StitchedAnswer(request, client.form)
+            if request.is_stitched
+            else ForwardedAnswer(request, client.form, services.cluster.end_tokens)
+        )
+        if request.stores and services.responses.is_shared:
+            client = Withheld(client)
+        retries, self._weights = (
+            Retries(services, request.model, request.body),
+            _Weights(services, request),
+        )
+        super().__init__(services, answer, client, retries, self._weights.ask_if_same)
         self.request_id = request.request_id
         self._request, self._job, self._reporter, self._on_end = request, job, reporter, on_end
         self._fleet, self._scheduler = fleet, fleet.scheduler
         self._response_id: str | None = None
+        self._has_left = False
         self._move: Move | None = None
+        self._failed_on = ""
         self._ids, self._was_sliced = PromptIds(request), False
         # What waits for its pull to end.
         self._pulling: Start | None = None
@@ -56,7 +89,13 @@ class ScheduledDriver(Driver):
 
     @property
     def why_unmovable(self) -> str | None:
-        return self._life.answer.why_uncut or self._life.why_not_moved
+        why = self._life.answer.why_uncut or self._life.why_not_moved
+        return why or (_OTHER_WEIGHTS if self._has_only_other_weights() else None)
+
+    def _has_only_other_weights(self) -> bool:
+        job = self._job
+        others = [name for name in self._fleet.least_loaded(job.model) if name != job.backend]
+        return bool(others) and not any(map(job.may_use, others))
 
     def obey(self, decision: Decision) -> None:
         if isinstance(decision, Start):
@@ -78,11 +117,16 @@ class ScheduledDriver(Driver):
         if start.slice_end:
             self._was_sliced, slices = True, Slices(self._request, self._ids)
             return self.feed(Event.SLICE_ORDERED, slices.prefill(start.backend, start.slice_end))
-        if self._job.generated:
-            self._show_move("failover", self.legs[-1], start.backend)
+        if (job := self._job).generated:
+            self._show_move("failover", self._failed_on, start.backend)
+        elif not job.bound:
+            job.eligible = self._fleet.alike(job.model, self._weights.begin_on(start.backend))
         self.feed(Event.STARTED, start.backend, start.hand_off)
 
     def client_left(self) -> None:
+        self._has_left = True
+        if self._request.is_background and self._leg and not self._response_id:
+            return  # It will run on, and only its id lets us see when it ends.
         exports = self._life.state is State.EXPORTING
         if lingers := exports and self._scheduler.backlog(self._job.backend, monotonic()) < _LINGER:
             asyncio.get_running_loop().call_later(2 * _LINGER, self.feed, Event.HUNG_UP)
@@ -93,11 +137,13 @@ class ScheduledDriver(Driver):
             self._scheduler.reader_changed(self._job, lagging)
             super().client_lags(lagging)
 
-    def check_clocks(self, now: float) -> None:
+    def check_clocks(self, now: float, paused: float) -> None:
+        if self._has_ended:
+            return
         waits = self._life.state is State.QUEUED and not self._waiting
         if waits and self._job.stage is not Stage.QUEUED:
             raise RuntimeError("the scheduler booked a request and never told it")
-        super().check_clocks(now)
+        super().check_clocks(now, paused)
 
     def _new_reader(self, leg: commands.OpenLeg) -> LegReader:
         reader = LegReader(self.feed, leg.streamed, self._services.settings.limits.event_bytes)
@@ -144,7 +190,24 @@ class ScheduledDriver(Driver):
             self._end_move(news.kept_tokens)
         else:
             self._response_id = news.response_id
-            self._services.responses.remember(news.response_id, job)
+            self._remember(news.response_id)
+            if isinstance(self._client, Withheld):
+                self._client.until(self._services.responses.written(news.response_id))
+            if self._has_left:
+                asyncio.get_running_loop().call_soon(self.client_left)
+
+    def _remember(self, response_id: str) -> None:
+        job, request = self._job, self._request
+        stored = Stored(
+            backend=self._server.name,
+            tenant=job.tenant,
+            model=job.model,
+            tokens=job.context,
+            hides_ids=request.hides_ids,
+            background=request.is_background,
+            aborted=self._life.answer.was_aborted,
+        )
+        self._services.responses.remember(response_id, stored)
 
     def _land(self, leased: bool) -> None:
         source = self._job.backend
@@ -171,15 +234,52 @@ class ScheduledDriver(Driver):
         self._services.on_move(seam)
 
     def _faulted(self, fault: Fault) -> bool:
-        self._reporter.faulted(fault, self._job.backend)
+        # An importer that answers with an error is alive, and could not read its source's KV.
+        is_import = self._job.stage is Stage.LANDING and fault is Fault.ERROR
+        self._failed_on = self.legs[-2] if is_import else self._job.backend
+        self._reporter.faulted(fault, self._failed_on)
         return self._job.stage is not Stage.LANDING  # When an import fails, either end may be.
 
     def _requeue(self, kept_tokens: int) -> None:
-        self._job.movable = not self._life.answer.why_uncut
-        self._scheduler.leg_failed(self._job, kept_tokens, monotonic())
+        job, answer = self._job, self._life.answer
+        if kept_tokens and not answer.sent and self._has_only_other_weights():
+            answer.restart()
+            kept_tokens = 0
+        if not (kept_tokens or job.bound):
+            job.eligible = self._fleet.eligible(job.model)
+        job.movable = not answer.why_uncut
+        self._scheduler.leg_failed(job, kept_tokens, monotonic())
         self._fleet.decide_soon()
 
     def _ended(self, status: int, end: commands.End) -> None:
+        self._client.end(end.body, end.refusal)
+        if self._life.answer.runs_on and self._response_id:
+            self._scheduler.reader_changed(self._job, paused=True)
+            self._services.cluster.background.start(self._follow(self._response_id, status))
+        else:
+            self._settle(status)
+
+    async def _follow(self, response_id: str, status: int) -> None:
+        """Until a background response ends, it is booked, and counts against its tenant."""
+        job, answer, server = self._job, self._life.answer, self._server
+
+        def longest() -> float:
+            tokens = self._request.longest_answer(bool(server.load.running))
+            return self._services.settings.timeouts.first_token + _SECONDS_PER_TOKEN * tokens
+
+        try:
+            response = await wait_for_end(server, response_id, longest)
+            with suppress(*MALFORMED):
+                prompt, output, _ = self._client.form.counts(response["usage"])
+                answer.counts = token_count(prompt), (output := token_count(output))
+                self._scheduler.tokens_came(job, max(output - job.generated, 0), monotonic())
+            if response.get("status") not in ("completed", "incomplete"):
+                was_cancelled = response.get("status") == "cancelled"
+                status = CLIENT_LEFT if was_cancelled else Fault.LOST.refusal().status
+        finally:
+            self._settle(status)
+
+    def _settle(self, status: int) -> None:
         job, answer = self._job, self._life.answer
         prompt_tokens, output_tokens = answer.counts
         # With no count from the backend, only what is certain is charged for.
@@ -188,10 +288,14 @@ class ScheduledDriver(Driver):
         if output_tokens and job.generated:
             # An event can hold several tokens, which only the backend's count shows.
             self._scheduler.tokens_recounted(job, output_tokens)
-        if self._response_id and status == 200:
-            self._services.responses.remember(self._response_id, job)
+        if self._response_id and (status == 200 or answer.was_aborted):
+            self._remember(self._response_id)
         self._fleet.release(job, completed=status == 200)
         job.prompt_tokens = prompt_tokens or job.prompt_tokens
         job.generated = job.generated if output_tokens is None else output_tokens
-        self._client.end(end.body, end.refusal)
+        if (trace := self._reporter.trace).trace_id:
+            shown_id, request = self._client.form.shown_id(answer.id), self._request
+            trace.answered(
+                shown_id, answer.finish_reasons, request.asked_limit, request.body.streamed
+            )
         self._on_end(self._reporter.ended(self._request, self.legs, status), answer)

@@ -71,7 +71,7 @@ class Job:
     cold: str = ""
     # What last kept it in the queue: queue, gate, room or warm_contexts.
     held_by: str = ""
-    # The seconds for which each of those has kept it there, and when that was last seen.
+    # The seconds for which each of those, or no_backend, kept it there; and when one last did.
     held_for: dict[str, float] = field(default_factory=dict)
     last_held: float = -inf
     # The lengths of earlier answers with the same SLO.

@@ -10,12 +10,12 @@ from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.base import Policy
-from gateway.scheduling.predict.feasibility import unmeetable
-from gateway.scheduling.snapshot import BackendSnapshot, Snapshot, Unmeetable
+from gateway.scheduling.predict.feasibility import idle_times, unmeetable
+from gateway.scheduling.snapshot import BackendSnapshot, IdleTimes, Snapshot, Unmeetable
 from gateway.scheduling.types import BackendSpec, Load, Role, Tuning
 
 TICK = 0.1
-# How long a job that lost its backend waits for another to come up.
+# How long jobs wait for a backend to come up, after the last that they could use has gone.
 RESCUE_WAIT = 10.0
 
 
@@ -33,6 +33,8 @@ class Scheduler:
         self._unobserved: dict[Job, float] = {}
         self._next_tick = -inf
         self._fleet_changed = False
+        # When a backend last went down; `None` until the next event tells the time.
+        self._went_down_at: float | None = -inf
 
     def retuned(self, policy: Callable[[FleetView], Policy], tuning: Tuning, now: float) -> None:
         """Running jobs stay as they are, and waiting ones go to the new policy."""
@@ -50,6 +52,8 @@ class Scheduler:
         self.ledger.set_backend(spec, up)
         if up and not was_up:
             self.view.warm_up.came_up(self.ledger.backends[spec.name])
+        elif was_up and not up:
+            self._went_down_at = None
         self._note_fleet_change()
 
     def drain_changed(self, name: str, draining: bool) -> None:
@@ -90,7 +94,10 @@ class Scheduler:
         if self.view.candidates(job):
             self.policy.enqueue(job, now)
         elif not job.owner:
-            self._stranded[job] = -inf
+            self._strand(job, now if self._went_down_at is None else self._went_down_at)
+
+    def _strand(self, job: Job, since: float) -> None:
+        self._stranded[job] = min(since + RESCUE_WAIT, job.arrived + job.slo.longest_queued)
 
     def prompt_counted(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
         self.ledger.correct_prompt(job, prompt_tokens, cached)
@@ -189,11 +196,13 @@ class Scheduler:
         decisions: list[Decision] = []
         if self._fleet_changed:
             self._fleet_changed = False
+            if self._went_down_at is None:
+                self._went_down_at = now
             for job in self.policy.queued():
                 if not self.view.candidates(job):
                     self.policy.withdraw(job, now)
                     if not job.owner:
-                        self._stranded[job] = now
+                        self._strand(job, now)
         if self._unobserved:
             self._assume_prefills_ended(now)
         if self._stranded:
@@ -223,7 +232,10 @@ class Scheduler:
     def _rescue(self, now: float) -> list[Decision]:
         decisions: list[Decision] = []
         for job, give_up_at in list(self._stranded.items()):
-            if backends := self.view.candidates(job) or self._still_up(job):
+            job.note_hold("no_backend", now)
+            if not job.started and self.view.candidates(job):
+                self.policy.enqueue(job, now)
+            elif backends := self.view.candidates(job) or self._still_up(job):
                 backends = self.view.sample(backends)
                 backend = min(backends, key=lambda b: (not b.has_room(job.context), b.wait(now)))
                 decisions.append(self.view.start(job, backend, "failover", "failover", now))
@@ -294,6 +306,9 @@ class Scheduler:
 
     def unmeetable(self, recent: list[Job]) -> list[Unmeetable]:
         return unmeetable(recent, self.view.sample(self.ledger.usable))
+
+    def idle_times(self, job: Job) -> IdleTimes:
+        return idle_times(job, self.ledger.usable)
 
     def snapshot(self, now: float) -> Snapshot:
         view, usable = self.view, self.ledger.usable

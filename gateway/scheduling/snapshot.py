@@ -51,3 +51,14 @@ class Unmeetable:
     slo: str
     wanted: float
     possible: float
+
+
+@dataclass(frozen=True, slots=True)
+class IdleTimes:
+    """The seconds that the quickest backend would take for a request, with nothing else to do."""
+
+    ttft: float = 0.0
+    short_prompts_ttft: float = 0.0
+    tpot: float = 0.0
+    # The backend may be this many times quicker, if it has not been timed yet.
+    margin: float = 1.0

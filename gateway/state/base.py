@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gateway.state.quota import Balance, Spend
 
-# No request waits longer than this for the store, and none waits while it is this far behind.
+# No request waits longer than this for its allowance, nor at all while the store is so far behind.
 PATIENCE = 0.1
 
 

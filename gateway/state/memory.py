@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
 
+from gateway.state.base import Store
 from gateway.state.quota import Balance, Quotas, Spend
 
 MAX_KEYS = 200_000
@@ -44,6 +45,15 @@ class MemoryStore:
     def get(self, key: str) -> asyncio.Future[bytes | None]:
         value, expires = self._values.get(key, (None, 0.0))
         return ready(value if expires > monotonic() else None)
+
+    def keys(self) -> list[str]:
+        """The oldest first."""
+        return list(self._values)
+
+    def copy_to(self, other: Store, key: str) -> None:
+        value, expires = self._values.get(key, (b"", 0.0))
+        if (seconds := expires - monotonic()) > 1:
+            other.put(key, value, seconds)
 
     def spend(self, spend: Spend) -> asyncio.Future[Balance | None]:
         return ready(self._quotas.spend(spend, monotonic()))

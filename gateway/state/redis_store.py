@@ -53,12 +53,13 @@ class RedisStore:
         self._add(("DEL", self._prefix + key))
 
     def get(self, key: str) -> asyncio.Future[bytes | None]:
-        return self._ask(("GET", self._prefix + key), None)
+        return self._ask(("GET", self._prefix + key), None, waits=True)
 
     def spend(self, spend: Spend) -> asyncio.Future[Balance | None]:
         keys = [f"{self._prefix}{kind}:{spend.account}" for kind in ("quota", "streams")]
         arguments = spend.action, *spend.limits, spend.tokens, STREAM_SECONDS, *spend.streams
-        return self._ask(("EVAL", _QUOTA, 2, *keys, *arguments), _balance)
+        is_behind = self._sent_at and monotonic() - self._sent_at > PATIENCE
+        return self._ask(("EVAL", _QUOTA, 2, *keys, *arguments), _balance, waits=not is_behind)
 
     async def close(self) -> None:
         with suppress(Exception):
@@ -73,10 +74,10 @@ class RedisStore:
             self._wake.set()
 
     def _ask(
-        self, command: tuple[Any, ...], read: Callable[[Any], Any] | None
+        self, command: tuple[Any, ...], read: Callable[[Any], Any] | None, waits: bool
     ) -> asyncio.Future[Any]:
         future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        if self.degraded or (self._sent_at and monotonic() - self._sent_at > PATIENCE):
+        if self.degraded or not waits:
             self._add(command)
             future.set_result(None)
         else:

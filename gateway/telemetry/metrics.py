@@ -15,7 +15,7 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric, Sample
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from gateway.telemetry.record import RequestRecord
@@ -27,6 +27,9 @@ _RATIOS = (0.25, 0.5, 0.7, 0.85, 0.9, 1, 1.1, 1.15, 1.3, 2, 4)
 _REFUSALS = frozenset(
     ("overloaded", "queue_timeout", "rate_limit_exceeded", "no_backend", "shutting_down")
 )
+
+# The labels that hold a team's or a person's name.
+_NAMES = frozenset(("tenant", "key"))
 
 # Workers count in files, which any of them can add up.
 _IN_A_WORKER = "PROMETHEUS_MULTIPROC_DIR" in os.environ
@@ -108,6 +111,7 @@ class Metrics:
         self.live = gauge("live_requests", "Requests waiting or running.")
         self.late = gauge("late_requests", "Requests that wait, and are past their TTFT SLO.")
         self.oldest_wait = gauge("oldest_wait_seconds", "Of those that wait now.", "livemax")
+        self.config_behind = gauge("config_behind", "Processes whose last reload has failed.")
         # A series that first appears at 1 shows no increase.
         for outcome in ("applied", "failed"):
             self.reloads.labels(outcome)
@@ -169,7 +173,7 @@ class Metrics:
         if not record.stall_limit_met:
             series(self.stalls, name).inc()
 
-    def render(self, readings: Iterable[Reading]) -> bytes:
+    def render(self, readings: Iterable[Reading], shows_names: bool = True) -> bytes:
         self.flush()
         gauges = {
             name: GaugeMetricFamily(f"taichi_{name}", about, labels=labels)
@@ -181,7 +185,21 @@ class Metrics:
         if _IN_A_WORKER:
             registry = CollectorRegistry()
             MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-        return generate_latest(_Families([*registry.collect(), *gauges.values()]))
+        families = [*registry.collect(), *gauges.values()]
+        for family in () if shows_names else families:
+            _add_up_over_names(family)
+        return generate_latest(_Families(families))
+
+
+def _add_up_over_names(family: Metric) -> None:
+    if not any(_NAMES & sample.labels.keys() for sample in family.samples[:1]):
+        return
+    totals: defaultdict[tuple[str, frozenset[tuple[str, str]]], float] = defaultdict(float)
+    for sample in family.samples:
+        if not sample.name.endswith("_created"):
+            others = frozenset(pair for pair in sample.labels.items() if pair[0] not in _NAMES)
+            totals[sample.name, others] += sample.value
+    family.samples = [Sample(name, dict(labels), total) for (name, labels), total in totals.items()]
 
 
 @dataclass

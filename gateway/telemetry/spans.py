@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
@@ -30,6 +30,7 @@ _OPERATIONS = {
 }
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
+_WORD = re.compile(r"[!-~]{1,256}")
 _ALWAYS_SHOWN = ("key", "user", "error_code")
 _LAST_EXPORT_SECONDS = 2.0
 
@@ -103,7 +104,7 @@ class RequestTrace:
     def __init__(self, tracer: trace.Tracer | None, headers: Mapping[str, str], route: str) -> None:
         self.phases: list[Phase] = []
         self.trace_id: str | None = None
-        self.provider = "vllm"
+        self.provider, self._is_streamed = "vllm", False
         self._tracer, self._operation = tracer, _OPERATIONS.get(route, route)
         self._context: dict[str, str] = {}
         if _TRACEPARENT.fullmatch(parent := headers.get("traceparent", "")):
@@ -152,6 +153,20 @@ class RequestTrace:
         _PROPAGATOR.inject(carrier, trace.set_span_in_context(self._phase))
         return carrier
 
+    def answered(
+        self, answer_id: object, finish_reasons: Sequence[object], limit: int | None, streamed: bool
+    ) -> None:
+        """The first two are a backend's words, which could be any text."""
+        self._is_streamed = streamed
+        if not self._root:
+            return
+        if isinstance(answer_id, str) and _WORD.fullmatch(answer_id):
+            self._root.set_attribute("gen_ai.response.id", answer_id)
+        if reasons := [each for each in map(str, finish_reasons) if _WORD.fullmatch(each)]:
+            self._root.set_attribute("gen_ai.response.finish_reasons", reasons)
+        if limit:
+            self._root.set_attribute("gen_ai.request.max_tokens", limit)
+
     def end(self, record: RequestRecord) -> None:
         self._end_phase()
         if not self._root:
@@ -163,13 +178,20 @@ class RequestTrace:
             self._root.set_status(trace.StatusCode.ERROR)
         if record.model:
             self._root.update_name(f"{self._operation} {record.model}")
+            ttft = record.ttft_ms and record.ttft_ms / 1000
             attributes |= {
                 "gen_ai.operation.name": self._operation,
                 "gen_ai.provider.name": self.provider,
                 "gen_ai.request.model": record.model,
+                "gen_ai.response.model": record.model if record.legs else None,
+                "gen_ai.response.time_to_first_chunk": ttft if self._is_streamed else None,
+                "gen_ai.conversation.id": record.session,
+                "gen_ai.usage.cache_read.input_tokens": (
+                    record.cached_tokens if record.cached_is_reported else None
+                ),
                 "gen_ai.usage.input_tokens": record.input_tokens,
                 "gen_ai.usage.output_tokens": record.output_tokens,
-                "gen_ai.server.time_to_first_token": record.ttft_ms and record.ttft_ms / 1000,
+                "gen_ai.server.time_to_first_token": ttft,
                 "gen_ai.server.time_per_output_token": record.tpot_ms and record.tpot_ms / 1000,
                 "taichi.request_id": record.request_id,
                 "taichi.tenant": record.tenant,

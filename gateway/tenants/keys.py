@@ -23,7 +23,7 @@ Limits = tuple[int, int, int]
 @dataclass(frozen=True, slots=True)
 class Key:
     tenant: Tenant
-    # Empty if it has none. Only this goes into metrics, which anyone may read.
+    # Empty if it has none. Only this goes into metrics.
     name: str = ""
     # Its name, or else the start of its hash. `None` when no key is required.
     shown: str | None = None
@@ -36,25 +36,31 @@ class Keys:
     """Only hashes are compared, so the time that it takes says nothing of any key."""
 
     def __init__(self, settings: Settings, metrics: Metrics, before: "Keys | None" = None) -> None:
-        listed = dict(settings.tenants)
-        if settings.api_keys or not listed:
-            listed[DEFAULT_TENANT] = TenantSettings.model_construct(keys=settings.api_keys)
-        caches = {name: given.cache or name for name, given in listed.items()}
-        apart = len(set(caches.values())) > 1
-        tenants = [Tenant(name, listed[name], caches[name] if apart else "") for name in listed]
+        caches = settings.caches()
+        listed = {DEFAULT_TENANT: TenantSettings.model_construct(keys=settings.api_keys)}
+        listed |= settings.tenants
+        # A tenant that a reload removes leaves its prefixes and its responses on the backends.
+        self._caches: set[str] = {*caches.values(), *(before._caches if before else ())}
+        self._names: set[str] = {*caches, *(before._names if before else ())}
+        apart = len(self._caches) > 1
+        self.tenants = tenants = [Tenant(n, listed[n], caches[n] if apart else "") for n in caches]
         keys = {k.hash: _key(t, k) for t in tenants for k in map(in_full, t.settings.keys)}
         self._anyone = None if keys else Key(tenants[0])
         removed = [(h, k) for h, k in before._by_hash.items() if h not in keys] if before else []
         self._by_hash: dict[str, Key] = {
             hashed: replace(key, revoked=True) for hashed, key in removed[-MOST_REMOVED:]
         } | keys
-        self._admin, self._tenants, self._metrics = settings.admin_key, len(tenants), metrics
+        self._admin, self._metrics = settings.admin_key, metrics
+        readers = settings.admin_key, settings.metrics_key
+        self._readers_of_names = {key.get_secret_value() for key in readers if key}
         # A series that first appears at 1 shows no increase.
         for key in self._by_hash.values():
             self._count(key, 0)
 
-    def __len__(self) -> int:
-        return self._tenants
+    @property
+    def has_several_tenants(self) -> bool:
+        """Those that it has had since it started count too."""
+        return len(self._names) > 1
 
     def find(self, headers: Mapping[str, str]) -> Key:
         """Counts the call. A revoked key's holder is told no more than a stranger is."""
@@ -71,7 +77,12 @@ class Keys:
         raise _wrong_key()
 
     def is_one(self, text: str) -> bool:
-        return hash_key(text.strip().encode()) in self._by_hash
+        hashed = hash_key(text.strip().encode())
+        return hashed in self._by_hash or hashed in self._readers_of_names
+
+    def may_see_names(self, headers: Mapping[str, str]) -> bool:
+        """With no client keys there are no names to keep."""
+        return bool(self._anyone) or not self._readers_of_names.isdisjoint(_offered(headers))
 
     def require_admin(self, headers: Mapping[str, str]) -> None:
         if self._admin is None:

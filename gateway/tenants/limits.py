@@ -35,7 +35,7 @@ class Limiter:
         self._out: dict[str, Pass] = {}
         self._numbers = count()
 
-    async def admit(self, key: Key, tokens: int) -> list[Pass]:
+    async def admit(self, key: Key, tokens: int, is_stream: bool = True) -> list[Pass]:
         """Raises a 429. The key is asked first, so what it refuses costs its tenant nothing."""
         for _, (_, most, _) in key.accounts:
             if tokens > most > 0:
@@ -44,7 +44,8 @@ class Limiter:
                 raise Refusal(429, message, "rate_limit_exceeded", headers=never)
         passes: list[Pass] = []
         try:
-            for account, limits in key.accounts:
+            for account, (requests, most, streams) in key.accounts:
+                limits = requests, most, streams * is_stream
                 passes.append(await self._admit(account, limits, tokens))
         except Refusal:
             self.release(passes, 0)

@@ -6,6 +6,7 @@ from math import floor
 from typing import Any
 
 from gateway.config.tenants import TenantSettings
+from gateway.errors import Refusal
 from gateway.scheduling.types import Slo
 
 
@@ -21,12 +22,18 @@ class Tenant:
         allowed = self.settings.models
         return allowed is None or any(name in allowed for name in names)
 
-    def within_bounds(self, slo: Slo) -> Slo:
+    def within_bounds(self, slo: Slo, of_its_class: Slo) -> Slo:
         """An SLO that is tighter than it may ask for is loosened, not refused."""
-        tightest = self.settings.tightest
-        if slo.ttft >= tightest.ttft and slo.tpot >= tightest.tpot:
+        ttft, tpot = self.settings.tightest.ttft, self.settings.tightest.tpot
+        if allowed := self.settings.classes:
+            if slo.name not in allowed:
+                message = f"This key may use only these classes: {', '.join(allowed)}."
+                raise Refusal(403, message, "class_not_allowed", "X-SLO-Class")
+            # Or a header could make any class of an allowed one.
+            ttft, tpot = max(ttft, of_its_class.ttft), max(tpot, of_its_class.tpot)
+        if slo.ttft >= ttft and slo.tpot >= tpot:
             return slo
-        return replace(slo, ttft=max(slo.ttft, tightest.ttft), tpot=max(slo.tpot, tightest.tpot))
+        return replace(slo, ttft=max(slo.ttft, ttft), tpot=max(slo.tpot, tpot))
 
     def weighed(self, tokens: int, cached: int) -> int:
         """What those tokens count for against a limit, if that many of them were cached."""

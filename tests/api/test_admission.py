@@ -49,16 +49,14 @@ async def test_retry_after_grows_with_a_models_outage_and_starts_afresh_with_the
 
     await backend.kill()
     await eventually(lambda: not server.up)
-    async with asyncio.timeout(20):
-        while await wait() < 6:
-            await asyncio.sleep(0.1)
-    assert await wait("/tokenize") >= 6
+    await asyncio.sleep(20)
+    assert await wait() > 35 and await wait("/tokenize") > 35
     backend = await stack.backend(backend.port)
     await eventually(lambda: server.up)
     stack.gateway.api.outages.look(stack.gateway.cluster.catalog, monotonic())
     await backend.kill()
     await eventually(lambda: not server.up)
-    assert 0 < await wait() < 6
+    assert 20 <= await wait() < 25  # It has waited ten seconds for the backend.
 
 
 async def test_five_retries_outlast_a_restart_of_vllm(stack, monkeypatch):

@@ -97,7 +97,7 @@ async def test_a_client_that_stops_reading_is_closed(stack, kind):
 
     backend.answer = flood if "stream" in kind else {"tokens": "x" * 20_000_000}
     closing = ["connection: close"] * ("close" in kind)
-    forwarded = chat(stream=True, max_tokens=999, tools=[])
+    forwarded = chat(stream=True, max_tokens=999, made_up=1)
     await stop_reading(stack, request(path, forwarded, *closing))
     await eventually(lambda: not stack.served.server.server_state.connections, 10)
     assert stack.metric("requests_total", code="408" if "stream" in kind else "200") == 1

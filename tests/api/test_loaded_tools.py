@@ -68,7 +68,6 @@ async def test_such_a_turn_outlives_its_backend(stack):
     [
         turn(changes=[change("addition", "unknown")]),
         turn(changes=[NEW | {"type": "tool_removal"}]),
-        turn(changes=[change("removal", name) for name in ("search", "fetch", "old")]),
         turn() | {"system": [NEW]},
     ],
 )

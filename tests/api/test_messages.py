@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import pytest
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse
 
 from gateway.lab.emulator.setup import Setup
 from tests.support.answers import events
@@ -108,8 +108,8 @@ def test_it_is_handed_off_and_outlives_its_backend(how, tokens):
     "unsure",
     [
         {"made_up": 1},
-        {"tools": []},
-        {"messages": [{"role": "user", "content": [{"type": "tool_reference", "name": "a"}]}]},
+        {"mcp_servers": []},
+        {"messages": [{"role": "user", "content": [{"type": "document", "source": {}}]}]},
     ],
 )
 def test_what_we_cannot_be_sure_of_is_forwarded_as_it_came(unsure):
@@ -133,12 +133,6 @@ async def test_a_route_that_makes_another_prompt_than_ours_is_used_as_it_is(stac
 @pytest.mark.parametrize("stream", [True, False])
 async def test_it_works_on_an_engine_that_lacks_the_route(stack, stream):
     engine = await start_engine(stack, "tgi")
-    answer = engine._answer
-
-    async def without_the_route(request):
-        return Response("", 404) if request.scope["path"] == PATH else await answer(request)
-
-    engine._answer = without_the_route
     await stack.start_gateway([engine.url])
     body = chat(model="m", max_tokens=5, stream=stream)
     assert (await ask(stack, body)).text == (await stack.ask(body)).text
@@ -154,3 +148,22 @@ async def test_a_stop_sequence_and_an_error_have_anthropics_form(stack):
     assert whole["stop_reason"] == "stop_sequence" and whole["stop_sequence"] in (" the", ",")
     refused = await stack.http.post(stack.url + PATH, json=body | {"temperature": -1})
     assert refused.status_code == 400 and json.loads(refused.text)["type"] == "error"
+
+
+RESULT = {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "search_result"}]}
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"cache_control": {"type": "ephemeral"}},
+        {"thinking": {"type": "between_tools"}},
+        {"tools": [], "tool_choice": {"type": "auto"}},
+        {"messages": [{"role": "user", "content": [RESULT]}]},
+    ],
+)
+async def test_ordinary_extras_do_not_cost_it_its_failover(stack, more):
+    (backend,) = await stack.fleet(1)
+    assert not (await ask(stack, STORY | more)).error
+    assert backend.legs[-1]["return_token_ids"]

@@ -215,6 +215,7 @@ async def test_an_image_counts_toward_the_size_and_is_never_fetched(stack, path,
     url = f"http://127.0.0.1:{host.sockets[0].getsockname()[1]}/cat.png"
     turns = [{"role": "user", "content": [part(url), part(url)]}]
     body = {"input" if "responses" in path else "messages": turns, "max_tokens": 3}
+    await stack.http.post(stack.url + path, json=body)  # A first message waits for samples.
     backend.frozen = True
     asking = asyncio.create_task(stack.http.post(stack.url + path, json=body))
     await eventually(lambda: stack.jobs)

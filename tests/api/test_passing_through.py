@@ -93,7 +93,8 @@ async def test_audio_arrives_whole_and_its_answer_keeps_its_type(stack, path):
 
 
 async def test_a_form_is_held_to_its_tenants_models_and_cannot_steer(stack):
-    (backend,) = await recorders(stack, [AUDIO], tenants=TENANTS, **TWO_MODELS)
+    trusting = {name: tenant | {"cache": "ours"} for name, tenant in TENANTS.items()}
+    (backend,) = await recorders(stack, [AUDIO], tenants=trusting, **TWO_MODELS)
 
     async def status(**data):
         reply = await stack.http.post(stack.url + AUDIO, data=data, files=SOUND, headers=RED)
@@ -103,8 +104,7 @@ async def test_a_form_is_held_to_its_tenants_models_and_cannot_steer(stack):
     assert await status(model="mini", lora_path="x") == 403 and not backend.seen
     extra = json.dumps({"kv_transfer_params": "x", "kept": 1})
     assert await status(model=["other", "mini"], vllm_xargs=[extra] * 2, priority="-9") == 200
-    parts = sorted(part for part in parts_of(backend.seen[0]) if part[0] != "cache_salt")
-    assert parts == [
+    assert sorted(parts_of(backend.seen[0])) == [
         ("file", SOUND["file"][1]),
         ("model", b"emulated"),
         ("vllm_xargs", b'{"kept": 1}'),

@@ -176,3 +176,43 @@ def test_a_collector_that_never_answers_does_not_hold_up_the_exit(served, protoc
         served.process.terminate()
         assert served.process.wait(15) == 0
     assert "last spans are dropped" in served.said
+
+
+@pytest.mark.parametrize(
+    ("whole", "cut_short"),
+    [
+        ("policy: taichi\ntenants:\n  red: {keys: k}", "policy: taichi"),
+        ("no_auth: true\napi_keys: k", "no_auth: true"),
+        ("api_keys:\n- k\n- key: stranger\n  revoked: true", "api_keys:\n- k\n- key: stranger"),
+    ],
+)
+def test_a_config_that_is_cut_short_lets_nobody_in(served, whole, cut_short):
+    served.start(whole)
+    served.write(cut_short)
+    wait_for(lambda: served.reloads("failed") + served.reloads("applied"))
+    assert (
+        not served.takes("stranger") and served.takes("k") and served.metric("config_behind") == 1
+    )
+    served.write(whole)
+    wait_for(lambda: not served.metric("config_behind"))
+
+
+def test_a_worker_that_is_out_of_descriptors_drops_a_key_at_once_and_the_rest_later(
+    served, tmp_path
+):
+    served.start("api_keys: old", "--workers", "2")
+    served.replicas(2)
+    workers = psutil.Process(served.process.pid).children()
+    limits = workers[0].rlimit(resource.RLIMIT_NOFILE)
+    with httpx.Client(base_url=served.url, trust_env=False, timeout=30) as kept_open:
+        kept_open.get("/metrics")
+        for worker in workers:
+            worker.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        served.write(f"api_keys: new\npolicy: aggregated\nrequest_log: {tmp_path}/log")
+        wait_for(lambda: served.said.count("The old config stays") == 2)
+        assert kept_open.get("/v1/models", headers={"x-api-key": "old"}).status_code == 401
+    workers[0].rlimit(resource.RLIMIT_NOFILE, limits)
+    wait_for(lambda: "Reloaded the config" in served.said)
+    workers[1].rlimit(resource.RLIMIT_NOFILE, limits)
+    wait_for(lambda: served.said.count("Reloaded the config") == 2)
+    assert not served.metric("config_behind") and not served.takes("old")

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from gateway.lab.emulator import vocabulary
 from tests.support.engines import ENGINES, start_engine
 from tests.support.stack import Served, chat, eventually, streamed
 
@@ -44,8 +45,42 @@ async def test_an_answer_goes_on_by_recompute(stack, name, how, body):
     first, second = sorted(engines, key=lambda engine: not engine.legs)
     await (first.kill() if how == "kill" else stack.admin("POST", f"/backends/{first.name}/drain"))
     seen = await asking
-    assert isinstance(second.legs[0]["prompt"], list) and second.legs[0]["max_tokens"] < 55
+    # A completion on SGLang would be sampled with other defaults than the chat was.
+    field = "input_ids" if name == "sglang" and "messages" in body else "prompt"
+    assert isinstance(second.legs[0][field], list) and second.legs[0]["max_tokens"] < 55
     assert seen == await stack.ask(body, second.url)
+
+
+async def interrupted(stack, engines, how):
+    await stack.start_gateway([engine.url for engine in engines])
+    asking = asyncio.create_task(stack.ask(streamed(chat(model="m", max_tokens=60))))
+    await eventually(lambda: stack.jobs and stack.jobs[0].generated > 5)
+    first, second = sorted(engines, key=lambda engine: not engine.legs)
+    await (first.kill() if how == "kill" else stack.admin("POST", f"/backends/{first.name}/drain"))
+    return await asking, second
+
+
+@pytest.mark.parametrize("name", ["llama.cpp", "sglang"])
+async def test_an_answer_goes_on_from_the_tokens_that_were_drawn(stack, name):
+    engines = [await start_engine(stack, name) for _ in range(2)]
+    for engine in engines:
+        engine.write = lambda ids, count: (
+            ["ab"] * count
+        )  # As one text they would be split otherwise.
+    _, second = await interrupted(stack, engines, "kill")
+    ids = second.legs[0].get("input_ids") or second.legs[0]["prompt"]
+    assert ids[-5:] == vocabulary.encode("ab") * 5
+
+
+@pytest.mark.parametrize("name", ["llama.cpp", "sglang"])
+@pytest.mark.parametrize("how", ["kill", "drain"])
+async def test_an_answer_with_tokens_that_its_text_does_not_show_is_not_moved(stack, name, how):
+    engines = [await start_engine(stack, name) for _ in range(2)]
+    for engine in engines:
+        engine.hidden_tokens = 1
+    seen, second = await interrupted(stack, engines, how)
+    assert not second.legs
+    assert "cannot be told for sure" in seen.error["message"] if how == "kill" else not seen.error
 
 
 @pytest.mark.parametrize(
@@ -66,7 +101,7 @@ async def test_an_error_while_a_replay_is_prepared_ends_the_answer(stack, monkey
     async def broken(*_, **__):
         raise RuntimeError
 
-    monkeypatch.setattr("gateway.relay.forwarded.replay.retokenize", broken)
+    monkeypatch.setattr("gateway.relay.forwarded.replay.Replay.resume", broken)
     asyncio.get_running_loop().set_exception_handler(lambda *_: None)
     engines = [await start_engine(stack, "llama.cpp") for _ in range(2)]
     await stack.start_gateway([engine.url for engine in engines])

@@ -1,7 +1,9 @@
 """What MLX, SGLang and llama.cpp mean by the models and slots that they list."""
 
 import asyncio
+from urllib.parse import quote
 
+import openai
 import pytest
 
 from tests.support.engines import shown, start_engine
@@ -69,3 +71,44 @@ async def test_llama_cpps_router_is_not_held_to_one_slot(stack):
     engine.open.set()
     await asking
     assert shown(stack)[0]["hides_engines"]
+
+
+@pytest.mark.parametrize("name", ["sglang", "llama.cpp", "tgi"])
+@pytest.mark.parametrize("when", ["is down at the start", "has been removed"])
+async def test_one_model_never_answers_for_another(stack, name, when):
+    one, other = [await start_engine(stack, name) for _ in range(2)]
+    other.cards[0]["id"] = "second"
+    if when == "is down at the start":
+        await other.kill()
+    await stack.start_gateway([one.url, other.url])
+    if when == "has been removed":
+        await stack.admin("DELETE", f"/backends/{other.name}?wait=10s")
+    assert await sent_for(stack, one, "second") == 404
+
+
+async def test_nor_does_it_through_an_alias_that_takes_any_name(stack):
+    one, other = await stack.backend(), await stack.backend(model="second")
+    await stack.start_gateway([one.url, other.url], models={"emulated": {"aliases": ["*"]}})
+    await stack.admin("DELETE", f"/backends/{other.name}?wait=10s")
+    assert await sent_for(stack, one, "second") == 404
+    assert await sent_for(stack, one, "gpt-4o") == "emulated"
+
+
+@pytest.mark.parametrize("declared", ["auto", "mlx"])
+async def test_an_mlx_that_lists_no_model_is_served(stack, declared):
+    engine = await start_engine(stack, "mlx")
+    engine.cards = []
+    models = {"default_model": {"aliases": ["org/small"]}}
+    await stack.start_gateway([{"url": engine.url, "engine": declared}], models=models)
+    for name in ("default_model", "org/small"):
+        assert await sent_for(stack, engine, name) == "default_model"
+    assert "ask for `default_model`" in (await stack.post(chat(model="org/other"))).text
+
+
+@pytest.mark.parametrize("name", ["/models/llama", "./models/qwen/", "a//b", "a b?c#d"])
+async def test_whatever_is_listed_can_be_retrieved(stack, name):
+    await stack.fleet(1, options={"model": name})
+    async with openai.AsyncOpenAI(base_url=f"{stack.url}/v1", api_key="none") as client:
+        assert (await client.models.retrieve(name)).id == name
+    as_a_path = await stack.http.get(f"{stack.url}/v1/models/{quote(name)}")
+    assert as_a_path.json()["id"] == name

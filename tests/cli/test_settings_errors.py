@@ -86,7 +86,7 @@ def test_what_is_plain_still_reads(load, monkeypatch):
     assert keys(load(f"api_keys: {odd}")) == hashes(*odd)
     assert keys(load("api_keys: {env: KEY}")) == hashes("$ecret")
     assert keys(load("api_keys:\ntenants:", "--api-key k")) == hashes("k")
-    assert not keys(load(TAICHI_API_KEY=""))
+    assert keys(load("api_keys: k", TAICHI_API_KEY="")) == hashes("k")
     tenant = load("api_keys:\ntenants: {a: {keys: k, models: [], streams: 2.0}}").tenants["a"]
     assert (tenant.models, tenant.streams) == ([], 2)
     chat = load("classes: {chat: {ttft: 1.500s, tpot: 33.333ms}}").slo_classes()["chat"]
@@ -147,3 +147,41 @@ def test_an_error_names_the_flag_or_variable_and_no_secret(monkeypatch, capsys, 
         main()
     said = capsys.readouterr().err
     assert expected in said and "hunter2" not in said and said.count("\n") == 1
+
+
+@pytest.mark.parametrize("flags", ["", "--no-auth"])
+@pytest.mark.parametrize("variable", ["TAICHI_API_KEY", "TAICHI_API_KEY_FILE", "TAICHI_CONFIG"])
+@pytest.mark.parametrize("command", ["serve", "doctor"])
+def test_a_secret_that_was_never_set_does_not_open_the_gateway(
+    run, monkeypatch, command, variable, flags
+):
+    monkeypatch.setenv(variable, "")
+    status, _, said = run(f"{command} --backend 127.0.0.1:1 {flags}")
+    assert status == 2 and f"{variable}: is empty" in said
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "127.example.com"])
+def test_beyond_loopback_it_needs_a_key_or_to_be_told(run, monkeypatch, host):
+    def listen(*_):
+        raise UsageError("it would have listened")
+
+    monkeypatch.setattr("gateway.http.server.listen", listen)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    serve = f"serve --backend 127.0.0.1:1 --host {host}"
+    status, _, said = run(serve)
+    assert status == 2 and "--api-key" in said and "--no-auth" in said
+    for more in ("--no-auth", "--api-key k", "--host localhost", "--host ::1"):
+        assert "it would have listened" in run(f"{serve} {more}")[2]
+
+
+@pytest.mark.parametrize(
+    ("tenant", "problem"),
+    [
+        ("classes: [gold]", "classes: must be among"),
+        ("classes: [batch], default_class: chat", "default_class: must be one of batch"),
+        ("classes: ", "classes is empty"),
+        ("classes: []", "classes"),
+    ],
+)
+def test_a_tenants_classes_are_checked(load, tenant, problem):
+    assert problem in refusal(load, f"tenants: {{a: {{keys: k, {tenant}}}}}")

@@ -56,8 +56,9 @@ def test_the_same_commands_and_config_serve_a_request(processes, start_redis, ht
 
     with collector() as (collector_url, exports):
         environment = {
-            key: re.sub(r"\$\{.*\}", "", value).replace("http://jaeger:4318", collector_url)
+            key: value.replace("http://jaeger:4318", collector_url)
             for key, value in services["gateway"]["environment"].items()
+            if value is not None
         }
         url = processes.start(*command, environment=environment)
         processes.wait_until_up(url, path="/ready")
@@ -71,3 +72,13 @@ def test_the_same_commands_and_config_serve_a_request(processes, start_redis, ht
     (resource,) = ExportTraceServiceRequest.FromString(exports[0]).resource_spans
     assert "taichi-gateway" in str(resource.resource)
     assert "hand-off" in [span.name for span in resource.scope_spans[0].spans]
+
+
+@pytest.mark.parametrize("key", [None, "secret"])
+def test_a_key_is_passed_on_only_if_it_is_set(program, monkeypatch, key):
+    monkeypatch.setenv("TAICHI_API_KEY", key) if key else monkeypatch.delenv(
+        "TAICHI_API_KEY", False
+    )
+    printed = subprocess.check_output([program("docker-compose"), "config"], cwd=ROOT)
+    gateway = yaml.safe_load(printed)["services"]["gateway"]
+    assert gateway["environment"].get("TAICHI_API_KEY") == key and "--no-auth" in gateway["command"]

@@ -7,15 +7,18 @@ from pathlib import Path
 import kubernetes_validate
 import pytest
 import yaml
+from redis import AuthenticationError, Redis
 
 from gateway.config import load_settings
+from gateway.lab.processes import free_port
+from tests.support.collector import is_listening, wait_for
 from tests.support.stack import chat, eventually, streamed
 
 FOLDER = Path(__file__).parents[2] / "config/kubernetes"
 
 
 @pytest.mark.parametrize("variant", ["base", "autoscaling"])
-def test_the_manifests_are_valid_and_run_nothing_as_root(program, variant, tmp_path):
+def test_the_manifests_are_valid_and_run_nothing_as_root(program, variant, tmp_path, monkeypatch):
     built = subprocess.check_output([program("kustomize"), "build", FOLDER / variant])
     resources = {(r["kind"], r["metadata"]["name"]): r for r in yaml.safe_load_all(built)}
     for resource in resources.values():
@@ -34,9 +37,28 @@ def test_the_manifests_are_valid_and_run_nothing_as_root(program, variant, tmp_p
         (tmp_path / name).write_text(f"{name}\n")
     text = resources["ConfigMap", "taichi-gateway"]["data"]["gateway.yaml"]
     (path := tmp_path / "gateway.yaml").write_text(text.replace("/etc/taichi-keys", str(tmp_path)))
+    variables = {each["name"]: each for each in pods["taichi-gateway"]["containers"][0]["env"]}
+    monkeypatch.setenv(
+        "REDIS_URL", variables["REDIS_URL"]["value"].replace("$(REDIS_PASSWORD)", "pw")
+    )
     settings = load_settings(path, {})
+    assert settings.needs_client_key and ":pw@" in settings.redis.get_secret_value()
     assert pods["taichi-gateway"]["terminationGracePeriodSeconds"] > settings.timeouts.shutdown + 5
     assert resources["Service", "vllm"]["spec"]["clusterIP"] == "None"
+
+
+def test_the_manifests_redis_needs_a_password_and_will_not_start_without(program, processes):
+    deployment = next(yaml.safe_load_all((FOLDER / "base/redis.yaml").read_text()))
+    *shell, line = deployment["spec"]["template"]["spec"]["containers"][0]["command"]
+    port, path = free_port(), {"PATH": str(Path(program("redis-server")).parent) + ":/bin"}
+    command = [*shell, f"{line} --bind 127.0.0.1 --port {port}"]
+    assert subprocess.run(command, env=path | {"REDISCLI_AUTH": ""}, timeout=20).returncode
+    processes.start_other(command, port, path | {"REDISCLI_AUTH": "pw"})
+    wait_for(lambda: is_listening(port))
+    with Redis("127.0.0.1", port) as stranger, pytest.raises(AuthenticationError):
+        stranger.ping()
+    with Redis("127.0.0.1", port, password="pw") as gateway:
+        assert gateway.ping()
 
 
 async def test_the_pre_stop_hook_returns_once_the_pods_streams_have_moved(stack):

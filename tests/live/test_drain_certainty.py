@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support.engines import start_front
 from tests.support.stack import chat, eventually, streamed
 
 ENDLESS = streamed(chat(ignore_eos=True))
@@ -41,14 +42,39 @@ async def test_while_redis_is_frozen_a_drain_is_never_empty(stack, start_redis, 
     assert (await drain(stack, backend, "20s"))["empty"]
 
 
-async def test_a_replica_that_is_cut_off_is_not_taken_to_have_no_streams(stack, start_redis):
-    backend = await stack.backend()
-    other, _ = await stack.replicas([backend], start_redis()[0])
-    stack.gateways[0].store.broadcast = lambda message: None
-    asking = asyncio.create_task(stack.post(ENDLESS, other))
-    await eventually(lambda: backend.core.calls)
-    assert not (await drain(stack, backend))["empty"]
-    await eventually(lambda: not stack.gateway.peers.names)
-    assert not (await drain(stack, backend))["empty"]
-    asking.cancel()
+async def test_a_replica_that_falls_silent_is_unknown_for_a_while(stack, start_redis, monkeypatch):
+    backend, (redis, _) = await stack.backend(), start_redis()
+    await stack.replicas([backend], redis)
+    cut_off, listening = stack.gateways
+    cut_off.store.broadcast = cut_off.peers.heard = lambda message: None
+    await eventually(lambda: not listening.peers.names)
+    assert "has gone silent" in (await drain(stack, backend))["unknown_because"]
+    await stack.start_gateway([backend.url], redis=redis, wait=False)
+    await eventually(lambda: "has gone silent" in (stack.gateway.peers.why_unsure() or ""))
+    monkeypatch.setattr("gateway.live.peers.UNKNOWN_FOR", 0.1)
     assert (await drain(stack, backend, "20s"))["empty"]
+
+
+@pytest.mark.virtual_time
+async def test_work_that_only_the_backends_metrics_show_is_waited_for(stack):
+    (backend,) = await stack.fleet(1)
+    asking = asyncio.create_task(stack.post(ENDLESS, backend.url))
+    await eventually(lambda: backend.core.calls)
+    assert "its own metrics" in (await drain(stack, backend))["unknown_because"]
+    asking.cancel()
+    await eventually(lambda: not backend.core.calls)
+    assert (await drain(stack, backend))["empty"]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_call_that_passes_through_counts_until_it_ends(stack, start_redis, replicas):
+    front = await start_front(stack)
+    first, *_ = await stack.replicas([front], start_redis()[0], replicas)
+    front.instead["/rerank"] = released = asyncio.Event()
+    body = {"query": "a", "documents": ["b"]}
+    asking = asyncio.create_task(stack.http.post(f"{first}/rerank", json=body))
+    await eventually(lambda: front.calls["/rerank"] and not stack.gateway.peers.why_unsure())
+    report = await drain(stack, front, "1s")
+    assert (report["empty"], report["streams"]) == (False, 1)
+    released.set()
+    assert (await asking).is_success and (await drain(stack, front, "20s"))["empty"]

@@ -18,6 +18,10 @@ def tool_message(**result):
     [
         ({"content": 'é "a"\n['}, 'é "a"\n['),
         ({"content": [{"type": "text", "text": text} for text in "ab"]}, "a\nb"),
+        (
+            {"content": [{"type": "search_result", "source": "s"}, {"type": "text", "text": "a"}]},
+            "a",
+        ),
         *((empty, "") for empty in ({}, {"content": None}, {"content": ""}, {"content": []})),
     ],
 )
@@ -25,7 +29,7 @@ def test_a_tools_result_becomes_text(result, text):
     assert tool_message(**result) == {"role": "tool", "tool_call_id": "t", "content": text}
 
 
-@pytest.mark.parametrize("content", [5, {}, ["a"], [{"type": "document"}], "\ud83d"])
+@pytest.mark.parametrize("content", [5, {}, ["a"], "\ud83d"])
 def test_an_odd_result_is_not_translated(content):
     with pytest.raises(Untranslatable):
         tool_message(content=content)

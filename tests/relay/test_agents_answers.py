@@ -1,6 +1,7 @@
 """What a coding agent needs: tool calls and responses that outlive a backend, and long waits."""
 
 import asyncio
+import json
 from dataclasses import replace
 from itertools import count, pairwise
 
@@ -8,7 +9,8 @@ import openai
 import pytest
 
 from gateway.lab.hardware.profile import A100
-from tests.support.answers import events
+from gateway.prompts.body import Body, Route
+from gateway.prompts.text import prompt_text
 from tests.support.chaos_requests import from_named_events
 from tests.support.stack import chat, eventually, streamed
 from tests.support.virtual_time import in_virtual_time
@@ -58,20 +60,27 @@ def test_a_held_tool_call_is_made_again_elsewhere(how):
 
 
 @in_virtual_time
-async def test_a_response_that_is_cut_in_plain_text_goes_on_from_its_text(stack):
-    backends = await stack.fleet(3, "aggregated", SLOW)
-    url = f"{stack.url}/v1/responses"
-    expected = events((await stack.http.post(url, json=RESPONSE)).text)[-1]["response"]
-    asking = asyncio.create_task(stack.http.post(url, json=RESPONSE))
-    for tokens in (5, 15):
-        await (await serving(stack, backends, tokens)).kill()
-    stream = (await asking).text
-    first, *_, last = events(stream)
-    assert from_named_events(stream).text == expected["output"][0]["content"][0]["text"]
-    assert last["response"]["id"] == first["response"]["id"]
-    assert last["response"]["usage"]["output_tokens"] == 40
-    assert last["response"]["usage"]["input_tokens"] == expected["usage"]["input_tokens"]
-    assert len({event["item_id"] for event in events(stream) if "item_id" in event}) == 1
+async def test_a_response_that_is_cut_in_plain_text_fails_since_its_ids_are_not_known(stack):
+    backends = await stack.fleet(2, "aggregated", SLOW)
+    asking = asyncio.create_task(stack.http.post(f"{stack.url}/v1/responses", json=RESPONSE))
+    await (await serving(stack, backends, 5)).kill()
+    assert "cannot go on" in from_named_events((await asking).text).error["message"]
+    assert sum(len(backend.legs) for backend in backends) == 1
+
+
+@in_virtual_time
+async def test_codexs_new_kinds_of_item_are_text_and_do_not_pin_it(stack):
+    await stack.fleet(2)
+    found = {"type": "tool_search_output", "tools": [{"name": "look", "about": "word " * 100}]}
+    said = {"type": "agent_message", "content": [{"type": "input_text", "text": "Done."}]}
+    items = [{"type": "tool_search_call", "arguments": {"query": "look"}}, found, said]
+    body = RESPONSE | {"input": [*items, {"role": "user", "content": "Hi"}]}
+    text = prompt_text(Body(Route.RESPONSES, json.dumps(body).encode()))
+    assert not text.media_parts and text.size > 500
+    assert not from_named_events(
+        (await stack.http.post(f"{stack.url}/v1/responses", json=body)).text
+    ).error
+    assert stack.metric("handoffs_total", outcome="transferred") == 1
 
 
 @in_virtual_time

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import httpx
 import pytest
+from starlette.responses import JSONResponse
 
 from gateway.lab.hardware.profile import A100
 from tests.support.answers import events
-from tests.support.engines import start_engine
+from tests.support.engines import start_engine, start_front
 from tests.support.stack import PATIENT, SLOW, Served, chat, eventually, streamed
 from tests.support.world import direct
 
@@ -191,7 +192,7 @@ async def test_an_empty_answer_that_came_at_once_has_met_its_slo(stack, path):
         for event in ending:
             yield f"data: {json.dumps(event)}\n\n"
 
-    engine._stream = stream
+    engine._stream, engine.generates_on = stream, {path}
     body = chat(model="m", input="Hi", stream=True)
     assert (await stack.http.post(stack.url + path, json=body)).status_code == 200
     assert stack.metric("slo_requests_total", outcome="met") == 1
@@ -212,3 +213,83 @@ async def test_a_client_that_leaves_after_its_deadline_is_a_miss(stack):
     shown = (await stack.admin("GET", "/dashboard")).json()
     assert shown["attainment"] == {"chat": {"met": 0, "requests": 1}}
     assert shown["verdict"].startswith("Prefill") and shown["recent"][0]["status"] == 499
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/tokenize"])
+async def test_requests_wait_for_a_fleet_that_is_away_for_a_second(stack, path):
+    backend = await stack.backend()
+    await stack.start_gateway([{"url": backend.url, "max_sequences": 1}])
+
+    def ask():
+        return stack.http.post(stack.url + path, json=chat(max_tokens=40, ignore_eos=True))
+
+    queued = asyncio.gather(*(ask() for _ in range(5)))
+    await asyncio.sleep(0.02)
+    await backend.kill()
+    await eventually(lambda: not stack.gateway.cluster.servers[backend.name].up)
+    arriving = asyncio.gather(*(ask() for _ in range(5)))
+    await asyncio.sleep(1)
+    await stack.backend(backend.port)
+    assert [reply.status_code for reply in (*await queued, *await arriving)] == [200] * 10
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/rerank"])
+async def test_what_a_backend_does_not_support_is_asked_once(stack, path):
+    fronts = [await start_front(stack) for _ in range(2)]
+    for front in fronts:
+        front.instead[path] = JSONResponse({"error": {"message": "Start with --embeddings"}}, 501)
+    await stack.start_gateway([front.url for front in fronts])
+    reply = await stack.http.post(stack.url + path, json={"input": "a", "documents": ["a"]})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (501, "not_supported")
+    assert "--embeddings" in reply.text and reply.headers["x-should-retry"] == "false"
+    assert sum(front.calls[path] for front in fronts) == 1
+    assert not stack.metric("leg_faults_total") + stack.metric("slo_requests_total")
+
+
+def pause(seconds):
+    """As when the machine does not run this process: the clock moves, and nothing is read."""
+    asyncio.get_running_loop()._skipping.now += seconds
+
+
+async def test_a_pause_of_our_own_while_connecting_is_no_backends_fault(stack, monkeypatch):
+    (backend,) = await stack.fleet(1)
+    server, loop = stack.gateway.cluster.servers[backend.name], asyncio.get_running_loop()
+    connect = loop.create_connection
+
+    async def connect_after_a_pause(*arguments, **options):
+        if backend.port in arguments:
+            monkeypatch.undo()
+            pause(6)
+            await asyncio.sleep(0.001)
+        return await connect(*arguments, **options)
+
+    server.reconfigure(server.settings, stack.gateway.settings)  # It closes the kept connections.
+    monkeypatch.setattr(loop, "create_connection", connect_after_a_pause)
+    assert (await stack.post(chat(max_tokens=2))).status_code == 200
+    assert server.went_down_at < 0 and not stack.metric("leg_faults_total")
+
+
+async def test_nor_is_one_in_mid_answer(stack):
+    (backend,) = await stack.fleet(1, timeouts={"between_tokens": "2s"})
+    backend.paused = True
+    asking = asyncio.create_task(stack.ask(streamed(chat(max_tokens=30, ignore_eos=True))))
+    await asyncio.sleep(0.5)
+    pause(5)
+    await asyncio.sleep(0.01)
+    backend.paused = False
+    assert not (await asking).error and not stack.metric("leg_faults_total")
+
+
+async def test_a_failover_is_listed_against_the_prefiller_whose_kv_could_not_be_read(stack):
+    prefiller, decoder = await stack.fleet()
+    seams, services = [], stack.gateway.api.services
+    services.on_move = seams.append
+
+    async def lose_the_prefiller(body, reply):
+        decoder.script = None
+        await prefiller.kill()
+        return "emulate"
+
+    decoder.script = lose_the_prefiller
+    assert not (await stack.ask(streamed(chat(max_tokens=20, ignore_eos=True)))).error
+    assert [seam.source for seam in seams if seam.reason == "failover"] == [prefiller.name]

@@ -10,5 +10,5 @@ def test_every_request_ends_whole_or_in_an_error_and_nothing_is_left():
     tally = Counter()
     for seed in range(ROUNDS // 5):
         tally.update(run_seed(seed))
-    kinds = ("whole", "errors", "hung up", "moves", "hand-offs", "pulls")
+    kinds = ("whole", "errors", "hung up", "moves", "hand-offs", "pulls", "on two sets of weights")
     assert min(tally[kind] for kind in kinds) > 0

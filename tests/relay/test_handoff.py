@@ -92,7 +92,7 @@ async def test_a_failing_pair_goes_over_to_pinning_and_is_tried_again(stack):
     assert stack.metric("link_broken", source=prefiller.name, target=decoder.name) == 1
     assert (await stack.admin("GET", "/status")).json()["broken_links"]
     decoder.script = None
-    await asyncio.sleep(60)
+    await asyncio.sleep(50)
     assert not stack.metric("link_broken")
     assert await stack.ask(body) == expected
     assert stack.metric("handoffs_total", outcome="transferred") == 1

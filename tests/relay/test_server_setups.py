@@ -1,13 +1,15 @@
 """No seam changes an answer, whatever parser or defaults its server has."""
 
 import asyncio
+from random import Random
 
 import pytest
 
 from gateway.lab.emulator.setup import Habit, Setup
+from tests.support.answers import events
 from tests.support.sizes import LONG_RUN
 from tests.support.stack import chat, eventually, streamed
-from tests.support.world import direct
+from tests.support.world import World, direct
 
 pytestmark = pytest.mark.virtual_time
 
@@ -152,3 +154,27 @@ async def test_a_drain_waits_until_the_parser_would_go_on_rightly(stack):
         await asyncio.sleep(0.005)
     assert "parser would not go on" in report["unmovable"][0]["reason"]
     assert await asking == direct(body, setup) and not stack.metric("moves_total")
+
+
+async def test_reasoning_that_is_cut_short_is_where_a_direct_call_has_it(stack):
+    setup = Setup(reasons=True, habit=Habit.NEEDS_END_OF_REASONING)
+    (backend,) = await stack.fleet(1, options={"setup": setup})
+    body = chat(max_tokens=4)
+    seen = await stack.ask(body)
+    assert seen == await stack.ask(body, backend.url) and seen.text and not seen.reasoning
+
+
+async def test_a_stream_with_no_usage_has_its_fingerprint(stack):
+    (backend,) = await stack.fleet(1)
+    body = chat(max_tokens=4, stream=True)
+    ours, theirs = [events((await stack.post(body, url)).text) for url in (stack.url, backend.url)]
+    assert ours[-2]["system_fingerprint"] == theirs[-2]["system_fingerprint"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tokens_that_came_in_one_event_with_a_stop_are_not_counted(seed):
+    body = streamed({"prompt": f"Hi {seed}", "max_tokens": 60, "stop": "e", "logprobs": 0})
+    world = World(body, Random(seed))
+    world.tokens_per_step = 4  # As when vLLM's front end falls behind its engine.
+    world.start()
+    assert world.finish() == direct(body)

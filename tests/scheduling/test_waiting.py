@@ -138,8 +138,22 @@ def test_a_job_whose_leg_failed_before_its_first_token_waits_ten_seconds(back_af
         assert [refuse.job for refuse in fleet.decide(10.1, Refuse)] == [job]
 
 
-def test_a_new_request_is_refused_at_once_when_no_backend_is_up():
+def test_requests_wait_ten_seconds_for_a_fleet_that_is_away_and_are_then_refused_at_once():
     fleet = Fleet()
+    queued = fleet.arrive(0, 100)
     fleet.change("a", up=False)
-    fleet.arrive(0, 100)
-    assert fleet.decide(0, Refuse)[0].refusal.status == 503
+    assert not fleet.decide(1, Refuse)
+    later = fleet.arrive(5, 100)
+    assert not fleet.decide(10.9, Refuse)
+    assert [refuse.job for refuse in fleet.decide(11.1, Refuse)] == [queued, later]
+    fleet.arrive(12, 100)
+    assert fleet.decide(12, Refuse)[0].refusal.status == 503
+
+
+def test_those_that_have_waited_for_a_fleet_go_back_to_its_queue():
+    fleet = Fleet()
+    fleet.change("a", up=False, max_sequences=1, knows_max_sequences=True)
+    jobs = [fleet.arrive(0, 100) for _ in range(3)]
+    assert not fleet.decide(0)
+    fleet.change("a")
+    assert fleet.started(0.1) == jobs[:1] and fleet.scheduler.waiting == 2

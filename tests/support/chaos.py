@@ -44,12 +44,14 @@ class Client:
         self.done.set()
 
 
-def assert_began_rightly(seen, right, aborted):
+def began_rightly(seen, right, aborted):
     """On an abort, vLLM's parsers let out half a tag that they held, before anything says why."""
     for got, whole in ((seen.text, right.text), (seen.reasoning, right.reasoning)):
         before, bracket, after = got.rpartition("<")
         is_half_a_tag = aborted and bracket and any(tag.startswith(after) for tag in TAG_NAMES)
-        assert whole.startswith(before if is_half_a_tag else got), (seen, right)
+        if not whole.startswith(before if is_half_a_tag else got):
+            return False
+    return True
 
 
 class Run:
@@ -70,7 +72,9 @@ class Run:
         lease = 0.05 if "late_lease" in self.faults else 30
         self.options = {"profile": profile, "lease_seconds": lease}
         self.options["connector"] = dice.choice(["nixl", "nixl", "nixl-push", None])
-        self.setup = self.options["setup"] = world.random_setup(dice)
+        self.setup = world.random_setup(dice)
+        # In a rollout, old and new weights have one name, and a restart may change a backend's.
+        self.versions = ["emulated", "newer"] if dice.random() < 0.35 else ["emulated"]
         async with Stack() as self.stack:
             timeouts = {"probe_interval": "2s", "between_tokens": "3s", "first_token": "5s"}
             timeouts["keep_alive"] = dice.choice(["15s", "300ms"])
@@ -114,18 +118,19 @@ class Run:
         return None
 
     async def start_backend(self, port=0):
+        weights = self.random.choice(self.versions)
         if not self.engine:
-            return await self.stack.backend(port, **self.options)
+            setup = replace(self.setup, weights=weights)
+            return await self.stack.backend(port, setup=setup, **self.options)
         engine = await start_engine(self.stack, self.engine, port)
         engine.seconds_per_token, engine.cards[0]["id"] = 0.03, "m"
+        engine.load(weights)
         return engine
 
     async def request(self):
         dice = self.random
-        if self.engine:
-            case = chaos_requests.for_other_engine(dice)
-        else:
-            case = chaos_requests.for_vllm(dice, self.setup)
+        seed = dice.random()
+        case, *_ = cases = [self.case(random.Random(seed), each) for each in self.versions]
         # More than a server reads before it pauses.
         large = "x" * 200_000
         body = case.body | (
@@ -143,25 +148,33 @@ class Run:
             self.tally["hung up"] += 1
             return exchange.close()
         assert not client.broken
-        data, right = client.data, case.right
+        data = client.data
         seen = case.read_stream(data) if client.streams else case.read_whole(json.loads(data))
-        if self.aborts > aborts and not seen.error and case.path == "/v1/responses":
-            # vLLM calls an aborted response completed, so the gateway cannot tell.
-            assert_began_rightly(seen, right, aborted=True)
-            self.tally["whole" if seen == right else "cut short by vLLM with no sign"] += 1
-            return None
         self.tally["errors" if seen.error else "whole"] += 1
+        self.tally["on two sets of weights"] += len(cases) > 1
+        rights = [each.right for each in cases]
         if seen.error:
             assert not set(self.faults) <= HARMLESS or client.status == 503, seen.error
-            assert_began_rightly(seen, right, aborted=self.aborts > aborts)
-            if self.faults == ["restart_all"] and client.streams:
+            aborted = self.aborts > aborts
+            assert any(began_rightly(seen, right, aborted) for right in rights), (seen, rights)
+            if self.faults == ["restart_all"] and client.streams and len(cases) == 1:
                 assert "cannot go on" in seen.error["message"], seen.error
         else:
-            if self.engine and not seen.usage and set(self.faults) - HARMLESS:
-                right.usage = None  # Its backend failed between the finish and the usage.
-            if seen.usage:  # The gateway's own count of reasoning is tested elsewhere.
-                seen.usage = (*seen.usage[:2], right.usage[2])
-            assert seen == right, (seen, right, case.body)
+            assert any(self.is_right(seen, right) for right in rights), (seen, rights, case.body)
+
+    def case(self, dice, weights):
+        if self.engine:
+            return chaos_requests.for_other_engine(dice, weights)
+        return chaos_requests.for_vllm(dice, replace(self.setup, weights=weights))
+
+    def is_right(self, seen, right):
+        if self.engine and not seen.usage and set(self.faults) - HARMLESS:
+            right = replace(
+                right, usage=None
+            )  # Its backend failed between the finish and the usage.
+        if seen.usage:  # The gateway's own count of reasoning is tested elsewhere.
+            seen = replace(seen, usage=(*seen.usage[:2], right.usage[2]))
+        return seen == right
 
     async def fault(self, kind):
         index, pause = self.random.randrange(3), self.random.uniform(0.1, 6)
@@ -200,7 +213,8 @@ class Run:
         self.taken |= indexes
         for index in indexes:
             await self.fleet[index].kill()
-        await asyncio.sleep(pause)
+        # Loading other weights takes longer than the time between two probes.
+        await asyncio.sleep(max(pause, 2.1 * (len(self.versions) > 1)))
         for index in indexes:
             self.fleet[index] = await self.start_backend(self.fleet[index].port)
         self.taken -= indexes

@@ -51,22 +51,27 @@ def on_other_api(dice, setup, same):
     if kind == "response":
         body = {"input": text, "max_output_tokens": same["max_tokens"], "stream": same["stream"]}
         body |= {"tools": [{"type": "function", "name": "look"}]} if tools else {}
-        # Only a response that is not stored goes on from its text. Some of the emulator's text
-        # would be split into other tokens, and so go on in another way.
-        body["store"] = bool(tools or setup.habit)
+        body["store"] = dice.random() < 0.5
         return Case("/v1/responses", body, right, from_named_events, from_response)
     body = same | ({"tools": [{"name": "look", "input_schema": {}}]} if tools else {})
     body |= {"made_up": 1} if kind == "forwarded message" else {}
-    if not same["stream"] and expected.finish_reason == "length" and expected.tool_calls:
-        return on_other_api(dice, setup, same | {"stream": True})  # Half a call is vLLM's error.
+    if not same["stream"]:  # In one piece, half a call has no input.
+        right.tool_calls = [[name, _whole_or_empty(text)] for name, text in right.tool_calls]
     return Case("/v1/messages", body, right, from_named_events, from_message)
 
 
-def for_other_engine(dice):
+def _whole_or_empty(arguments):
+    try:
+        return json.dumps(json.loads(arguments))
+    except ValueError:
+        return "{}"
+
+
+def for_other_engine(dice, weights):
     text, limit = random_text(dice), dice.randint(4, 60)
     body = chat(text, model="m") if dice.random() < 0.7 else {"model": "m", "prompt": text}
     ids = vocabulary.encode(body.get("prompt") or engines.render(body["messages"]))
-    words = "".join(engines.words_after(ids, limit))
+    words = "".join(engines.words_after(ids, limit, weights))
     right = answers.Seen(words, finish_reason="length", usage=(len(ids), limit, None))
     body = (streamed(body) if dice.random() < 0.8 else body) | {"max_tokens": limit}
     return Case(path_of(body), body, right)

@@ -3,6 +3,8 @@
 import asyncio
 import json
 from collections import Counter
+from functools import partial
+from itertools import accumulate
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -32,12 +34,12 @@ def render(messages):
     return "".join(f"{m['role']}: {m['content']}\n" for m in messages) + "assistant:"
 
 
-def words_after(ids, count):
+def words_after(ids, count, weights=""):
     """Plain words, so that text and ids map one to one. Each depends on all before it."""
     words = []
     for _ in range(count):
         word = vocabulary.WORDS[
-            hash((*ids, *vocabulary.encode("".join(words)))) % len(vocabulary.WORDS)
+            hash((len(weights), *ids, *vocabulary.encode("".join(words)))) % len(vocabulary.WORDS)
         ]
         words.append(f" {word.strip()}")
     return words
@@ -48,10 +50,20 @@ class Engine(Served):
         super().__init__(port)
         self.engine, self.legs, self.running, self.most_running = name, [], 0, 0
         self.seconds_per_token, self.open = 0.005, asyncio.Event()
+        # What writes its answers, and how many tokens with no text it counts before each.
+        self.write, self.hidden_tokens = words_after, 0
+        self.generates_on = {"/v1/chat/completions", "/v1/completions"}
         self.closing = "data: [DONE]\n\n"
         self.open.set()
         card, self.routes = ENGINES[name]
         self.cards = [{"id": "m", "object": "model", "created": 1} | card]
+
+    def load(self, weights):
+        self.write = partial(words_after, weights=weights)
+        if route := {"sglang": "/model_info", "llama.cpp": "/props"}.get(self.engine):
+            self.routes = self.routes | {
+                route: self.routes.get(route, {}) | {"model_path": weights}
+            }
 
     async def __call__(self, scope, receive, send):
         await (await self._answer(Request(scope, receive)))(scope, receive, send)
@@ -67,16 +79,25 @@ class Engine(Served):
             case "llama.cpp", "/apply-template":
                 return JSONResponse({"prompt": render(body["messages"])})
             case "llama.cpp", "/tokenize":
-                return JSONResponse({"tokens": vocabulary.encode(body["content"])})
+                texts = body["content"] if isinstance(body["content"], list) else [body["content"]]
+                return JSONResponse({"tokens": [i for t in texts for i in vocabulary.encode(t)]})
+            case "llama.cpp", "/detokenize":
+                return JSONResponse({"content": vocabulary.decode(body["tokens"])})
             case "sglang", "/tokenize":
                 text = body.get("prompt") or render(body["messages"])
+                if isinstance(text, list):
+                    return JSONResponse({"tokens": list(map(vocabulary.encode, text))})
                 return JSONResponse({"tokens": vocabulary.encode(text)})
             case "sglang", "/detokenize":
                 return JSONResponse({"text": vocabulary.decode(body["tokens"])})
+        if path not in self.generates_on:
+            return Response("404", 404)
+        if not body:
+            return Response("400", 400)
         self.legs.append(body)
-        prompt = body.get("prompt") or render(body["messages"])
+        prompt = body.get("input_ids") or body.get("prompt") or render(body["messages"])
         ids = vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
-        words = words_after(ids, body.get("max_tokens", 16))
+        words = self.write(ids, body.get("max_tokens", 16))
         usage = {"prompt_tokens": len(ids), "completion_tokens": len(words)}
         usage["total_tokens"] = len(ids) + len(words)
         is_chat = "messages" in body
@@ -89,7 +110,14 @@ class Engine(Served):
         opening = [{"delta": {"role": "assistant", "content": None}}] * is_chat
         ending = {"finish_reason": "length"} | ({"delta": {}} if is_chat else {"text": ""})
         chunks = [head | {"choices": [{"index": 0} | c]} for c in (*opening, *deltas, ending)]
-        if (body.get("stream_options") or {}).get("include_usage"):
+        options = body.get("stream_options") or {}
+        counts = accumulate(len(vocabulary.encode(word)) for word in words)
+        for chunk, count in zip(chunks[is_chat:], counts, strict=False):
+            if self.engine == "sglang" and options.get("continuous_usage_stats"):
+                chunk["usage"] = usage | {"completion_tokens": count + self.hidden_tokens}
+            if self.engine == "llama.cpp" and body.get("timings_per_token"):
+                chunk["timings"] = {"predicted_n": count + self.hidden_tokens}
+        if options.get("include_usage"):
             chunks.append(head | {"choices": [], "usage": usage})
         return StreamingResponse(self._stream(chunks), media_type="text/event-stream")
 

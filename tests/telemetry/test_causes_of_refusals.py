@@ -97,6 +97,18 @@ async def test_all_backends_go_down(stack, log):
     assert await refusals(stack, log, 2) == {("chat", "no_backend", "no_backend")}
 
 
+@pytest.mark.parametrize("shed", [False, True])
+async def test_a_wait_for_a_backend_to_come_back_is_not_overload(stack, log, shed):
+    (backend,) = await stack.fleet(1, "taichi", request_log=log, shed=shed)
+    await backend.kill()
+    await eventually(lambda: not stack.metric("backends_usable"))
+    asked = asyncio.gather(stack.post(SHORT), stack.post(SHORT))
+    await asyncio.sleep(3)
+    await stack.backend(backend.port)
+    await asked
+    assert [line["cause"] for line in await logged(log, 2)] == ["no_backend"] * 2
+
+
 @pytest.mark.parametrize("code", ["overloaded", "shutting_down"])
 async def test_more_backends_would_not_help_a_gateway_that_is_full_or_stopping(
     stack, log, monkeypatch, code

@@ -112,3 +112,27 @@ def test_the_docs_name_every_metric():
     docs = (Path(__file__).parents[2] / "docs/observability.md").read_text()
     assert len(names) > 20
     assert not [name for name in names if name not in docs and not name.endswith("_created")]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", chat(max_tokens=3, stream=True)),
+        ("/v1/messages", chat(max_tokens=3)),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 3, "stream": True}),
+    ],
+)
+async def test_the_root_span_follows_opentelemetrys_conventions(stack, tracing, path, body):
+    provider, finished = tracing
+    await stack.fleet(1, tracing=provider)
+    reply = await stack.http.post(stack.url + path, json=body, headers={"x-session-id": "s"})
+    root = {
+        name.removeprefix("gen_ai."): value for name, value in finished()[-1].attributes.items()
+    }
+    assert f'"{root["response.id"]}"' in reply.text
+    assert (root["response.model"], root["request.max_tokens"]) == ("emulated", 3)
+    assert root["response.finish_reasons"] == ("length",)
+    assert root["usage.cache_read.input_tokens"] == 0
+    assert root["conversation.id"] == root["taichi.session"]
+    assert ("response.time_to_first_chunk" in root) == ("stream" in body)

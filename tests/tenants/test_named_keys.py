@@ -1,10 +1,12 @@
 """Keys' names, revoked keys, limits for each key, and the weight of cached tokens."""
 
 import asyncio
+import re
 from hashlib import sha256
 
 import pytest
 
+from gateway.backends.metrics_text import samples
 from gateway.config import Settings, validate
 from gateway.errors import UsageError
 from tests.support.logs import logged, turns
@@ -34,7 +36,7 @@ async def test_the_log_tells_keys_apart_and_metrics_show_only_their_names(stack,
     assert [line["key"] for line in await logged(log, 2)] == ["alice", f"sha256:{fingerprint}"]
     calls = [stack.metric("key_calls_total", key=name, status="valid") for name in ("alice", "")]
     assert calls == [2, 1]
-    page = (await stack.http.get(f"{stack.url}/metrics")).text
+    page = (await stack.http.get(f"{stack.url}/metrics", **using("admin"))).text
     assert 'taichi_key_calls_total{key="bob",status="valid",tenant="team"} 0.0' in page
     assert fingerprint not in page and "k-one" not in page + log.read_text()
 
@@ -143,3 +145,25 @@ def test_a_wrong_entry_is_named_and_its_key_is_not(tenant, message):
     with pytest.raises(UsageError, match=message) as error:
         validate(Settings, {"tenants": {"team": tenant}})
     assert "k-one" not in str(error.value)
+
+
+async def test_metrics_show_names_only_to_their_key_and_totals_to_anyone(stack):
+    tenants = team(ALICE, BOB) | {"ops": {"keys": ["k-ops"]}}
+    await stack.fleet(1, tenants=tenants, metrics_key="reader")
+    await statuses(stack, "k-one", "k-two", "k-ops")
+
+    async def page(key):
+        return (await stack.http.get(f"{stack.url}/metrics", **using(key))).text
+
+    def total(text, name):
+        return sum(value for _, value in samples(text, f"taichi_{name}_total"))
+
+    named = await page("reader")
+    assert 'key="alice"' in named and 'tenant="ops"' in await page("admin")
+    for key in ("stranger", "k-one"):
+        text = await page(key)
+        assert not re.search(r'"(alice|bob|team|ops)"', text)
+        assert len(samples(text, "taichi_key_calls_total")) == 1
+        for name in ("tokens", "model_tokens", "tenant_requests", "key_calls"):
+            assert total(text, name) == total(named, name) > 0
+    assert (await stack.http.get(f"{stack.url}/admin/status", **using("reader"))).status_code == 401

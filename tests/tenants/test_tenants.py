@@ -8,6 +8,7 @@ from hashlib import sha256
 
 import pytest
 
+from tests.support.logs import logged
 from tests.support.stack import chat, eventually, streamed
 
 SHORT = chat(max_tokens=2, ignore_eos=True)
@@ -160,3 +161,18 @@ async def test_a_queue_that_one_tenant_fills_still_takes_the_others(stack):
     running.cancel()
     assert (await late).status_code == 200 and await flood == {200: 5, 429: 15}
     assert backend.legs[1]["messages"][0]["content"] == "blue"
+
+
+async def test_a_tenant_for_batch_work_cannot_ask_to_go_first(stack, tmp_path):
+    log = tmp_path / "log"
+    await stack.fleet(1, tenants=tenants(red={"classes": ["batch"]}), request_log=log)
+    refused = await stack.post(SHORT, **key("red", **{"x-slo-class": "chat"}))
+    assert (refused.status_code, refused.json()["error"]["code"]) == (403, "class_not_allowed")
+    for headers in ({}, {"x-slo-ttft-ms": "100", "x-llm-d-slo-tpot-ms": "20"}):
+        assert (await stack.post(SHORT, **key("red", **headers))).status_code == 200
+    for line in (await logged(log, 3))[1:]:
+        assert (line["slo_class"], line["ttft_slo_ms"], line["tpot_slo_ms"]) == (
+            "batch",
+            None,
+            None,
+        )

@@ -35,6 +35,9 @@ spec:
           args: [serve, --config, /etc/taichi/gateway.yaml]
           env:
             - {name: HF_HOME, value: /tmp/huggingface}
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: taichi-keys, key: redis-password}}
+            - {name: REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@taichi-redis:6379/0"}
             # For a gated model's tokenizer.
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: taichi-keys, key: hf-token, optional: true}}

@@ -20,7 +20,16 @@ spec:
       containers:
         - name: redis
           image: redis:7.4.2-alpine
-          command: [redis-server, --save, "", --maxmemory, 256mb, --maxmemory-policy, volatile-lru]
+          # An empty password would be none, so the shell refuses it.
+          command:
+            - sh
+            - -c
+            - >-
+              exec redis-server --save "" --maxmemory 256mb --maxmemory-policy volatile-lru
+              --requirepass "${REDISCLI_AUTH:?redis-password is empty}"
+          env:
+            - name: REDISCLI_AUTH
+              valueFrom: {secretKeyRef: {name: taichi-keys, key: redis-password}}
           ports:
             - {name: redis, containerPort: 6379}
           resources:

@@ -1,6 +1,6 @@
 version: 1
 host: 0.0.0.0
-redis: redis://taichi-redis:6379/0
+redis: {env: REDIS_URL}
 discovery:
   dns: [http://vllm:8000]
 api_keys: [{file: /etc/taichi-keys/api-key}]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import httpx
 
-from gateway.backends.dialects.base import Dialect, Facts, list_models
+from gateway.backends.dialects.base import Dialect, Facts, Json, list_models, no_model
 from gateway.backends.dialects.llama_cpp import LlamaCpp
 from gateway.backends.dialects.others import Balancer, Dynamo, Mlx, Ollama, Tgi
 from gateway.backends.dialects.sglang import Sglang
@@ -23,14 +23,23 @@ async def discover(
 ) -> Facts:
     """Raises `ProbeFailed` or `httpx.HTTPError` if the backend cannot serve."""
     models = await list_models(client)
-    owner = next(iter(models.values())).get("owned_by")
+    owner = next(iter(models.values()), {}).get("owned_by")
     for dialect in DIALECTS:
         if backend.engine == dialect.name or (
             backend.engine == "auto" and await dialect.recognises(client, owner)
         ):
             break
     facts = Facts(dialect, opaque=dialect.opaque)
-    dialect.choose_models(facts, models, named)
+    await take_models(client, facts, models, named)
     facts.why_no_transfer = "only vLLM's connectors are supported"
     await dialect.describe(client, facts, backend, rank)
     return facts
+
+
+async def take_models(
+    client: httpx.AsyncClient, facts: Facts, cards: dict[str, Json], named: Collection[str]
+) -> None:
+    facts.dialect.choose_models(facts, cards, named)
+    if not facts.models:
+        raise no_model()
+    facts.weights = await facts.dialect.name_weights(client, facts)

@@ -1,5 +1,6 @@
 """The dialect of any OpenAI-compatible server, which the others refine."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,11 +36,17 @@ class Dialect:
     one_model = False
     # It takes any name for its model.
     any_model_name = False
+    # For a client that asks for a model that it does not list.
+    naming_advice = ""
     takes_stream_options = False
     # It streams token ids and takes vLLM's seams: hand-off, and migration with KV.
     has_seams = False
-    # It can tokenize a prompt with the answer so far, and go on from those ids.
+    # It can tokenize a prompt and the answer so far, and go on from those ids: as a chat if it has
+    # a field for them, and otherwise as a completion.
     replays = False
+    chat_ids_field = ""
+    # Whether it reads a cache salt has to be asked of the server itself.
+    may_read_salt = True
     # The tokens in a completion that sets no limit; `None` is the rest of the context.
     completion_limit: int | None = None
 
@@ -56,6 +63,10 @@ class Dialect:
     ) -> None:
         """Fills in what it can find out at once, and leaves the rest as `facts.questions`."""
 
+    async def name_weights(self, client: httpx.AsyncClient, facts: "Facts") -> str:
+        """What tells its weights from others under the same name, beside its models' `root`."""
+        return ""
+
     def load(self, metrics: str, facts: "Facts") -> Load:
         return Load()
 
@@ -67,8 +78,8 @@ class Dialect:
         """The size of its offload tier, if it has one and says."""
         return None
 
-    def own_cache(self, salt: str) -> Json:
-        """The fields that keep a request out of other tenants' cached prefixes, if any can."""
+    def own_cache(self, card: Json, route: str, salt: str) -> Json:
+        """The fields that keep a request for that model out of other tenants' cached prefixes."""
         return {}
 
     def other_names(self, model: str) -> list[str]:
@@ -77,14 +88,28 @@ class Dialect:
     async def count_tokens(self, client: httpx.AsyncClient, body: bytes) -> int | None:
         return None
 
-    async def render(self, client: httpx.AsyncClient, body: bytes, model: str) -> str | None:
-        """A chat's prompt as text. Needed to replay."""
+    # These are needed to replay.
+
+    def counting_each_event(self, stream_options: Json) -> Json:
+        """The fields with which a stream's every event says how many tokens it has had."""
+        return {"stream_options": stream_options}
+
+    def take_count(self, chunk: Json) -> int | None:
+        """Removes that count from an event, since its client did not ask for it."""
         return None
 
-    async def tokenize(
-        self, client: httpx.AsyncClient, model: str, text: str, rendered: bool
+    async def prompt_ids(
+        self, client: httpx.AsyncClient, model: str, given: Callable[[str], Any]
     ) -> list[int] | None:
-        """`rendered` text came from `render`. Needed to replay."""
+        """`given` has the fields of a chat or a completion."""
+        return None
+
+    async def tokenize_each(
+        self, client: httpx.AsyncClient, model: str, texts: list[str]
+    ) -> list[int] | None:
+        return None
+
+    async def detokenize(self, client: httpx.AsyncClient, model: str, ids: list[int]) -> str | None:
         return None
 
 
@@ -98,6 +123,7 @@ class Facts:
     # Its list can change while it runs.
     loads_models: bool = True
     version: str | None = None
+    weights: str = ""
     context: int | None = None
     kv_tokens: int | None = None
     block_size: int | None = None
@@ -118,6 +144,7 @@ class Facts:
     steps_with_others: bool = False
     # When its process began. A URL that gives two such times in turn hides a balancer.
     started: float | None = None
+    address: tuple[str, int] | None = None
     caches_prefixes: bool = True
     speculative: bool = False
     continuation: Continuation = field(default_factory=Continuation)
@@ -131,6 +158,10 @@ class Facts:
     why_no_import: str | None = None
     # Probes that wait for the engine or for another server, and so can take long.
     questions: list[Question] = field(default_factory=list)
+    # The probes for a cache salt that have been made, by model and route.
+    reads_salt: dict[tuple[str, str], asyncio.Task[bool | None]] = field(default_factory=dict)
+    # The tokens that have been seen to end an answer.
+    end_tokens: set[int] = field(default_factory=set)
     # Left by the probe for a connector, to be freed through another backend.
     probe_lease: Lease | None = None
 
@@ -151,7 +182,13 @@ class Facts:
     def identity(self) -> tuple[Any, ...]:
         """If this changes, another server has taken its place."""
         card = self.models[self.base_model] if self.dialect.one_model else {}
-        return self.fleet_name, card.get("root"), card.get("max_model_len")
+        return self.fleet_name, self.weights, card.get("root"), card.get("max_model_len")
+
+    def weights_of(self, model: str, declared: str | None) -> str:
+        """Equal only where the weights are known to be. `declared` is its `kv_group`."""
+        card, base = self.models[model], self.base_card(model)
+        name = declared or f"{base.get('root') or base['id']} {self.weights}".rstrip()
+        return f"{name} with {card.get('root')}" if card.get("parent") else name
 
     def base_card(self, model: str) -> Json:
         card = self.models[model]
@@ -170,6 +207,17 @@ def short_text(value: Any) -> str | None:
     return value[:40] if isinstance(value, str) and value.isprintable() else None
 
 
+def chat_fields(model: str, given: Callable[[str], Any]) -> Json:
+    """Those that shape a chat's prompt."""
+    names = ("messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")
+    return {"model": model} | {name: given(name) for name in names if given(name) is not None}
+
+
+def only_prompt(given: Callable[[str], Any]) -> Any:
+    prompt = given("prompt")
+    return prompt[0] if isinstance(prompt, list) and prompt else prompt
+
+
 def token_ids(value: Any) -> list[int] | None:
     return value if isinstance(value, list) and all(type(i) is int for i in value) else None
 
@@ -183,8 +231,10 @@ async def list_models(client: httpx.AsyncClient) -> dict[str, Json]:
         [c for c in cards[:MAX_MODELS] if isinstance(c, dict)] if isinstance(cards, list) else []
     )
     named = [card for card in cards if isinstance(card.get("id"), str)]
-    models = {card["id"]: card for card in named if len(card["id"]) <= MAX_MODEL_NAME}
-    if not models:
-        status = response.status_code
-        raise ProbeFailed(f"/v1/models lists no model (HTTP {status})", not is_unclear(status))
-    return models
+    if not response.is_success:
+        raise no_model(response.status_code)
+    return {card["id"]: card for card in named if len(card["id"]) <= MAX_MODEL_NAME}
+
+
+def no_model(status: int = 200) -> ProbeFailed:
+    return ProbeFailed(f"/v1/models lists no model (HTTP {status})", not is_unclear(status))

@@ -1,23 +1,41 @@
 """llama.cpp's server."""
 
+from collections.abc import Callable
 from typing import Any
 
 import httpx
 
-from gateway.backends.dialects.base import Dialect, Facts, Json, short_text, token_ids, whole
+from gateway.backends.dialects.base import (
+    Dialect,
+    Facts,
+    Json,
+    chat_fields,
+    only_prompt,
+    short_text,
+    token_ids,
+    whole,
+)
 from gateway.backends.metrics_text import count
 from gateway.config import BackendSettings
 from gateway.http.client import get_json, try_post
 from gateway.scheduling.types import Load
+
+OWNER = "llamacpp"
+
+
+def no_prompt_cache(route: str) -> Json:
+    """It has no salt, so the only cache of one's own is none. Its /v1/messages drops the field."""
+    return {} if route == "/v1/messages" else {"cache_prompt": False}
 
 
 class LlamaCpp(Dialect):
     name = "llama.cpp"
     slots = 1
     one_model = takes_stream_options = replays = any_model_name = True
+    may_read_salt = False
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
-        return bool(owner == "llamacpp")
+        return bool(owner == OWNER)
 
     async def describe(
         self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
@@ -32,23 +50,52 @@ class LlamaCpp(Dialect):
         if isinstance(defaults := props.get("default_generation_settings"), dict):
             facts.context = whole(defaults.get("n_ctx"))
 
+    async def name_weights(self, client: httpx.AsyncClient, facts: Facts) -> str:
+        # Its name is an alias, or only that of its file. Another quantisation has another size.
+        path = (await get_json(client, "/props")).get("model_path") or ""
+        meta = facts.models[facts.base_model].get("meta")
+        return f"{path!s:.500} {meta.get('size') if isinstance(meta, dict) else ''!s:.20}".strip()
+
     def load(self, metrics: str, facts: Facts) -> Load:
         running = count(metrics, "llamacpp:requests_processing")
         return Load(None, running, count(metrics, "llamacpp:requests_deferred") or 0)
 
-    def own_cache(self, salt: str) -> Json:
-        # It has no salt, so the only cache of one's own is none.
-        return {"cache_prompt": False}
+    def own_cache(self, card: Json, route: str, salt: str) -> Json:
+        return no_prompt_cache(route)
 
-    async def render(self, client: httpx.AsyncClient, body: bytes, model: str) -> str | None:
-        prompt = (await try_post(client, "/apply-template", content=body)).get("prompt")
-        return prompt if isinstance(prompt, str) else None
+    def counting_each_event(self, stream_options: Json) -> Json:
+        return {"stream_options": stream_options, "timings_per_token": True}
 
-    async def tokenize(
-        self, client: httpx.AsyncClient, model: str, text: str, rendered: bool
+    def take_count(self, chunk: Json) -> int | None:
+        # The last event has its timings whether or not they were asked for.
+        is_last = all(choice.get("finish_reason") for choice in chunk.get("choices") or ())
+        timings = None if is_last else chunk.pop("timings", None)
+        return whole(timings.get("predicted_n")) if timings else None
+
+    async def prompt_ids(
+        self, client: httpx.AsyncClient, model: str, given: Callable[[str], Any]
     ) -> list[int] | None:
-        request = {"model": model, "content": text, "add_special": True, "parse_special": True}
-        return token_ids((await try_post(client, "/tokenize", json=request)).get("tokens"))
+        prompt = only_prompt(given)
+        if given("messages") is not None:
+            rendered = await try_post(client, "/apply-template", json=chat_fields(model, given))
+            prompt = rendered.get("prompt")
+        return await _tokenize(client, model, prompt, True) if isinstance(prompt, str) else None
+
+    async def tokenize_each(
+        self, client: httpx.AsyncClient, model: str, texts: list[str]
+    ) -> list[int] | None:
+        return await _tokenize(client, model, texts, False)
+
+    async def detokenize(self, client: httpx.AsyncClient, model: str, ids: list[int]) -> str | None:
+        answer = await try_post(client, "/detokenize", json={"model": model, "tokens": ids})
+        return answer["content"] if isinstance(answer.get("content"), str) else None
+
+
+async def _tokenize(
+    client: httpx.AsyncClient, model: str, content: str | list[str], is_prompt: bool
+) -> list[int] | None:
+    request = {"model": model, "content": content, "add_special": is_prompt, "parse_special": True}
+    return token_ids((await try_post(client, "/tokenize", json=request)).get("tokens"))
 
 
 class Router(LlamaCpp):
@@ -56,6 +103,9 @@ class Router(LlamaCpp):
 
     slots = Dialect.slots
     one_model = False
+
+    async def name_weights(self, client: httpx.AsyncClient, facts: Facts) -> str:
+        return ""
 
 
 _ROUTER = Router()

@@ -5,6 +5,7 @@ from typing import Any
 
 import httpx
 
+from gateway.backends.dialects import llama_cpp
 from gateway.backends.dialects.base import Dialect, Facts, Json, short_text, whole
 from gateway.config import BackendSettings
 from gateway.http.client import get_json
@@ -23,6 +24,7 @@ class Ollama(Dialect):
     # OLLAMA_NUM_PARALLEL's default, which it does not report.
     slots = 1
     takes_stream_options = True
+    may_read_salt = False
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
         return "version" in await get_json(client, self.health_path)
@@ -40,6 +42,7 @@ class Tgi(Dialect):
     name = "tgi"
     slots = 128
     one_model = takes_stream_options = any_model_name = True
+    may_read_salt = False
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
         return "max_concurrent_requests" in await get_json(client, "/info")
@@ -58,13 +61,20 @@ class Mlx(Dialect):
     name = "mlx"
     # --decode-concurrency's default, which it does not report.
     slots = 32
+    naming_advice = (
+        f"MLX does not tell the name of its model: ask for `{_MLX_DEFAULT}`, "
+        "or give that one an alias in the gateway's config."
+    )
     takes_stream_options = True
+    may_read_salt = False
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
-        return owner is None and await get_json(client, "/health") == {"status": "ok"}
+        is_like_it = owner is None and await get_json(client, "/health") == {"status": "ok"}
+        # So is llama.cpp's router, while it has no model.
+        return is_like_it and not await get_json(client, "/props")
 
     def choose_models(self, facts: Facts, cards: dict[str, Json], named: Collection[str]) -> None:
-        """It lists every model in its cache, and its own by path if it was started with one."""
+        """It lists the sharded models in its cache, and its own if that was given by its path."""
         own = [name for name in cards if name.startswith("/") or len(cards) == 1]
         served = {name: card for name, card in cards.items() if name in own or name in named}
         facts.models = {_MLX_DEFAULT: {"id": _MLX_DEFAULT}} | served
@@ -89,3 +99,6 @@ class Balancer(Dialect):
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
         return False
+
+    def own_cache(self, card: Json, route: str, salt: str) -> Json:
+        return llama_cpp.no_prompt_cache(route) if card.get("owned_by") == llama_cpp.OWNER else {}

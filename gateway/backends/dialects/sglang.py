@@ -1,6 +1,6 @@
 """SGLang."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import httpx
@@ -10,6 +10,8 @@ from gateway.backends.dialects.base import (
     Facts,
     Json,
     ProbeFailed,
+    chat_fields,
+    only_prompt,
     short_text,
     token_ids,
     whole,
@@ -19,12 +21,16 @@ from gateway.config import BackendSettings
 from gateway.http.client import get_json, try_post
 from gateway.scheduling.types import Load
 
+# Only newer versions take a salt on /v1/messages, and none does for embeddings or scores.
+_SALTED = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+
 
 class Sglang(Dialect):
     name = "sglang"
     # Its /health generates a token, which would wait behind any long prefill.
     health_path = "/v1/models"
     one_model = takes_stream_options = replays = any_model_name = True
+    chat_ids_field = "input_ids"
     completion_limit = 16
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
@@ -55,6 +61,11 @@ class Sglang(Dialect):
         facts.caches_prefixes = not info.get("disable_radix_cache")
         facts.has_metrics = bool(info.get("enable_metrics"))
 
+    async def name_weights(self, client: httpx.AsyncClient, facts: Facts) -> str:
+        # Its `root` only repeats the served name, and it can load other weights while it runs.
+        info = await get_json(client, "/model_info") or await get_json(client, "/get_model_info")
+        return " ".join(f"{info[k]!s:.500}" for k in ("model_path", "weight_version") if k in info)
+
     def load(self, metrics: str, facts: Facts) -> Load:
         return Load(
             share(metrics, "sglang:token_usage"),
@@ -62,20 +73,39 @@ class Sglang(Dialect):
             count(metrics, "sglang:num_queue_reqs") or 0,
         )
 
-    def own_cache(self, salt: str) -> Json:
-        return {"cache_salt": salt}
+    def own_cache(self, card: Json, route: str, salt: str) -> Json:
+        return {"cache_salt": salt} if route in _SALTED else {}
 
-    async def render(self, client: httpx.AsyncClient, body: bytes, model: str) -> str | None:
-        ids = token_ids((await try_post(client, "/tokenize", content=body)).get("tokens"))
-        request = {"model": model, "tokens": ids, "skip_special_tokens": False}
-        text = (await try_post(client, "/detokenize", json=request)).get("text") if ids else None
-        return text if isinstance(text, str) else None
+    def counting_each_event(self, stream_options: Json) -> Json:
+        return {"stream_options": stream_options | {"continuous_usage_stats": True}}
 
-    async def tokenize(
-        self, client: httpx.AsyncClient, model: str, text: str, rendered: bool
+    def take_count(self, chunk: Json) -> int | None:
+        if not (chunk.get("choices") and (usage := chunk.get("usage"))):
+            return None
+        chunk["usage"] = None
+        return whole(usage.get("completion_tokens"))
+
+    async def prompt_ids(
+        self, client: httpx.AsyncClient, model: str, given: Callable[[str], Any]
     ) -> list[int] | None:
-        request = {"model": model, "prompt": text, "add_special_tokens": not rendered}
-        return token_ids((await try_post(client, "/tokenize", json=request)).get("tokens"))
+        is_chat = given("messages") is not None
+        body = chat_fields(model, given) if is_chat else {"prompt": only_prompt(given)}
+        answer = await try_post(client, "/tokenize", json=body | {"model": model})
+        return token_ids(answer.get("tokens"))
+
+    async def tokenize_each(
+        self, client: httpx.AsyncClient, model: str, texts: list[str]
+    ) -> list[int] | None:
+        request = {"model": model, "prompt": texts, "add_special_tokens": False}
+        lists = (await try_post(client, "/tokenize", json=request)).get("tokens")
+        if not (isinstance(lists, list) and all(isinstance(each, list) for each in lists)):
+            return None
+        return token_ids([token for each in lists for token in each])
+
+    async def detokenize(self, client: httpx.AsyncClient, model: str, ids: list[int]) -> str | None:
+        request = {"model": model, "tokens": ids, "skip_special_tokens": False}
+        text = (await try_post(client, "/detokenize", json=request)).get("text")
+        return text if isinstance(text, str) else None
 
 
 def _slots(info: Json) -> int | None:

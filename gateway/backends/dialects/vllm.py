@@ -18,6 +18,7 @@ RANK_HEADER = "x-data-parallel-rank"
 MAX_RANKS = 256
 HIDES_ENGINES = "its URL hides several engines"
 _RUST_OWNER = "vllm-frontend-rs"
+_UNSALTED = ("/v2/embed", "/cohere/", "/v1/audio/")
 _TOKENIZE_TIMEOUT = 1.0
 _COUNT = re.compile(rb'"count":\s*(\d{1,10})\b').search
 # The end of a `system_fingerprint` that names ranks and no expert parallelism.
@@ -27,6 +28,7 @@ _INDEPENDENT_RANKS = re.compile(r"-dp\d+-\w+$")
 class Vllm(Dialect):
     name = "vllm"
     one_model = takes_stream_options = has_seams = True
+    may_read_salt = False
     completion_limit = 16
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
@@ -90,8 +92,8 @@ class Vllm(Dialect):
         ]
         return max(sizes, default=0) or None
 
-    def own_cache(self, salt: str) -> Json:
-        return {"cache_salt": salt}
+    def own_cache(self, card: Json, route: str, salt: str) -> Json:
+        return {} if route.startswith(_UNSALTED) else {"cache_salt": salt}
 
     async def count_tokens(self, client: httpx.AsyncClient, body: bytes) -> int | None:
         try:

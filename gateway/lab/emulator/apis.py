@@ -8,6 +8,7 @@ from uuid import uuid4
 import msgspec
 
 from gateway.errors import Refusal
+from gateway.lab.emulator.choice import Choice
 from gateway.lab.emulator.params import Params, Rejected, parse
 from gateway.lab.emulator.vocabulary import decode
 from gateway.prompts.body import Body, Route
@@ -17,7 +18,7 @@ from gateway.relay.forms import MessagesFromChat
 Json = dict[str, Any]
 
 _STOP_REASON = re.compile(rb'(?<="stop_reason":)"\w+"')
-_SAME_IN_CHAT = "model stream temperature cache_salt kv_transfer_params ignore_eos".split()
+_SAME_IN_CHAT = "model stream temperature cache_salt kv_transfer_params ignore_eos stop".split()
 
 
 class Translation(ABC):
@@ -97,7 +98,7 @@ class Messages(Translation):
         body = Body(
             Route.MESSAGES, msgspec.json.encode({"model": "-", "max_tokens": 2**20} | known)
         )
-        chat: Json = msgspec.json.decode(as_chat(body, Habits(False, "none", True)).encoded())
+        chat: Json = msgspec.json.decode(as_chat(body, Habits(False, "none", True, True)).encoded())
         return chat | {name: self.body.get(name) for name in ("model", "max_tokens")}
 
     def _events(self, chunk: Json) -> bytes:
@@ -118,6 +119,8 @@ class Responses(Translation):
         """`stored` has each kept response with its conversation, and this one is added to it."""
         self._stored, self._count = stored, 0
         self._finish = ""
+        # Set once it has been accepted.
+        self.choice: Choice | None = None
         self._items: list[Json] = []
         super().__init__(data)
         self.id = str(self.body.get("request_id") or f"resp_{uuid4().hex[:16]}")
@@ -148,11 +151,22 @@ class Responses(Translation):
 
     def _whole(self, chat: Json) -> Json:
         self._take(chat["choices"][0])
-        if not self.body.get("enable_response_messages"):
-            return self._answer(chat)
-        (ids,) = self._params.prompts(is_chat=True)
-        prompt = {"message": decode(ids), "tokens": ids, "type": "raw_message_tokens"}
-        return self._answer(chat) | {"input_messages": [prompt]}
+        return self._answer(chat)
+
+    def keep_as_queued(self, chat: Json) -> Json:
+        queued = self._answer(chat) | {"status": "queued", "output": []}
+        self._stored[self.id] = queued, []
+        return queued
+
+    def _ids(self) -> Json:
+        if not (self._finish and self.choice and self.body.get("enable_response_messages")):
+            return {"input_messages": None, "output_messages": None}
+        prompt, output, kind = self.choice.prompt, self.choice.output, "raw_message_tokens"
+        said = {"message": self.choice.detokenizer.text, "tokens": output, "type": kind}
+        return {
+            "input_messages": [{"message": decode(prompt), "tokens": prompt, "type": kind}],
+            "output_messages": [said] if output else [],
+        }
 
     def _take(self, choice: Json) -> list[Json]:
         said, events = choice.get("delta") or choice.get("message") or {}, list[Json]()
@@ -236,6 +250,7 @@ class Responses(Translation):
             if status == "incomplete"
             else None,
             "output": self._items,
+            **self._ids(),
         }
         if self._finish and self.body.get("store") is not False:
             said = [item["content"][0]["text"] for item in self._items if item["type"] == "message"]

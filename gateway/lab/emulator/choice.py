@@ -5,7 +5,7 @@ from typing import Any
 from gateway.lab.emulator.model import Model
 from gateway.lab.emulator.params import Params
 from gateway.lab.emulator.parsers import ChatParser, Detokenizer
-from gateway.lab.emulator.setup import Setup
+from gateway.lab.emulator.setup import Habit, Setup
 from gateway.lab.emulator.vocabulary import END_THINK, EOS, PIECES, decode
 
 
@@ -28,6 +28,7 @@ class Choice:
         self._limit, self._params, self._is_chat = limit, params, is_chat
         tools = bool(params.tools) and params.tool_choice != "none"
         self._parser = ChatParser(self.model.thinking, self.model.in_mid_answer, setup, tools)
+        self._needs_end = setup.habit is Habit.NEEDS_END_OF_REASONING
         self._logprobs: list[float] = []
         self._characters = 0
         # vLLM counts reasoning only after an opening tag that this request generated.
@@ -63,6 +64,8 @@ class Choice:
             tail = {"prompt_token_ids": prompt, "token_ids": shown, "weight_versions": None}
             return {"index": self.index, "text": text, "logprobs": logprobs, **ending, **tail}
         delta = self._parser.feed(text, bool(self.finish_reason))
+        if self._needs_end and self.model.thinking and not params.stream:
+            delta = {"content": text}
         if not params.include_reasoning:
             delta.pop("reasoning", None)
         choice = {"index": self.index, "delta": delta, "logprobs": logprobs}

@@ -36,7 +36,7 @@ class Model:
         start = max(len(prompt) - 3, 0)
         if is_chat and ASSISTANT in prompt:
             start = len(prompt) - prompt[::-1].index(ASSISTANT)
-        self._hash = crc32(array("I", prompt[:start]))
+        self._hash = crc32(array("I", prompt[:start]), _seed(setup.weights))
         for token in prompt[start:]:
             self._advance(token)
         self.in_mid_answer = self._length > 0
@@ -134,3 +134,7 @@ class Model:
             words = [WORDS[(self._hash >> shift) % len(WORDS)] for shift in range(0, 24, 4)]
             return [*encode(json.dumps({"answer": " ".join(words)})), EOS]
         return []
+
+
+def _seed(weights: str) -> int:
+    return 0 if weights == Setup().weights else crc32(weights.encode())

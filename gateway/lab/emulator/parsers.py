@@ -16,7 +16,7 @@ class Detokenizer:
         self.stop: str | None = None
         self._stops, self._keep_stop = stops, keep_stop
         self._lag = 0 if keep_stop or not stops else max(map(len, stops)) - 1
-        self._text = ""
+        self.text = ""
         self._taken = 0
         # Given ids that end inside a character, vLLM's first text is the whole prompt.
         self.leaks_prompt = decode(prompt[-4:]).endswith("\ufffd")
@@ -33,17 +33,17 @@ class Detokenizer:
             if (text := decode(self._ids)).endswith("\ufffd"):
                 return
             self._ids = []
-        old = len(self._text)
-        self._text += text
+        old = len(self.text)
+        self.text += text
         if self._stops and may_stop:
-            found = [(self._text.find(s, max(old - len(s) + 1, 0)), s) for s in self._stops]
+            found = [(self.text.find(s, max(old - len(s) + 1, 0)), s) for s in self._stops]
             if hits := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
                 end, start, self.stop = min(hits, key=lambda hit: hit[0])
-                self._text = self._text[: end if self._keep_stop else start]
+                self.text = self.text[: end if self._keep_stop else start]
 
     def take(self, finished: bool) -> str:
-        end = len(self._text) if finished else max(len(self._text) - self._lag, self._taken)
-        text, self._taken = self._text[self._taken : end], end
+        end = len(self.text) if finished else max(len(self.text) - self._lag, self._taken)
+        text, self._taken = self.text[self._taken : end], end
         return text
 
 

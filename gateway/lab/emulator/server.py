@@ -1,6 +1,7 @@
 """The emulator's HTTP routes."""
 
 import asyncio
+import re
 import socket
 from dataclasses import replace
 from time import time
@@ -15,6 +16,7 @@ from gateway.api.replies import json_response
 from gateway.http.server import HttpServer
 from gateway.http.wire import WIRE
 from gateway.lab.emulator import apis, connectors, metrics, pooling, vocabulary
+from gateway.lab.emulator.background import BackgroundRun
 from gateway.lab.emulator.core import SIDE_CHANNEL, Call, Core, Options
 from gateway.lab.emulator.feed import Feed
 from gateway.lab.emulator.params import Params, Rejected, parse
@@ -22,6 +24,7 @@ from gateway.lab.emulator.response import Response, event
 
 VLLM_IDLE_SECONDS = 5
 _RESPONSES_KEPT = 10_000
+_STORED = re.compile(r"/v1/responses/([^/]+)(/cancel)?").fullmatch
 
 
 class Emulator:
@@ -32,6 +35,7 @@ class Emulator:
         for core in self.cores if options.expert_parallel else ():
             core.in_step = self.cores
         self._stored: dict[str, tuple[apis.Json, list[apis.Json]]] = {}
+        self._runs: dict[str, BackgroundRun] = {}
         self._options = options
         self._started = time()
 
@@ -70,13 +74,19 @@ class Emulator:
                     else apis.Responses(data, self._stored)
                 )
                 if len(self._stored) > _RESPONSES_KEPT:
-                    del self._stored[next(iter(self._stored))]
+                    del self._stored[oldest := next(iter(self._stored))]
+                    self._runs.pop(oldest, None)
                 return await self._generate(request, send, api.params(), True, api)
             case "POST", "/v1/messages/count_tokens":
                 ids = apis.Messages(await request.body()).params().prompts(is_chat=True)[0]
                 return json_response({"input_tokens": len(ids)})
-            case "GET", _ if path.removeprefix("/v1/responses/") in self._stored:
-                return json_response(self._stored[path.removeprefix("/v1/responses/")][0])
+            case _ if (stored := _STORED(path)) and stored[1] in self._stored:
+                run = self._runs.get(stored[1])
+                if run and stored[2]:
+                    run.cancel()
+                if run and request.query_params.get("stream") == "true":
+                    return run.stream()
+                return json_response(self._stored[stored[1]][0])
             case "POST", "/v1/embeddings" | "/v1/rerank" | "/rerank":
                 field = "input" if "embeddings" in path else "documents"
                 params = pooling.as_prefills(await request.body(), field)
@@ -100,7 +110,7 @@ class Emulator:
             case "GET", "/v1/models":
                 card = {"id": options.model, "object": "model", "created": int(self._started)}
                 card |= {"owned_by": "vllm-frontend-rs" if options.rust else "vllm"}
-                card |= {"root": "emulated", "parent": None}
+                card |= {"root": options.setup.weights, "parent": None}
                 card |= {"max_model_len": options.max_model_len, "permission": []}
                 adapters = [
                     card | {"id": name, "parent": options.model} for name in options.adapters
@@ -186,6 +196,11 @@ class Emulator:
                 body = event(rejected.body) + b"data: [DONE]\n\n"
                 return HttpResponse(body, media_type="text/event-stream")
             raise
+        if isinstance(api, apis.Responses):
+            api.choice = response.choices[0]
+            if api.body.get("background"):
+                run = self._runs[api.id] = BackgroundRun(core, response, api)
+                return run.stream() if params.stream else json_response(run.queued)
         feed = Feed(response, request.scope[WIRE], api)
         call = Call(response, feed.deliver)
         hang_up = asyncio.ensure_future(request.receive())

@@ -1,6 +1,6 @@
 """The flags of a vLLM server that change its answers, and that no route reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -18,10 +18,14 @@ class Habit(StrEnum):
     HOLDS_TAGS = "holds-tags"
     # Blanks before a tool call are dropped, unless the leg has had other content.
     DROPS_BLANKS = "drops-blanks"
+    # In an answer that is not streamed, reasoning that has not ended is content.
+    NEEDS_END_OF_REASONING = "needs-end-of-reasoning"
 
 
 @dataclass(frozen=True)
 class Setup:
+    # The path that it loaded. Other weights give other answers.
+    weights: str = field(default="emulated", kw_only=True)
     # The model thinks before each chat answer.
     reasons: bool = False
     habit: Habit | None = None

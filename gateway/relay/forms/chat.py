@@ -36,11 +36,16 @@ class Form:
     prompt_usage: tuple[str, ...] = ()
 
     def read(self, event: Json) -> Reading:
-        choices = event.get("choices") or ()
-        finishes = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]
+        choices, finishes = event.get("choices") or (), self.finish_reasons(event)
         deltas = [choice.get("delta") or choice for choice in choices]
         is_token = any(d.get(kind) for d in deltas for kind in ("text", "tool_calls", *CHAT_TEXT))
         return Reading(is_token, bool(finishes), False, any(f in FAILED_FINISHES for f in finishes))
+
+    def finish_reasons(self, event: Json) -> list[str]:
+        return [c["finish_reason"] for c in event.get("choices") or () if c.get("finish_reason")]
+
+    def shown_id(self, backends_id: str | None) -> str | None:
+        return backends_id
 
     def cause(self, event: Json) -> Fault | Refusal:
         """Of an event that `read` says has failed."""

@@ -28,6 +28,10 @@ class Messages(NamedEvents):
         failed = kind == "error" or ((ends or kind == "message_delta") and not self._stopped)
         return Reading(kind == "content_block_delta", ends, ends, failed)
 
+    def finish_reasons(self, event: Json) -> list[str]:
+        reason = (event.get("delta") or event).get("stop_reason")
+        return [reason] if reason else []
+
     def holder(self, event: Json) -> Json:
         return event.get("message") or event
 

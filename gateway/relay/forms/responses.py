@@ -8,6 +8,8 @@ import msgspec
 from gateway.errors import CONTEXT_OVERFLOW, Refusal
 from gateway.relay.forms.chat import Json, NamedEvents, Reading
 
+_FINISH_REASONS = {"completed": "stop", "incomplete": "length"}
+
 
 class Responses(NamedEvents):
     limit_field = "max_output_tokens"
@@ -25,14 +27,14 @@ class Responses(NamedEvents):
     def read(self, event: Json) -> Reading:
         kind, status = event.get("type", ""), self.holder(event).get("status")
         ends = kind in ("response.completed", "response.incomplete")
-        # On gpt-oss vLLM reports an engine's abort as cancelled. On other models it gives no sign.
+        # On gpt-oss vLLM reports an engine's abort as cancelled. For other models, see `endings`.
         failed = kind in ("error", "response.failed") or (
             status == "cancelled" and (ends or not kind)
         )
         return Reading(kind.endswith(".delta"), ends, ends, failed)
 
     def frame(self, event: Json, data: bytes) -> bytes:
-        """Events are numbered here, since some are ours and some come from a second leg."""
+        """Events are numbered here, since some are ours."""
         if self._has_our_id and event["type"] == "response.created":
             return b""
         if response := event.get("response"):
@@ -57,6 +59,13 @@ class Responses(NamedEvents):
         created = self.write({"type": "response.created", "response": response})
         self._has_our_id = True
         return created
+
+    def finish_reasons(self, event: Json) -> list[str]:
+        reason = _FINISH_REASONS.get(str(self.holder(event).get("status")))
+        return [reason] if reason else []
+
+    def shown_id(self, backends_id: str | None) -> str | None:
+        return self._response["id"] if self._has_our_id else backends_id
 
     def holder(self, event: Json) -> Json:
         return event.get("response") or event

@@ -1,13 +1,14 @@
 """A chat's answer in Anthropic's form, as vLLM's own /v1/messages would show it."""
 
+from typing import Any
 from uuid import uuid4
 
 import msgspec
 
 from gateway.errors import Refusal
-from gateway.relay.faults import MALFORMED
 from gateway.relay.forms.chat import Form, Json
 from gateway.relay.forms.messages import Messages
+from gateway.relay.forms.tool_calls import Call, ToolCalls
 
 _encode = msgspec.json.encode
 # For each kind of block: its delta's type, and the field that has the text.
@@ -28,9 +29,8 @@ class MessagesFromChat(Form):
         self._has_begun, self._index, self._block = False, -1, ""
         self._ending: Json = {}
         self._usage: Json = {}
-        # The open call's index and its arguments so far, and text that waits for its end.
-        self._call: int | None = None
-        self._arguments = self._late_text = ""
+        # The calls, how many of them have a block, and text that waits for the open one's end.
+        self._calls, self._shown, self._late_text = ToolCalls(), 0, ""
 
     def frame(self, event: Json, data: bytes) -> bytes:
         return self.write(event)
@@ -56,25 +56,29 @@ class MessagesFromChat(Form):
         return before, after
 
     def closing(self) -> bytes:
+        self._show_calls(at_end=True)
         self._close_block()
-        is_whole = self._call is not None and _is_json(self._arguments)
-        delta = _stop(self._ending, self._call is not None, is_whole)
+        calls = self._calls.all
+        delta = _stop(self._ending, bool(calls), bool(calls) and calls[-1].is_whole)
         self._add("message_delta", delta=delta, usage=_usage(self._usage))
         self._add("message_stop")
         return self._taken()
 
     def whole(self, body: Json) -> Json:
         choice = body["choices"][0]
-        said, calls = choice["message"], choice["message"].get("tool_calls") or ()
+        said = choice["message"]
+        calls = [Call.of(call) for call in _listed(said.get("tool_calls"))]
+        stop = _stop(choice, bool(calls), all(call.is_whole for call in calls) and bool(calls))
+        was_cut = stop["stop_reason"] != "tool_use"
         blocks: list[Json] = []
         if thinking := said.get("reasoning") or said.get("reasoning_content"):
             blocks.append({"type": "thinking", "thinking": thinking, "signature": uuid4().hex})
-        blocks += [{"type": "text", "text": said["content"]}] if said.get("content") else []
-        blocks += [_tool_use(c, msgspec.json.decode(c["function"]["arguments"])) for c in calls]
+        blocks += [{"type": "text", "text": text}] if (text := _text(said.get("content"))) else []
+        blocks += [_tool_use(call, _input(call, was_cut)) for call in calls]
         message = _message(
             body, blocks or [{"type": "text", "text": ""}], _usage(body.get("usage"))
         )
-        return message | {k: v for k, v in _stop(choice, bool(calls), bool(calls)).items() if v}
+        return message | {name: value for name, value in stop.items() if value}
 
     def error_body(self, refusal: Refusal) -> Json:
         return Messages().error_body(refusal)
@@ -85,18 +89,27 @@ class MessagesFromChat(Form):
     def _take_delta(self, delta: Json) -> None:
         if thinking := delta.get("reasoning") or delta.get("reasoning_content"):
             self._add_text("thinking", thinking)
-        if (text := delta.get("content")) and self._block == "tool_use":
+        if (text := _text(delta.get("content"))) and self._block == "tool_use":
             self._late_text += text
         elif text:
             self._add_text("text", text)
-        for call in delta.get("tool_calls") or ():
-            function, index = call.get("function") or {}, call.get("index", 0)
-            if function.get("name") and (index != self._call or self._block != "tool_use"):
-                self._open_block(_tool_use(call, {}))
-                self._call, self._arguments = index, ""
-            if function.get("arguments") and (index, self._block) == (self._call, "tool_use"):
-                self._arguments += function["arguments"]
-                self._add_delta(function["arguments"])
+        for part in _listed(delta.get("tool_calls")):
+            self._calls.add(part)
+            self._show_calls()
+
+    def _show_calls(self, at_end: bool = False) -> None:
+        """Blocks come one after another, so a call waits until the one before it is whole."""
+        calls = self._calls.all
+        while True:
+            is_open = self._block == "tool_use"
+            if is_open and (news := calls[self._shown - 1].take_news()):
+                self._add_delta(news)
+            if self._shown == len(calls) or not (calls[self._shown].name or at_end):
+                return
+            if is_open and not (at_end or calls[self._shown - 1].has_whole_arguments):
+                return
+            self._open_block(_tool_use(calls[self._shown], {}))
+            self._shown += 1
 
     def _add_text(self, kind: str, text: str) -> None:
         if self._block != kind:
@@ -137,9 +150,26 @@ def _message(chat: Json, blocks: list[Json], usage: Json) -> Json:
     return head | {"content": blocks, "model": chat.get("model"), "usage": usage}
 
 
-def _tool_use(call: Json, given: object) -> Json:
-    identity = {"id": call.get("id") or f"toolu_{uuid4().hex}", "name": call["function"]["name"]}
+def _tool_use(call: Call, given: object) -> Json:
+    identity = {"id": call.id or f"toolu_{uuid4().hex}", "name": call.name}
     return {"type": "tool_use", **identity, "input": given}
+
+
+def _input(call: Call, was_cut: bool) -> object:
+    """A call that was cut short has none, and the answer's stop reason says so."""
+    if call.is_whole or was_cut:
+        return call.parsed() or {}
+    message = "The model wrote a tool call whose arguments are not a JSON object."
+    raise Refusal(502, message, "bad_tool_call")
+
+
+def _text(content: Any) -> str:
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return "".join([part.get("text") or "" for part in parts])
+
+
+def _listed(calls: Any) -> list[Json]:
+    return [calls] if isinstance(calls, dict) else calls or []
 
 
 def _usage(chat: Json | None) -> Json:
@@ -155,16 +185,16 @@ def _usage(chat: Json | None) -> Json:
 
 
 def _stop(choice: Json, has_call: bool, is_whole_call: bool) -> Json:
-    finish, matched = choice.get("finish_reason"), choice.get("stop_reason")
+    # The second is SGLang's name for it.
+    finish, matched = (
+        choice.get("finish_reason"),
+        choice.get("stop_reason") or choice.get("matched_stop"),
+    )
     if finish != "length" and isinstance(matched, str) and not is_whole_call:
         return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+    if finish == "stop_sequence" and not is_whole_call:  # TGI, which does not say which.
+        return {"stop_reason": "stop_sequence", "stop_sequence": None}
+    if finish == "content_filter":
+        return {"stop_reason": "refusal", "stop_sequence": None}
     reason = "tool_use" if has_call or finish == "tool_calls" else "end_turn"
     return {"stop_reason": "max_tokens" if finish == "length" else reason, "stop_sequence": None}
-
-
-def _is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except MALFORMED:
-        return False
-    return True

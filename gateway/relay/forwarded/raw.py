@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gateway.backends.connectors.base import Connector
-from gateway.relay.answer import Answer, Json
+from gateway.relay.answer import Answer, Check, Json
 from gateway.relay.commands import CountTokens, OpenLeg, Send
 
 
@@ -22,19 +22,21 @@ class RawAnswer(Answer):
     def leg(self, backend: str, exporter: Connector | None) -> OpenLeg:
         return replace(self._leg, backend=backend)
 
-    def take(self, chunk: Json, data: bytes) -> None:
+    def take(self, chunk: Json, data: bytes) -> Check[None] | None:
         self.started = self.sent = True
         self.ending, self._last = self._last + data, data
         self.events += data.count(b"data:")
         self.commands += CountTokens(1), Send(data)
+        return None
 
-    def take_whole(self, data: bytes) -> None:
+    def take_whole(self, data: bytes) -> Check[None] | None:
         """After a stream, `data` is whatever followed its last whole event."""
         self.finished = True
         if self.sent:
             self.take({}, data)
         else:
             self.ending = data
+        return None
 
     def close(self) -> bytes | None:
         return None if self.sent else self.ending

@@ -18,6 +18,7 @@ import msgspec
 from gateway.backends.connectors.base import Connector, Lease
 from gateway.backends.server import Server
 from gateway.errors import Refusal
+from gateway.http.patience import patience
 from gateway.prompts.body import Route
 from gateway.relay.answer import Check, Json, leg_headers
 from gateway.relay.commands import Ask, EndPull
@@ -76,7 +77,7 @@ class Pull:
             return Outcome.DECLINED  # The source would compute more than it has.
         source = self._cluster.servers.get(start.pull_from)
         target = self._cluster.servers[start.backend]
-        if not (source and (connector := _connector_between(source, target))):
+        if not (source and (connector := _connector_between(source, target, self._request.model))):
             return Outcome.DECLINED
         ids = ids[: _prefix_length(start, len(ids), source.spec.block_size)]
         tokens = len(ids) or start.job.prompt_tokens
@@ -159,12 +160,15 @@ class Pull:
         reader = LegReader(end, False, self._settings.limits.event_bytes)
         data, headers = msgspec.json.encode(body), headers | dict(self._trace)
         exchange = server.pool.request("POST", route, data, reader, headers, resend=False)
+        self._cluster.leg_opened(server.name)
         try:
-            return await asyncio.wait_for(ended, seconds)
+            async with patience(seconds):
+                return await ended
         except TimeoutError:
             return Fault.TIMEOUT
         finally:
             exchange.close()
+            self._cluster.leg_closed(server.name)
 
 
 def _prefix_length(start: Start, prompt_tokens: int, block: int) -> int:
@@ -174,8 +178,10 @@ def _prefix_length(start: Start, prompt_tokens: int, block: int) -> int:
     return min(wanted, prompt_tokens - 1) // block * block + 1
 
 
-def _connector_between(source: Server, target: Server) -> Connector | None:
+def _connector_between(source: Server, target: Server, model: str) -> Connector | None:
     """Either may have changed since the scheduler chose them."""
     one, other = source.spec, target.spec
     fits = one.exports and other.imports and one.kv_group == other.kv_group
+    # One name can be another adapter on each.
+    fits = fits and source.weights.get(model) == target.weights.get(model)
     return source.facts.connector if fits and source.up and source is not target else None

@@ -45,6 +45,7 @@ class StitchedAnswer(Answer):
         self.started, self.sent = chunks.started, chunks.started and not self._assembly
         self.finished = chunks.finished or self._whole is not None
         self.over = self.stopped_here = chunks.stopped_here and not self._export
+        self.id, self.finish_reasons = chunks.id, chunks.finish_reasons
         self.why_uncut, self.counts = chunks.why_uncut, (chunks.usage.prompt_tokens, None)
 
     @property
@@ -86,6 +87,8 @@ class StitchedAnswer(Answer):
             self._take_export(self._export, chunk)
         elif choices and cuts.may_have_lost_blanks(self._chunks, choices[0]):
             return self._restore_blanks(chunk)
+        elif choices and self._chunks.stops_early(choices[0]):
+            return self._stop_at_its_token(chunk)
         else:
             self._deliver(chunk)
         return None
@@ -175,6 +178,10 @@ class StitchedAnswer(Answer):
     def _restore_blanks(self, chunk: Json) -> Check[None]:
         if blanks := (yield from cuts.lost_blanks(self._request, self._chunks, self._backend)):
             self._send(self._chunks.take_blank(blanks))
+        self._deliver(chunk)
+
+    def _stop_at_its_token(self, chunk: Json) -> Check[None]:
+        yield from cuts.drop_ids_after_stop(self._request, self._chunks, chunk, self._backend)
         self._deliver(chunk)
 
     def _deliver(self, chunk: Json) -> None:

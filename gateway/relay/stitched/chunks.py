@@ -25,7 +25,7 @@ class Chunks:
         self.why_uncut = rules.why_uncut
         self.started = self.stopped_here = False
         self._is_chat = body.is_chat
-        self._id = ("chatcmpl-" if body.is_chat else "cmpl-") + request.request_id
+        self.id = ("chatcmpl-" if body.is_chat else "cmpl-") + request.request_id
 
         self._wants_ids = bool(body.get("return_token_ids"))
         # Logprobs belong to a token whether or not it has text.
@@ -50,6 +50,8 @@ class Chunks:
         # Chunks with no text wait for the next text, so that a cut can drop them.
         self._held: list[Chunk] = []
         self._usage_chunk: Chunk = {}
+        self._last_chunk: Chunk = {}
+        self.finish_reasons: list[str] = []
         self._characters_before = 0
 
     @property
@@ -112,7 +114,19 @@ class Chunks:
             self._open_choices.discard if choice.get("finish_reason") else self._open_choices.add
         )
         track(choice.get("index", 0))
+        if finish := choice.get("finish_reason"):
+            self.finish_reasons.append(finish)
+        if out and self.finished and not (self._wants_usage or self.stopped_here):
+            # It is to have the fingerprint, which comes with the usage that follows at once.
+            self._last_chunk = out.pop()
         return out
+
+    def stops_early(self, choice: Chunk) -> bool:
+        """Whether a stop string ends in this event, perhaps before the last of its tokens."""
+        if not self._stops or len(choice.get("token_ids") or ()) < 2:
+            return False
+        delta = choice.get("delta") or choice
+        return self._stops.would_stop("".join(delta.get(k) or "" for k in ("text", *CHAT_TEXT)))
 
     @property
     def is_between_plain_tokens(self) -> bool:
@@ -130,16 +144,18 @@ class Chunks:
     def take_whole(self, body: Chunk) -> None:
         """Makes an answer that came in one piece fit for the client."""
         self._make_ours(body)
+        self.finish_reasons = [choice.get("finish_reason") for choice in body["choices"]]
         self.usage.correct_whole(body.get("usage") or {})
 
     def closing_chunks(self) -> list[Chunk]:
         if not self._wants_usage:
-            return []
+            last, mark = self._last_chunk, self._usage_chunk.get("system_fingerprint")
+            return [last | ({"system_fingerprint": mark} if mark else {})] if last else []
         usage = self.usage.final(self.progress.reasoning_tokens, bool(self._usage_chunk))
         return [(self._usage_chunk or self.envelope) | {"choices": [], "usage": usage}]
 
     def _make_ours(self, chunk: Chunk) -> None:
-        chunk["id"] = self._id
+        chunk["id"] = self.id
         if self.started:
             chunk["created"] = self.envelope["created"]
         if chunk.get("kv_transfer_params"):

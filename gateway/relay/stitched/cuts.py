@@ -8,6 +8,7 @@ must come back unchanged, in the field that the answer is in.
 from functools import partial
 
 from gateway.backends.forcing import Forced, detokenize, force
+from gateway.prompts.seams import MAX_STOP_LENGTH
 from gateway.relay.answer import Check, Json
 from gateway.relay.commands import Ask
 from gateway.relay.faults import Fault
@@ -19,6 +20,8 @@ from gateway.relay.stitched.progress import Progress
 _HELD_BACK = "a parser was holding text back"
 _PARSER_FORGETS = "the backends' parser would not go on rightly from here"
 _TRIAL_SECONDS = 10.0
+# Enough for the longest stop string that the gateway matches, at a byte to a token.
+_STOP_IDS = 4 * MAX_STOP_LENGTH
 
 
 def why_not_resumable(request: Request, chunks: Chunks) -> str | None:
@@ -85,6 +88,28 @@ def may_have_lost_blanks(chunks: Chunks, choice: Json) -> bool:
 def lost_blanks(request: Request, chunks: Chunks, backend: str) -> Check[str]:
     text: str = (yield _text_of(request, chunks.progress.pending, backend, holds_leg=True)) or ""
     return text.removesuffix(text.lstrip())
+
+
+def drop_ids_after_stop(request: Request, chunks: Chunks, chunk: Json, backend: str) -> Check[None]:
+    """vLLM merges events that wait to be read. It would have stopped at the very token."""
+    choice, progress, stops = chunk["choices"][0], chunks.progress, request.rules.stops
+    ids, before = choice["token_ids"], [*progress.output_ids[-_STOP_IDS:], *progress.pending]
+
+    def stops_in(count: int) -> Check[int]:
+        text = (yield _text_of(request, before + ids[:count], backend, holds_leg=True)) or ""
+        return sum(map(text.count, stops))
+
+    # A stop before `min_tokens` has not counted.
+    passed = yield from stops_in(0)
+    for count in range(1, len(ids)):
+        if (yield from stops_in(count)) > passed:
+            break
+    else:
+        return
+    if usage := chunk.get("usage"):
+        usage["completion_tokens"] -= len(ids) - count
+    for values in [*(choice.get("logprobs") or {}).values(), ids]:
+        del (values or [])[count:]
 
 
 def _is_at_a_cut(chunks: Chunks) -> bool:

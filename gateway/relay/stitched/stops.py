@@ -25,6 +25,9 @@ class StopMatcher:
         self._held = text[cut:]
         return text[:cut], None
 
+    def would_stop(self, text: str) -> bool:
+        return any(stop in self._held + text for stop in self._stops)
+
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held

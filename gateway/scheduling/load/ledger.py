@@ -150,6 +150,9 @@ class Ledger:
         backend = self.backends.get(job.backend)
         prefill = backend.prefills.get(job) if backend else None
         if backend is None or prefill is None or job.generated:
+            # Some routes tell what was cached only at an answer's end.
+            if cached is not None and not job.cached_is_reported:
+                job.cached, job.cached_is_reported = cached, True
             return
         if cached is not None:
             _note_hit(job, backend, cached)

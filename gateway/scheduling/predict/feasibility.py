@@ -2,7 +2,12 @@
 
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
-from gateway.scheduling.snapshot import Unmeetable
+from gateway.scheduling.snapshot import IdleTimes, Unmeetable
+
+# A prompt that adds no more tokens than this is not called long.
+_SHORT_PROMPT = 1000
+_UNTIMED_MARGIN = 3.0
+_BACKENDS_WEIGHED = 8
 
 
 def unmeetable(jobs: list[Job], backends: list[Backend]) -> list[Unmeetable]:
@@ -25,3 +30,19 @@ def unmeetable(jobs: list[Job], backends: list[Backend]) -> list[Unmeetable]:
         if step > job.slo.tpot:
             found.append(Unmeetable(name, "tpot", job.slo.tpot, step))
     return found
+
+
+def idle_times(job: Job, backends: list[Backend]) -> IdleTimes:
+    backends = backends[:: len(backends) // _BACKENDS_WEIGHED + 1]
+    timed = [backend.latency for backend in backends if backend.latency.learned]
+    if not (models := timed or [backend.latency for backend in backends]):
+        return IdleTimes()
+    added = min(job.added_tokens, job.prompt_tokens - job.cached)
+    had = job.prompt_tokens - added
+
+    def prefill(tokens: int) -> float:
+        return min([m.prefill(max(tokens, 1), had, 0, m.decode_step(0, 0)) for m in models])
+
+    step = min([model.decode_step(1, job.prompt_tokens) for model in models])
+    margin = 1.0 if timed else _UNTIMED_MARGIN
+    return IdleTimes(prefill(added), prefill(min(added, _SHORT_PROMPT)), step, margin)

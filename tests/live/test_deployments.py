@@ -1,0 +1,81 @@
+"""Deployments that share a Redis and have no `fleet` name."""
+
+import asyncio
+from urllib.parse import urlsplit
+
+from redis.asyncio import Redis
+
+from tests.support.collector import is_listening
+from tests.support.stack import chat, eventually
+
+
+async def deploy(stack, backend, redis, key, **settings):
+    url = await stack.start_gateway([backend.url], redis=redis, admin_key=key, **settings)
+    await eventually(lambda: stack.gateway.membership.has_read_edits)
+    return stack.gateway, url
+
+
+def admin(stack, url, key, path, method="POST", **arguments):
+    return stack.http.request(method, f"{url}/admin{path}", headers={"x-api-key": key}, **arguments)
+
+
+async def exchanged(*gateways):
+    for gateway in 2 * gateways:
+        await gateway.membership.exchange_edits()
+    await asyncio.sleep(0.3)
+
+
+async def test_a_replica_obeys_only_its_own_admin_and_tells_no_other_of_its_requests(
+    stack, start_redis
+):
+    (redis, _), (mine, yours, added) = start_redis(), [await stack.backend() for _ in range(3)]
+    ours, our_url = await deploy(stack, mine, redis, "ours")
+    theirs, their_url = await deploy(stack, yours, redis, "theirs")
+    await stack.ask(chat(max_tokens=1, user="alice"), our_url)
+    await admin(stack, their_url, "theirs", "/backends", json={"url": added.url})
+    # Nor does it help them to claim one of our backends.
+    await admin(stack, their_url, "theirs", "/backends", json={"url": mine.url})
+    await admin(stack, their_url, "theirs", f"/backends/{mine.name}/drain")
+    await exchanged(theirs, ours)
+    later, _ = await deploy(stack, mine, redis, "ours")
+    for gateway in (ours, later):
+        assert list(gateway.cluster.servers) == [mine.name]
+        assert not gateway.cluster.backend(mine.name).draining
+    assert "alice" not in (await admin(stack, their_url, "theirs", "/dashboard", "GET")).text
+
+
+async def test_its_changes_hold_while_its_key_is_rotated_by_a_restart(stack, start_redis):
+    (redis, _), (backend, added) = start_redis(), [await stack.backend() for _ in range(2)]
+    old, old_url = await deploy(stack, backend, redis, "old")
+    await admin(stack, old_url, "old", "/backends", json={"url": added.url})
+    await exchanged(old)
+    new, new_url = await deploy(stack, backend, redis, "new")
+    assert added.name in new.cluster.servers
+    await eventually(lambda: old.peers.names and new.peers.names)
+    await admin(stack, new_url, "new", f"/backends/{backend.name}/drain")
+    await eventually(lambda: old.cluster.backend(backend.name).draining)
+
+
+async def test_they_hold_while_its_key_is_rotated_by_a_reload_with_no_backend_listed(
+    stack, start_redis
+):
+    redis, backend = start_redis()[0], await stack.backend()
+    for _ in range(2):
+        url = await stack.start_gateway([], wait=False, redis=redis, admin_key="old")
+    stack.reconfigure(admin_key="new")
+    await eventually(lambda: stack.gateways[0].peers.names)
+    await admin(stack, url, "new", "/backends", json={"url": backend.url})
+    await eventually(lambda: backend.name in stack.gateways[0].cluster.servers)
+
+
+async def test_a_record_of_release_0_2_is_taken_over(stack, start_redis):
+    redis, (drained, other) = start_redis()[0], [await stack.backend() for _ in range(2)]
+    edit = '{"stamp":5,"drained":true,"removed":false,"backend":null}'
+    await eventually(lambda: is_listening(urlsplit(redis).port))
+    async with Redis.from_url(redis) as client:
+        await client.set(
+            "taichi:v1:default:edits", f'{{"version":1,"by_name":{{"{drained.name}":{edit}}}}}'
+        )
+    await stack.start_gateway([drained.url, other.url], redis=redis)
+    await eventually(lambda: stack.gateway.membership.has_read_edits)
+    assert stack.gateway.cluster.backend(drained.name).draining
