@@ -38,12 +38,23 @@ class Scripted:
                 return (prompt + answer)[len(ids) :]
         return self.encode(" and so on") * 20
 
+    def new_parser(self, request):
+        kwargs = dict(self.setup.template_kwargs)
+        return self.parser and self.parser(self.tokenizer, request.tools, chat_template_kwargs=kwargs)
+
+    def message(self, body, ids, tokens):
+        """As an answer that is not streamed would have it. It has no tool calls."""
+        request, text = ChatCompletionRequest(**body), self.tokenizer.decode(tokens)
+        if not (parser := self.new_parser(request)):
+            return {"content": text}
+        parser.set_prompt_token_ids(ids)
+        reasoning, content, _ = parser.parse(text, request, model_output_token_ids=tokens)
+        return {"reasoning": reasoning, "content": content}
+
     def steps(self, body, ids, tokens, limit=None):
         """Yields each token's id, delta and finish reason, as vLLM's stream would have them."""
-        request, kwargs = ChatCompletionRequest(**body), dict(self.setup.template_kwargs)
-        parser = self.parser and self.parser(
-            self.tokenizer, request.tools, chat_template_kwargs=kwargs
-        )
+        request = ChatCompletionRequest(**body)
+        parser = self.new_parser(request)
         processor = ChatStreamProcessor(
             request, parser, enable_auto_tools=True, parser_cls=self.parser
         )

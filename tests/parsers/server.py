@@ -35,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
         with one_at_a_time:
             model, body = model_of(setup), json.loads(data or "{}")
             answer = self.answer(model, route, body)
-        if route == "v1/chat/completions":
+        if route == "v1/chat/completions" and body.get("stream"):
             return self.stream(answer, body)
         data = answer.encode() if isinstance(answer, str) else json.dumps(answer).encode()
         self.send_response(404 if answer is None else 200)
@@ -48,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, model, route, body):
         match route:
             case "v1/chat/completions":
-                return list(chunks(model, body))
+                return list(chunks(model, body)) if body.get("stream") else whole(model, body)
             case "tokenize" if "prompt" in body:
                 return {"tokens": model.encode(body["prompt"])}
             case "detokenize":
@@ -86,10 +86,23 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def chunks(model, body):
+def ids_of(model, body):
     transfer, limit = body.get("kv_transfer_params", {}), body.get("max_tokens")
     ids = transfer.get("prompt_token_ids") or model.prompt(body["messages"][0]["content"])
-    tokens = body["allowed_token_ids"] * limit if "allowed_token_ids" in body else model.after(ids)
+    forced = "allowed_token_ids" in body
+    return ids, (body["allowed_token_ids"] * limit if forced else model.after(ids))[:limit]
+
+
+def whole(model, body):
+    ids, tokens = ids_of(model, body)
+    choice = {"index": 0, "message": model.message(body, ids, tokens), "finish_reason": "length"}
+    counts = {"prompt_tokens": len(ids), "completion_tokens": len(tokens)}
+    return {"choices": [choice], "usage": counts | {"total_tokens": len(ids) + len(tokens)}}
+
+
+def chunks(model, body):
+    transfer, limit = body.get("kv_transfer_params", {}), body.get("max_tokens")
+    ids, tokens = ids_of(model, body)
     head = {"id": "x", "object": "chat.completion.chunk", "created": 1, "model": "m"}
 
     def usage(count):

@@ -101,3 +101,14 @@ async def test_it_is_handed_off(stack, server, name):
     async for body, uncut, _, _ in rig.answers():
         assert comparable(await stack.ask(body)) == uncut
     assert stack.metric("handoffs_total", outcome="transferred") == len(rig.setup.answers())
+
+
+@pytest.mark.parametrize("name", SETUPS)
+async def test_an_answer_in_one_piece_reaches_its_limit(stack, server, name):
+    rig = Rig(stack, server, name)
+    await rig.start()
+    for limit in range(1, (await rig.call("safe_cuts", answer=0))["tokens"]):
+        body = chat("0", model="m", max_tokens=limit)
+        ours, theirs = [await stack.ask(body, url) for url in (stack.url, f"{rig.url}/a")]
+        if not (theirs.reasoning + theirs.text).endswith("\ufffd"):
+            assert comparable(ours) == comparable(theirs), f"after {limit} tokens"

@@ -43,6 +43,8 @@ CALLS = [
     for number, city in enumerate(["Oslo", "Lima", "Kyiv"])
     for turn in [*asks_for_weather(city, number), says("assistant", "It rains.")]
 ]
+PAGES = [{"type": "search_result", "source": "s"}, {"type": "document", "source": {"data": "Rain"}}]
+FOUND = {"type": "tool_result", "tool_use_id": "call0", "content": PAGES}
 MAY_MOVE = {
     "system blocks": {"system": SYSTEM, "messages": STORY},
     "a system turn": {"system": "Be kind.", "messages": [*STORY, says("system", "Go on."), *STORY]},
@@ -50,6 +52,12 @@ MAY_MOVE = {
     "a tool call": TOOLS | {"messages": [*CALLS, says("user", "What is the weather in Rome?")]},
     "a stop sequence that never comes": {"messages": STORY, "stop_sequences": ["qq"]},
     "thinking": {"messages": STORY, "thinking": {"type": "adaptive"}},
+    "what has no part in a chat": {
+        "messages": [*asks_for_weather("Oslo", 0)[:2], says("user", FOUND), *STORY],
+        "thinking": {"type": "between_tools"},
+        "cache_control": {"type": "ephemeral"},
+        "tools": [],
+    },
 }
 BODIES = MAY_MOVE | {
     "a stop sequence": {"messages": STORY, "stop_sequences": [" the", "."]},

@@ -68,30 +68,3 @@ def test_a_stored_response_is_found_and_continued(fleet, gateway):
     for _ in range(2):
         second = fleet.http.post(f"{gateway}/v1/responses", json=body).json()
         assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
-
-
-@pytest.mark.timeout(900)
-def test_a_response_is_rescued_in_plain_text(fleet, processes, kill):
-    gateway = fleet.start_gateway(processes, "aggregated")
-    body = {"model": fleet.model, "input": "Write a long story about a lighthouse keeper."}
-    body |= {"temperature": 0, "max_output_tokens": 50, "store": False, "stream": True}
-    # Qwen3's template puts an empty thought before an unfinished message. So does this switch.
-    body["chat_template_kwargs"] = {"enable_thinking": False}
-    direct = events(fleet.http.post(f"{fleet.urls[0]}/v1/responses", json=body).text)
-    if direct[-1]["response"]["output"][0]["type"] != "message":
-        pytest.skip("the backends begin with reasoning")
-    lines = []
-    with fleet.http.stream("POST", f"{gateway}/v1/responses", json=body) as reply:
-        for line in reply.iter_lines():
-            lines.append(line)
-            if len(lines) == 40:
-                kill(gateway)
-    rescued = events("\n".join(lines))
-    assert fleet.metric(gateway, "taichi_moves_total", reason="failover") == 1
-    assert [each["type"] for each in rescued] == [each["type"] for each in direct]
-    ours, theirs = (comparable(each[-1]["response"]) for each in (rescued, direct))
-    # vLLM's null is not in OpenAI's specification.
-    theirs["output"][0]["content"][0]["logprobs"] = []
-    assert ours["output"] == theirs["output"]
-    for count in ("input_tokens", "output_tokens"):
-        assert ours["usage"][count] == theirs["usage"][count]

@@ -140,3 +140,17 @@ def test_hang_ups_around_the_hand_off_leave_no_block_pinned(fleet, gateway):
             fleet.http.post(f"{gateway[1]}/v1/chat/completions", json=salted, timeout=timeout)
         fleet.assert_no_block_is_pinned()
     assert all(fleet.http.get(f"{url}/health").is_success for url in fleet.urls)
+
+
+@pytest.mark.parametrize("limit", [1, 12])
+def test_reasoning_that_is_cut_short_is_in_the_same_field(fleet, processes, limit):
+    """It can differ only under a reasoning parser. These words open granite's."""
+    said = "Here is my thought process: the sky is blue, so I will say that it is blue."
+    turn = [{"role": "user", "content": "Repeat it."}, {"role": "assistant", "content": said}]
+    body = {"model": fleet.model, "messages": [*turn, *turn, turn[0]], "temperature": 0}
+    body["max_tokens"] = limit
+    ours, theirs = (
+        answers.from_response(fleet.http.post(f"{url}/v1/chat/completions", json=body))
+        for url in (fleet.start_gateway(processes, "aggregated"), fleet.urls[0])
+    )
+    assert ours == theirs
