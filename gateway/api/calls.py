@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api import headers as from_headers
 from gateway.api.callers import LONGEST_USER, UNKNOWN, read_caller
-from gateway.api.multipart import Form
+from gateway.api.multipart import MultipartBody
 from gateway.api.outages import Outages
 from gateway.api.responder import Responder
 from gateway.api.waiting import Held, WaitingBodies
@@ -143,7 +143,7 @@ class Call:
         if self._wire.is_closing():
             raise hung_up()
 
-    async def choose_model(self, tenant: Tenant, body: Body | Form) -> ServedModel:
+    async def choose_model(self, tenant: Tenant, body: Body | MultipartBody) -> ServedModel:
         """A backend is given the model's own name, not an alias."""
         if isinstance(body, Body):
             self.caller = read_caller(self.headers, body)

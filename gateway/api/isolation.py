@@ -3,7 +3,7 @@
 import asyncio
 
 from gateway.api.calls import ApiState
-from gateway.api.multipart import Form
+from gateway.api.multipart import MultipartBody
 from gateway.backends.dialects.base import Json
 from gateway.backends.salts import own_cache
 from gateway.errors import Refusal, no_backend
@@ -14,14 +14,14 @@ from gateway.prompts.threads import off_the_loop
 from gateway.tenants.tenant import Tenant
 
 
-async def keep_ids_apart(api: ApiState, body: Body | Form, tenant: Tenant) -> None:
+async def keep_ids_apart(api: ApiState, body: Body | MultipartBody, tenant: Tenant) -> None:
     """Even tenants that share a prefix cache must not be answered about each other's media."""
     if api.keys.has_several_tenants and isinstance(body, Body):
         await off_the_loop(lambda: scope_ids(body, tenant.name), body.size)
 
 
 async def keep_cache_apart(
-    api: ApiState, route: str, body: Body | Form, tenant: Tenant, model: ServedModel
+    api: ApiState, route: str, body: Body | MultipartBody, tenant: Tenant, model: ServedModel
 ) -> None:
     fields = await cache_fields(api, route, tenant, model, body.get("cache_salt"))
     if fields is None:

@@ -26,7 +26,7 @@ class _Part(NamedTuple):
     details: str = ""
 
 
-class Form:
+class MultipartBody:
     """It has as much of `Body` as a route that passes through needs."""
 
     def __init__(self, content_type: str, data: bytes) -> None:

@@ -12,7 +12,7 @@ from gateway.api.calls import ApiState, Call
 from gateway.api.chains import find_stored
 from gateway.api.isolation import keep_cache_apart, keep_ids_apart
 from gateway.api.messages import MessagesRoute
-from gateway.api.multipart import Form
+from gateway.api.multipart import MultipartBody
 from gateway.live.catalog import ServedModel
 from gateway.prompts.body import Body
 from gateway.prompts.fields import require_few_parts
@@ -58,12 +58,14 @@ class Passthrough:
         if not (is_form := call.route in _AUDIO):
             require_few_parts(data)
         body = (
-            Form(call.headers.get("content-type", ""), data) if is_form else Body(call.route, data)
+            MultipartBody(call.headers.get("content-type", ""), data)
+            if is_form
+            else Body(call.route, data)
         )
         return await self.post(call, tenant, body, await call.choose_model(tenant, body))
 
     async def post(
-        self, call: Call, tenant: Tenant, body: Body | Form, model: ServedModel
+        self, call: Call, tenant: Tenant, body: Body | MultipartBody, model: ServedModel
     ) -> ClientLeft:
         await keep_ids_apart(self._api, body, tenant)
         if call.route not in _FREE:
@@ -79,7 +81,7 @@ class Passthrough:
             call.ended(call.plain_record(200))
             return lambda: None
         headers = call.trace.headers()
-        if isinstance(body, Form):
+        if isinstance(body, MultipartBody):
             headers = headers | {"content-type": body.content_type}
         leg = OpenLeg("", call.route, body.encoded(), False, headers)
         return self._forward(call, partial(self._least_loaded, model), RawAnswer(leg), tokens)
@@ -136,10 +138,10 @@ class Passthrough:
         return driver.client_left
 
 
-def _estimate(route: str, body: Body | Form) -> int:
+def _estimate(route: str, body: Body | MultipartBody) -> int:
     if route in _FREE:
         return 0
-    if isinstance(body, Form):
+    if isinstance(body, MultipartBody):
         return max(body.size // _AUDIO_BYTES_PER_TOKEN, 1)
     if route in _CHARGED_BY_SIZE or "messages" not in body.fields:
         return max(body.size // _BYTES_PER_TOKEN, 1)

@@ -11,7 +11,7 @@ from random import Random
 import httpx
 import pytest
 
-from gateway.api.multipart import Form
+from gateway.api.multipart import MultipartBody
 from gateway.backends.dialects.base import Facts
 from gateway.backends.dialects.vllm import Vllm
 from gateway.backends.discovery import from_file
@@ -248,11 +248,11 @@ def test_a_form_is_refused_or_written_so_that_it_reads_the_same():
     sample += b"Content-Type: audio/wav\r\n\r\nRIFF\r\n--b--\r\n"
     for _ in range(ROUNDS):
         try:
-            form = Form(kind, mutated(sample, random))
+            form = MultipartBody(kind, mutated(sample, random))
         except Refusal:
             outcomes.add("refused")
         else:
             outcomes.add("read")
             with suppress(Refusal):  # Its heads may have grown past their limit.
-                assert Form(kind, form.encoded()).model == form.model
+                assert MultipartBody(kind, form.encoded()).model == form.model
     assert outcomes == {"read", "refused"}
