@@ -1,7 +1,6 @@
 """Asks every replica for its part, so that the page is the same whichever one it reaches.
 
-Nothing is sent while no dashboard is open. Questions and answers go on the replicas' own channel,
-as arrays, so that none can be taken for a report.
+Nothing is sent while no dashboard is open.
 """
 
 import asyncio
@@ -19,13 +18,12 @@ from gateway.state.base import Store
 PATIENCE = 1.0
 
 
-class _Question(msgspec.Struct, array_like=True, tag="dashboard?"):
-    asker: str
+class _Question(msgspec.Struct, tag=True):
     id: str
     query: Query
 
 
-class _Answer(msgspec.Struct, array_like=True, tag="dashboard!"):
+class _Answer(msgspec.Struct, tag=True):
     id: str
     # Left unread by all but the asker.
     part: msgspec.Raw
@@ -39,16 +37,16 @@ class Gathering:
         self._history, self._peers, self._store = history, peers, store
         self._answers: dict[str, asyncio.Queue[Part]] = {}
         self._answering = Background()
-        peers.on_other_message, history.departures.others = self._heard, lambda: peers.names
+        peers.on_dashboard, history.departures.others = self._heard, lambda: peers.names
 
     async def parts(self, query: Query) -> list[Part]:
         """This replica's, and those of the others that answer in time."""
         awaited = set() if self._store.degraded else set(self._peers.names)
-        question = _Question(self._peers.replica, secrets.token_hex(8), query)
+        question = _Question(secrets.token_hex(8), query)
         self._answers[question.id] = answers = asyncio.Queue[Part]()
         try:
             if awaited:
-                self._store.broadcast(msgspec.msgpack.encode(question))
+                self._peers.tell_dashboards(msgspec.msgpack.encode(question))
             parts = [await self._history.part(query)]
             with suppress(TimeoutError):
                 async with asyncio.timeout(PATIENCE):
@@ -63,12 +61,10 @@ class Gathering:
         with suppress(msgspec.DecodeError):
             message = _decode(data)
             if isinstance(message, _Question):
-                # Another deployment that shares the Redis must not be told of our requests.
-                if message.asker in self._peers.names:
-                    self._answering.start(self._answer(message))
+                self._answering.start(self._answer(message))
             elif answers := self._answers.get(message.id):
                 answers.put_nowait(msgspec.msgpack.decode(message.part, type=Part))
 
     async def _answer(self, question: _Question) -> None:
         part = msgspec.msgpack.encode(await self._history.part(question.query))
-        self._store.broadcast(msgspec.msgpack.encode(_Answer(question.id, msgspec.Raw(part))))
+        self._peers.tell_dashboards(msgspec.msgpack.encode(_Answer(question.id, msgspec.Raw(part))))

@@ -28,6 +28,8 @@ class Cluster:
         # The clocks of requests that pass through; and the open calls that no scheduler books.
         self.unscheduled: set[Callable[[float, float], None]] = set()
         self.unscheduled_legs = Counter[str]()
+        # What /admin has drained, and of what. It takes effect with the next `follow`.
+        self.drains: Mapping[str, str | None] = {}
         self.background = Background()
         self.leases = Leases(self.servers, self.background, metrics)
         # Called when our jobs have changed, and when a backend has come up.
@@ -36,8 +38,6 @@ class Cluster:
         self._settings, self._metrics = settings, metrics
         self._homes: dict[str, Fleet] = {}
         self._listed: Mapping[str, BackendSettings] = {}
-        self._drained: Collection[str] = ()
-        self._no_new_sessions: Collection[str] = ()
         self._ranks: dict[str, int] = {}
         # Servers that wait to be empty: to be removed, or to go to another model's scheduler.
         self._leaving: set[str] = set()
@@ -84,10 +84,6 @@ class Cluster:
         for server in self.servers.values():
             server.reconfigure(server.settings, settings)
         self.catalog.changed(settings, list(self.fleets.values()))
-
-    def set_drains(self, drained: Collection[str], no_new_sessions: Collection[str]) -> None:
-        """They take effect with the next `follow`."""
-        self._drained, self._no_new_sessions = drained, no_new_sessions
 
     def follow(self, listed: Mapping[str, BackendSettings]) -> None:
         """Adds what is newly listed, and drains and then removes what no longer is."""
@@ -192,11 +188,12 @@ class Cluster:
 
     def _apply_drain(self, server: Server) -> None:
         name, fleet = server.name, self._homes[server.name]
-        draining = name in self._leaving or name in self._drained or server.label in self._drained
+        drains = self.drains.get(name), self.drains.get(server.label)
+        draining = name in self._leaving or "all" in drains
         if draining != self.backend(name).draining:
             fleet.scheduler.drain_changed(name, draining)
             fleet.decide_soon()
-        takes_new = not (name in self._no_new_sessions or server.label in self._no_new_sessions)
+        takes_new = "new_sessions" not in drains
         if takes_new != server.takes_new_sessions:
             server.takes_new_sessions = takes_new
             self._place(server)

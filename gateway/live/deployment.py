@@ -15,7 +15,6 @@ from gateway.backends.server import Server
 from gateway.config import Settings
 from gateway.config.settings import DEFAULT_FLEET, MAX_BACKENDS
 from gateway.config.values import is_loopback
-from gateway.state.edits import EDITS_KEY
 
 # Replicas do not all see a new key or a restarted backend at once, so a mark is kept this long.
 KEPT_SECONDS = 600.0
@@ -49,10 +48,9 @@ class Deployment:
     def includes(self, marks: list[int]) -> bool:
         return self._is_named or not self._kept_until.keys().isdisjoint(marks)
 
-    @property
-    def edit_keys(self) -> list[str]:
-        """Where its admin's changes are stored."""
-        return [EDITS_KEY] if self._is_named else [f"{EDITS_KEY}:{m:016x}" for m in self.marks]
+    def own_keys(self, key: str) -> list[str]:
+        """Where it stores a record that no other deployment may share."""
+        return [key] if self._is_named else [f"{key}:{mark:016x}" for mark in self.marks]
 
 
 @lru_cache(maxsize=2 * MAX_BACKENDS)

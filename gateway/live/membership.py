@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -16,13 +16,10 @@ from gateway.errors import Refusal, UsageError, bad_request
 from gateway.live.cluster import Cluster
 from gateway.live.deployment import Deployment
 from gateway.state.base import Store
-from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, Edit, Edits
+from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, VERSION_1_KEY, Edits, read_edits
 
 # Other replicas may go on finding a backend for as long as DNS is cached.
 _ALL_HAVE_NOTICED = 60.0
-# A drain of new sessions is an edit of its own, under a name that no backend can have. A replica
-# that does not know of such drains passes that edit on whole, where it would drop a new field.
-_NEW_SESSIONS = " new sessions"
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +36,7 @@ class Membership:
         self._problems: dict[str, str] = {}
         self._from_sources: set[str] = set()
         self._gone: dict[str, float] = {}
+        self._migrates_until = 0.0
         self._listed: dict[str, BackendSettings] = {}
 
     def reconfigure(self, settings: Settings) -> None:
@@ -58,7 +56,7 @@ class Membership:
         self._forget_edits_of_the_gone()
         edits = self.edits.by_name
         for edit in edits.values():
-            with suppress(UsageError):  # A later release may have written it.
+            with suppress(UsageError):  # One bad record must not hide the other backends.
                 sources += [_without_key(edit.backend)] if edit.backend else []
         self._listed, urls = {}, set[str]()
         for backend in sources:
@@ -66,8 +64,7 @@ class Membership:
             if not removed and backend.url not in urls and len(urls) < MAX_BACKENDS:
                 self._listed.setdefault(backend.label, backend)
                 urls.add(backend.url)
-        drained = {name for name, edit in edits.items() if edit.drained}
-        self._cluster.set_drains(drained, _without_new_sessions(edits))
+        self._cluster.drains = {name: edit.drain for name, edit in edits.items()}
         self._cluster.follow(self._listed)
 
     def _forget_edits_of_the_gone(self) -> None:
@@ -77,7 +74,7 @@ class Membership:
             if long_gone or label in self._from_sources:
                 del self._gone[label]
                 if label in self.edits.by_name:
-                    self.edits.change(label, drained=False, removed=False)
+                    self.edits.change(label, drain=None, removed=False)
 
     # /admin
 
@@ -92,21 +89,19 @@ class Membership:
         if len(self._listed) >= MAX_BACKENDS:
             raise Refusal(409, f"A fleet has at most {MAX_BACKENDS} backends.", "fleet_full")
         given = backend.model_dump(mode="json", exclude_defaults=True)
-        self._edit(backend.label, backend=given, drained=False, removed=False)
+        self._edit(backend.label, backend=given, drain=None, removed=False)
         return backend.label
 
     def drain(self, name: str) -> None:
-        self._edit(name, drained=True)
+        self._edit(name, drain="all")
 
     def refuse_new_sessions(self, name: str) -> None:
-        """It takes the place of a whole drain."""
-        self.edits.change(name, drained=False)
-        self._edit(name + _NEW_SESSIONS, drained=True)
+        self._edit(name, drain="new_sessions")
 
     def undrain(self, name: str) -> None:
         servers = self._cluster.named(name)
         for each in ({name} | {server.name for server in servers}) & self.edits.by_name.keys():
-            self._edit(each, drained=False, removed=False)
+            self._edit(each, drain=None, removed=False)
 
     def remove(self, name: str) -> None:
         label = self._cluster.named(name)[0].label
@@ -130,20 +125,27 @@ class Membership:
         # Until then it may not know its own deployment's record.
         knows_its_backends = self.has_discovered and self._cluster.probed
         self.mark_deployment()
-        keys = self.deployment.edit_keys
-        values = set(filter(None, await asyncio.gather(*map(self._store.get, keys))))
-        if knows_its_backends and not (values or self.has_read_edits):
-            # Up to 0.2.0, a deployment with no name kept them here.
-            values = set(filter(None, [await self._store.get(EDITS_KEY)]))
-        for value in values:
-            with suppress(msgspec.DecodeError):
-                self.heard(msgspec.json.decode(value, type=Edits))
+        keys = self.deployment.own_keys(EDITS_KEY)
+        if not await self._read(keys) and knows_its_backends and not self.has_read_edits:
+            # The first replica after an upgrade. The old ones can change their record until they
+            # stop. It is not read for ever, since another deployment's may write there too.
+            self._migrates_until = monotonic() + KEPT_SECONDS
+        if monotonic() < self._migrates_until:
+            await self._read({VERSION_1_KEY, *self.deployment.own_keys(VERSION_1_KEY)})
         self.has_read_edits |= knows_its_backends
         self._forget_edits_of_the_gone()
         if self.has_read_edits:
             record = msgspec.json.encode(self.edits)
             for key in keys:
                 self._store.put(key, record, KEPT_SECONDS)
+
+    async def _read(self, keys: Iterable[str]) -> bool:
+        """Returns whether there was any record."""
+        records = set(filter(None, await asyncio.gather(*map(self._store.get, keys))))
+        for record in records:
+            with suppress(msgspec.DecodeError):
+                self.heard(read_edits(record))
+        return bool(records)
 
     def pause_between_exchanges(self) -> float:
         return 1.0 if self.has_read_edits else 0.02
@@ -170,15 +172,6 @@ class Membership:
             self._found = found
             self.apply()
         self.has_discovered = True
-
-
-def _without_new_sessions(edits: dict[str, Edit]) -> set[str]:
-    """Any later edit of the backend ends such a drain, whichever release made it."""
-    return {
-        name
-        for name, edit in edits.items()
-        if (drain := edits.get(name + _NEW_SESSIONS)) and drain.stamp > edit.stamp
-    }
 
 
 def _without_key(values: Any) -> BackendSettings:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Message(msgspec.Struct, omit_defaults=True):
-    """Version 1, as MessagePack. Fields may be added. A new version gets a new channel."""
+    """Sent as MessagePack. Any change but a new field needs a new channel in `redis_store.py`."""
 
     replica: str
     # Consecutive, so that a gap shows that something was missed.
@@ -46,6 +46,8 @@ class Message(msgspec.Struct, omit_defaults=True):
     unbooked: dict[str, int] = {}
     # For a new replica: those that have gone silent, and how long ago.
     lost: dict[str, float] = {}
+    # An open dashboard's question, or an answer to one.
+    dashboard: bytes = b""
 
 
 @dataclass(slots=True)
@@ -78,7 +80,7 @@ class Peers:
         # Those that went silent without leaving, and when: dead, or only cut off.
         self._lost: dict[str, float] = {}
         self._has_warned_of_strangers = False
-        self.on_other_message: Callable[[bytes], None] = lambda _: None
+        self.on_dashboard: Callable[[bytes], None] = lambda _: None
         cluster.on_news, cluster.on_new_backend = self._flush_soon, self._fall_out_of_step
         membership.on_edit = self._tell_edits
 
@@ -145,11 +147,14 @@ class Peers:
     def leave(self) -> None:
         self._send(Message("", 0, leaves=True))
 
+    def tell_dashboards(self, data: bytes) -> None:
+        self._send(Message("", 0, dashboard=data))
+
     def heard(self, data: bytes) -> None:
         try:
             message, now = _decode(data), monotonic()
         except msgspec.DecodeError:
-            return self.on_other_message(data)
+            return
         if message.replica == self.replica:
             return self._heard_ourselves(message.number, now)
         if not self._membership.deployment.includes(message.marks):
@@ -179,6 +184,8 @@ class Peers:
         for name, report in message.reports.items():
             if fleet := self._cluster.fleets.get(name):
                 fleet.heard(message.replica, report, now)
+        if message.dashboard:
+            self.on_dashboard(message.dashboard)
 
     def _heard_a_stranger(self) -> None:
         # A replica that has just started may not have reached a backend yet.

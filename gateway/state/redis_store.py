@@ -34,7 +34,7 @@ class RedisStore:
         self._prefix = f"taichi:v1:{fleet}:"
         # Channels belong to the whole server, not to a database.
         database = self._redis.connection_pool.connection_kwargs.get("db", 0)
-        self._channel = f"{self._prefix}replicas:{database}"
+        self._channel = f"{self._prefix}replicas:v2:{database}"
         self._outbox: list[_Command] = []
         self._wake = asyncio.Event()
         self._sent_at: float | None = None

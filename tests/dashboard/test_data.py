@@ -8,9 +8,7 @@ import msgspec
 import pytest
 
 from gateway.dashboard import gathering
-from gateway.dashboard.search import Query
 from gateway.lab.hardware.profile import A100
-from gateway.live.peers import Message
 from tests.support.logs import turns
 from tests.support.stack import ADMIN, chat, eventually, streamed
 
@@ -268,7 +266,7 @@ async def test_replicas_show_the_same_whole_and_say_when_one_is_left_out(
         older = await shown(stack, url, before=last["timestamp"], before_number=last["number"])
         listed = [row["request_id"] for row in state["recent"] + older["recent"]]
         assert listed == [f"r{number}" for number in reversed(range(25))]
-    stack.gateways[0].peers.on_other_message = lambda _: None
+    stack.gateways[0].peers.on_dashboard = lambda _: None
     monkeypatch.setattr(gathering, "PATIENCE", 0.05)
     assert (await shown(stack, urls[1]))["replicas"] == {"answered": 1, "all": 2}
 
@@ -293,9 +291,3 @@ async def test_a_replica_that_joins_makes_nothing_forgotten(stack, start_redis, 
     await stack.start_gateway([backend.url], redis=redis)
     await eventually(lambda: stack.gateway.peers.count() == 2)
     assert (await shown(stack))["complete_since"] == before
-
-
-def test_a_question_cannot_be_taken_for_a_replicas_report():
-    question = msgspec.msgpack.encode(gathering._Question("replica", "id", Query()))
-    with pytest.raises(msgspec.DecodeError):
-        msgspec.msgpack.decode(question, type=Message)

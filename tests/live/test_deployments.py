@@ -1,11 +1,9 @@
 """Deployments that share a Redis and have no `fleet` name."""
 
 import asyncio
-from urllib.parse import urlsplit
+import json
 
-from redis.asyncio import Redis
-
-from tests.support.collector import is_listening
+from gateway.state.memory import ready
 from tests.support.stack import chat, eventually
 
 
@@ -68,14 +66,13 @@ async def test_they_hold_while_its_key_is_rotated_by_a_reload_with_no_backend_li
     await eventually(lambda: backend.name in stack.gateways[0].cluster.servers)
 
 
-async def test_a_record_of_release_0_2_is_taken_over(stack, start_redis):
-    redis, (drained, other) = start_redis()[0], [await stack.backend() for _ in range(2)]
-    edit = '{"stamp":5,"drained":true,"removed":false,"backend":null}'
-    await eventually(lambda: is_listening(urlsplit(redis).port))
-    async with Redis.from_url(redis) as client:
-        await client.set(
-            "taichi:v1:default:edits", f'{{"version":1,"by_name":{{"{drained.name}":{edit}}}}}'
-        )
-    await stack.start_gateway([drained.url, other.url], redis=redis)
-    await eventually(lambda: stack.gateway.membership.has_read_edits)
-    assert stack.gateway.cluster.backend(drained.name).draining
+async def test_an_old_deployments_record_is_not_read_by_one_that_has_its_own(stack, start_redis):
+    redis, backend = start_redis()[0], await stack.backend()
+    await exchanged((await deploy(stack, backend, redis, "ours"))[0])
+    later, _ = await deploy(stack, backend, redis, "ours")
+    # Only the first replica would read it.
+    stack.gateways[0].store.get = lambda key: ready(None)
+    record = {"version": 1, "by_name": {backend.name: {"stamp": 5, "drained": True}}}
+    later.store.put("edits", json.dumps(record).encode(), 60)
+    await exchanged(later)
+    assert not later.cluster.backend(backend.name).draining

@@ -2,11 +2,9 @@
 
 import asyncio
 
-import msgspec
 import pytest
 
 from gateway.lab.hardware.profile import A100
-from gateway.state.edits import Edits
 from tests.support.stack import chat, eventually, streamed
 
 
@@ -114,21 +112,3 @@ async def test_every_replica_hears_of_it(stack, start_redis):
     await stack.replicas([backend], url)
     await drain(stack, backend)
     await eventually(lambda: not takes_new(stack.gateways[0], backend))
-
-
-@pytest.mark.virtual_time
-async def test_a_released_replica_passes_it_on_and_can_end_it(stack):
-    backend, _ = await stack.fleet()
-    await drain(stack, backend)
-    record = msgspec.to_builtins(stack.gateway.membership.edits)
-    # All that such a replica keeps of an edit.
-    known = ("stamp", "drained", "removed", "backend")
-    record["by_name"] = {name: {k: e[k] for k in known} for name, e in record["by_name"].items()}
-    theirs = msgspec.convert(record, Edits)
-    assert theirs.version == 1 and not theirs.by_name[backend.name].drained
-    await stack.start_gateway([backend.url])
-    stack.gateway.membership.heard(theirs)
-    assert not takes_new(stack.gateway, backend)
-    theirs.change(backend.name, drained=False, removed=False)
-    stack.gateway.membership.heard(theirs)
-    assert takes_new(stack.gateway, backend)

@@ -94,7 +94,7 @@ async def test_drains_made_while_redis_fails_are_shared_once_it_is_back(stack, s
     await eventually(lambda: all(draining(stack, backends[0]) + draining(stack, backends[1])))
     await eventually(lambda: ledgers(stack)[1].backends[backends[2].name].decodes)
     async with Redis.from_url(url) as redis, asyncio.timeout(20):
-        records = [f"taichi:v1:default:{k}" for k in stack.gateway.membership.deployment.edit_keys]
+        records = stack.gateway.membership.deployment.own_keys("taichi:v1:default:edits:v2")
         await redis.flushall()
         while backends[0].name not in str(await redis.mget(records)):
             await asyncio.sleep(0.05)
@@ -174,6 +174,6 @@ async def test_a_later_releases_message_is_read_and_rubbish_is_ignored(stack, st
     async with Redis.from_url(url) as redis, asyncio.timeout(20):
         while not ledgers(stack)[0].jobs:
             for data in (b"\xc1rubbish", msgspec.msgpack.encode(message)):
-                await redis.publish("taichi:v1:named:replicas:0", data)
+                await redis.publish("taichi:v1:named:replicas:v2:0", data)
             await asyncio.sleep(0.05)
     assert ledgers(stack)[0].backends[backend.name].decode_kv == 509

@@ -40,7 +40,9 @@ class Scripted:
 
     def new_parser(self, request):
         kwargs = dict(self.setup.template_kwargs)
-        return self.parser and self.parser(self.tokenizer, request.tools, chat_template_kwargs=kwargs)
+        return self.parser and self.parser(
+            self.tokenizer, request.tools, chat_template_kwargs=kwargs
+        )
 
     def message(self, body, ids, tokens):
         """As an answer that is not streamed would have it. It has no tool calls."""

@@ -81,4 +81,6 @@ def test_a_background_response_is_limited_billed_and_waited_for(fleet, gateway, 
     assert fleet.http.post(f"{drain}?wait=5m", headers=fleet.admin).json()["empty"]
     usage = fleet.http.get(url, headers=RED).json()["usage"]
     for kind in ("input", "output"):
-        assert fleet.metric(gateway, "taichi_tokens_total", direction=kind) == usage[f"{kind}_tokens"]
+        assert (
+            fleet.metric(gateway, "taichi_tokens_total", direction=kind) == usage[f"{kind}_tokens"]
+        )

@@ -1,54 +1,111 @@
-"""Version 1 of each stored format, as it was written. These literals must always be readable."""
+"""What each release stored must still open.
 
-import msgspec
-
-from gateway.lab.workloads.traces import read_trace
-from gateway.scheduling.replicas.reports import JobNews, Report
-from gateway.state.edits import Edit, Edits
-from gateway.state.responses import Stored
-
-LOG = b"""\
-{"version":1,"timestamp":1798187199.5,"action":"drain","backend":"a:1","client":"127.0.0.1"}
-{"version":1,"timestamp":1798187200.25,"request_id":"r1","route":"/v1/chat/completions",\
-"tenant":"red","model":"m","slo_class":"chat","ttft_slo_ms":1000,"tpot_slo_ms":100,\
-"input_tokens":812,"output_tokens":96,"ttft_ms":287.6,"tpot_ms":24.9,"stall_ms":71.0,\
-"queue_ms":0.4,"duration_ms":2653.1,"legs":["a:1"],"status":200,"outcome":"met"}
+In `stored/`, each release ran with the same two YAML files, and wrote its log and its Redis keys.
 """
 
+import json
+import re
+import shutil
+from pathlib import Path
+from time import time
+from urllib.parse import urlsplit
 
-def test_the_request_log_replays_without_its_admin_lines(tmp_path):
-    (path := tmp_path / "log").write_bytes(LOG)
-    (request,) = read_trace(path)
-    assert (request.prompt, request.output, request.tenant, request.slo.tpot) == (
-        812,
-        96,
-        "red",
-        0.1,
-    )
+import pytest
+from redis.asyncio import Redis
+
+from gateway.config import read_yaml
+from gateway.lab.workloads.traces import read_trace
+from gateway.state.edits import Edit, Edits
+from gateway.state.responses import Stored, StoredResponses
+from tests.support.collector import is_listening
+from tests.support.stack import chat, eventually
+
+STORED = Path(__file__).with_name("stored")
+RELEASES = ("0.1.0", "0.2.0")
+OLD_EDITS = "taichi:v1:default:edits"
 
 
-def test_edits_and_stored_responses():
-    edits = (
-        b'{"version":1,"by_name":{"a:1":{"stamp":5,"drained":true,"removed":false,"backend":null}}}'
-    )
-    assert msgspec.json.decode(edits, type=Edits).by_name == {"a:1": Edit(5, drained=True)}
-    stored = b'{"version":1,"backend":"a:1","tenant":"red","model":"m","tokens":40}'
-    assert msgspec.json.decode(stored, type=Stored).tokens == 40
+@pytest.fixture
+async def redis(stack, start_redis):
+    url, _ = start_redis()
+    await eventually(lambda: is_listening(urlsplit(url).port))
+    async with Redis.from_url(url) as client:
+        client.url = url
+        yield client
+
+
+async def with_live_backends(stack, path):
+    text = path.read_text()
+    addresses = set(re.findall(r"http://[\d.:]+", text))
+    live = {address: (await stack.backend()).url for address in addresses}
+    return re.sub(r"http://[\d.:]+", lambda found: live[found[0]], text)
+
+
+async def upgrade(stack, redis, release, folder):
+    """Starts today's gateway on what that release left behind, and returns its Redis records."""
+    shutil.copy(STORED / release / "requests.jsonl", folder)
+    (folder / "backends.yaml").write_text(await with_live_backends(stack, STORED / "backends.yaml"))
+    left = json.loads(await with_live_backends(stack, STORED / release / "redis.json"))
+    for key, value in left["keys"].items():
+        if isinstance(value, str):
+            await redis.set(key, value)
+        else:
+            # In the future, so that the allowance does not refill while the test runs.
+            await redis.hset(key, mapping=value | {"updated": time() + 1000})
+    await stack.start_gateway([], redis=redis.url, **read_yaml(STORED / "gateway.yaml"))
+    await eventually(lambda: stack.gateway.has_looked_around)
+    return left
+
+
+def drains(gateway):
+    backends = {name: gateway.cluster.backend(name) for name in gateway.cluster.servers}
+    return {
+        name: "all" if b.draining else None if b.spec.takes_new_sessions else "new sessions"
+        for name, b in backends.items()
+    }
+
+
+@pytest.mark.parametrize("release", RELEASES)
+async def test_a_gateway_goes_on_from_it(stack, redis, release, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    left = await upgrade(stack, redis, release, tmp_path)
+    keeping = "new sessions" if release == "0.2.0" else None
+    expected = {"added": None, "drained": "all", "undrained": None, "keeping": keeping}
+    await eventually(lambda: drains(stack.gateway) == expected)
+    added = stack.gateway.cluster.servers["added"].settings
+    assert (added.role, added.chunk_size) == ("decode", 512)
+    response = await StoredResponses(stack.gateway.store).find(left["response_id"])
+    assert response == Stored(backend="undrained", tenant="red", model="emulated", tokens=20)
+    await stack.post(chat(max_tokens=1), headers={"x-api-key": "k-red"})
+    assert 7 <= float(await redis.hget("taichi:v1:default:quota:red", "requests")) < 8
+    log = tmp_path / "requests.jsonl"
+    await eventually(lambda: log.read_text().count("request_id") == 3)
+    first, second, _ = read_trace(log)
+    assert (first.prompt, first.output, first.tenant, first.slo.tpot) == (307, 5, "red", 0.1)
+    assert (second.prompt, second.output) == (8, 16)
+
+
+async def test_no_change_is_lost_or_undone_while_an_old_replica_runs(
+    stack, redis, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    record = json.loads((await upgrade(stack, redis, "0.2.0", tmp_path))["keys"][OLD_EDITS])
+    await stack.admin("POST", "/backends/drained/undrain")
+    record["by_name"]["undrained"] |= {"stamp": 10**15, "drained": True}
+    await redis.set(OLD_EDITS, json.dumps(record))
+    expected = {"added": None, "drained": None, "undrained": "all", "keeping": "new sessions"}
+    await eventually(lambda: drains(stack.gateway) == expected)
+    await stack.gateway.membership.exchange_edits()
+    assert json.loads(await stack.gateway.store.get("edits")) == record
+    await redis.delete(OLD_EDITS)
+    # A replica that starts later needs neither the old record nor the first replica's word.
+    stack.gateway.store.broadcast = lambda message: None
+    await stack.start_gateway([], redis=redis.url, **read_yaml(STORED / "gateway.yaml"))
+    await eventually(lambda: drains(stack.gateway) == expected)
 
 
 def test_an_edit_beats_what_its_maker_had_seen_whatever_the_clocks_say():
-    ahead, behind = Edits(by_name={"a": Edit(10**15, drained=True)}), Edits()
+    ahead, behind = Edits(by_name={"a": Edit(10**15, drain="all")}), Edits()
     behind.merge(ahead)
-    behind.change("a", drained=False)
-    assert ahead.merge(behind) and not ahead.by_name["a"].drained
-
-
-def test_replicas_of_two_versions_read_each_others_jobs():
-    slo = ["chat", 1.0, 0.1, 9.0, True]
-    first = [7, "m", "red", 0.5, 812, slo, True, "decoding", "a:1", False, 3, 0.2, 0.0, False, []]
-    (news,) = msgspec.msgpack.decode(msgspec.msgpack.encode({"jobs": [first]}), type=Report).jobs
-    assert (news.generated, news.sequences, news.adapter) == (3, 1, "")
-    news.sequences = 4
-    as_first_read = msgspec.defstruct("News", JobNews.__struct_fields__[:15], array_like=True)
-    read = msgspec.msgpack.decode(msgspec.msgpack.encode(news), type=as_first_read)
-    assert list(msgspec.structs.astuple(read)) == first
+    behind.change("a", drain=None)
+    assert ahead.merge(behind) and not ahead.by_name["a"].drain

@@ -1,0 +1,4 @@
+- {name: drained, url: 'http://127.0.0.1:45889'}
+- {name: undrained, url: 'http://127.0.0.1:45461'}
+- {name: removed, url: 'http://127.0.0.1:41203'}
+- {name: keeping, url: 'http://127.0.0.1:38227'}
