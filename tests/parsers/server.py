@@ -39,6 +39,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.stream(answer, body)
         data = answer.encode() if isinstance(answer, str) else json.dumps(answer).encode()
         self.send_response(404 if answer is None else 200)
+        self.send_header("content-type", "application/json")
         self.send_header("content-length", len(data))
         self.end_headers()
         self.wfile.write(data)
