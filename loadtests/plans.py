@@ -17,10 +17,10 @@ from gateway.lab.outcomes import attainment
 from gateway.lab.planning.at_a_rate import repeated
 from gateway.lab.planning.plan import make_plan
 from gateway.lab.planning.text import describe
-from gateway.lab.simulation.closed_loop import ClosedLoop
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
-from gateway.lab.turns import Window
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.traffic import ClosedLoop, Window
 
 # `plan` has used seeds 0 and 1.
 SEED = 7
@@ -40,15 +40,15 @@ HEADING = """\
 |---|---|---|---|---|---|---|"""
 
 
-def at_a_rate(trials, deployment, backends):
+def at_a_rate(demand, deployment, backends):
     """With none of the short cuts that `plan` takes."""
-    workload, rate = trials.workload, trials.load
+    workload, rate = demand.workload, demand.load
     if workload.natural_rate:
         whole = workload.sample(rate, 10**9, SEED)
         requests = repeated(whole, rate, max(2 * len(whole), REQUESTS))
     else:
         requests = workload.sample(rate, REQUESTS, SEED)
-    run = Simulator([trials.profile] * backends, deployment, SEED).run(requests, give_up_at=0.15)
+    run = Simulator([demand.profile] * backends, deployment, SEED).run(requests, give_up_at=0.15)
     if run.given_up:
         return "under 85%"
     verdict = judge(run.outcomes)
@@ -57,9 +57,9 @@ def at_a_rate(trials, deployment, backends):
     return f"{share:.1%}{faults}"
 
 
-def of_sessions(trials, deployment, backends):
-    loop = ClosedLoop(trials.sessions, [trials.profile] * backends, trials.load, WINDOW, SEED)
-    result = loop.measure(deployment)
+def of_sessions(demand, deployment, backends):
+    trial = Trial(ClosedLoop(demand.sessions, WINDOW), [demand.profile] * backends, SEED)
+    result = trial.report(deployment, demand.load)
     return f"{result['attainment']:.1%}, longest wait {result['ttft_s']['max']:.0f} s"
 
 
@@ -67,8 +67,8 @@ def row(name, flags):
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
     began, arguments = process_time(), parser.parse_args(shlex.split(flags))
-    trials = command.trials_from(arguments)
-    plan = make_plan(trials, arguments.gpu_price)
+    demand = command.demand_from(arguments)
+    plan = make_plan(demand, arguments.gpu_price)
     cells = [name, f"{process_time() - began:.0f} s"]
     print(describe(plan), f"CPU time: {cells[1]}", sep="\n", file=sys.stderr, flush=True)
     if not plan["feasible"]:
@@ -78,8 +78,8 @@ def row(name, flags):
     run, backends = of_sessions if arguments.sessions else at_a_rate, ours["backends"]
     fewer = min(backends - 1, ceil(0.85 * backends))
     cells += [str(backends), f"{check['attainment']:.1%}", f"{check['headroom']:.0%}"]
-    cells += [run(trials, deployment, backends)]
-    return [*cells, f"{fewer}: {run(trials, deployment, fewer)}" if fewer else "none"]
+    cells += [run(demand, deployment, backends)]
+    return [*cells, f"{fewer}: {run(demand, deployment, fewer)}" if fewer else "none"]
 
 
 def main():

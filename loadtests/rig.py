@@ -12,7 +12,8 @@ import uvloop
 from gateway.backends.metrics_text import samples
 from gateway.lab.bench.runs import Bench
 from gateway.lab.processes import Processes, free_port
-from gateway.lab.progress import Progress
+from gateway.lab.progress import ProgressLine
+from gateway.lab.traffic import OpenLoop
 
 ADMIN = {"authorization": "Bearer admin"}
 
@@ -89,6 +90,6 @@ def metric(url, name, **labels):
 
 
 def bench(name, url, workload, rate, count, **options):
-    run = Bench(workload, rate, count, **options)
-    uvloop.run(run.run([url], Progress()))
+    run = Bench(OpenLoop(workload, count), rate, **options)
+    uvloop.run(run.run([url], ProgressLine()))
     return run.results[0] | {"name": name}

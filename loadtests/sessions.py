@@ -5,28 +5,27 @@ python -m loadtests.sessions --trace DIR [--cell 2x] [--policy taichi] [--seed 1
 
 import argparse
 import json
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from time import process_time
 
 from gateway.lab.hardware import roofline
 from gateway.lab.hardware.profile import A100
 from gateway.lab.kv_cache import Offload
-from gateway.lab.simulation.closed_loop import KNOBS, ClosedLoop
+from gateway.lab.reports import comparison
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.replicas import Replicas
-from gateway.lab.turns import Window
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.simulation.tuning import best_knob
+from gateway.lab.traffic import ClosedLoop, Window
 from gateway.lab.workloads.base import Request
 from gateway.lab.workloads.coding_agents import coding_agents
 from gateway.lab.workloads.session_files import read_sessions
 from gateway.lab.workloads.sessions import LONGEST_THINK, fitted, scaled
-from gateway.scheduling.policies import POLICIES
-from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BUILT_IN_CLASSES
-from loadtests.sharing import DELAY
+from loadtests.sharing import gateways
 
 BACKENDS, SEEDS, WINDOW = 4, (1, 2, 3), Window(600, 2400)
 BASELINES = ("sticky", "cache-aware", "session-admission")
@@ -36,6 +35,28 @@ PROFILE = replace(
     max_model_len=262_144,
     kv_tokens=891_000,
 )
+
+
+@dataclass
+class WithBatchWork(ClosedLoop):
+    # Each is sent again, with a new prompt, as soon as it ends.
+    batch: list[Request] = field(default_factory=list)
+
+    def script(self, *arguments):
+        script, numbers = super().script(*arguments), count()
+
+        def again(request):
+            return replace(request, at=0.1, session=f"batch-{next(numbers)}")
+
+        def after(request):
+            return [again(request)] if request.slo.is_batch else script.after(request)
+
+        return replace(script, requests=[*script.requests, *map(again, self.batch)], after=after)
+
+    def report(self, outcomes, load):
+        batch = sum(o.request.slo.is_batch and not o.error for o in self.counted(outcomes))
+        turns = [o for o in outcomes if not o.request.slo.is_batch]
+        return super().report(turns, load) | {"batch_per_s": batch / self.window.seconds}
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,29 @@ class Cell:
     # On A100s with a dense model, and their own KV, which is twice the scaled one.
     slow: bool = False
     connector: bool = False
+
+    @property
+    def live(self):
+        return self.each * BACKENDS
+
+    def trial(self, trace=None, seed=1, tuning_half=False, window=WINDOW):
+        """Every other session is for tuning. With no `trace`, they are the built-in ones."""
+        sessions = _recorded(trace)[0 if tuning_half else 1 :: 2]
+        if self.size != 1 or self.think != 1:
+            sessions = scaled(sessions, self.size, self.think)
+        random, slo = Random(seed), BUILT_IN_CLASSES["batch"]
+        batch = [
+            Request(
+                int(self.size * random.uniform(8000, 56_000)), random.randint(100, 500), slo=slo
+            )
+            for _ in range(self.flood * BACKENDS)
+        ]
+        traffic = WithBatchWork(sessions, window, self.think * LONGEST_THINK, batch)
+        profile = (
+            A100 if self.slow else replace(PROFILE, kv_tokens=int(self.size * PROFILE.kv_tokens))
+        )
+        tier = Offload(int(self.offload * profile.kv_tokens), told=self.told)
+        return Trial(traffic, [profile] * BACKENDS, seed, offload=tier if self.offload else None)
 
 
 CELLS = {
@@ -79,79 +123,29 @@ def _recorded(trace):
     return [s for s in fitted(sessions, PROFILE.max_model_len - 512) if len(s.turns) > 1]
 
 
-@cache
-def sessions_of(trace, tuning_half, size=1, think=1):
-    """Every other session is for tuning. With no `trace`, they are the built-in ones."""
-    half = _recorded(trace)[0 if tuning_half else 1 :: 2]
-    return half if size == think == 1 else scaled(half, size, think)
-
-
-def closed_loop(cell, trace=None, seed=1, tuning_half=False, policy="taichi", window=WINDOW):
-    cell = CELLS.get(cell, cell)
-    profile = A100 if cell.slow else replace(PROFILE, kv_tokens=int(cell.size * PROFILE.kv_tokens))
-    sessions = sessions_of(trace, tuning_half, cell.size, cell.think)
-    loop = ClosedLoop(sessions, [profile] * BACKENDS, cell.each * BACKENDS, window, seed)
-    loop.longest_think = cell.think * LONGEST_THINK
-    if cell.offload:
-        loop.offload = Offload(int(cell.offload * profile.kv_tokens), told=cell.told)
+def measure(cell, policy, trace, seeds, tuning_half, window):
+    """Means over the seeds, but the longest wait of any."""
+    start = Deployment(policy, connector=cell.connector)
+    deployment = best_knob(cell.trial(trace, 0, True, window), start, cell.live)
+    trials = [cell.trial(trace, seed, tuning_half, window) for seed in seeds]
     if cell.replicas > 1 and policy not in BASELINES:
-        loop.replicas = lambda: Replicas(
-            [Scheduler(POLICIES[policy]) for _ in range(cell.replicas)], DELAY
-        )
-    random, batch = Random(seed), BUILT_IN_CLASSES["batch"]
-    loop.background = [
-        Request(int(cell.size * random.uniform(8000, 56_000)), random.randint(100, 500), slo=batch)
-        for _ in range(cell.flood * BACKENDS)
-    ]
-    return loop
+        trials = [replace(t, replicas=partial(gateways, *[policy] * cell.replicas)) for t in trials]
+    runs = [trial.report(deployment, cell.live) for trial in trials]
+    result = _mean(runs)
+    result["ttft_s"]["max"] = max(run["ttft_s"]["max"] for run in runs)
+    each = " ".join(f"{run['turns_per_s']:.2f}" for run in runs)
+    said = f"knob {deployment.knob:g}; turns/s by seed {each}; {result['batch_per_s']:.2f} batch/s"
+    return result | {"name": policy, "settings": runs[0]["settings"], "warnings": [said]}
 
 
-def run(cell, policy="taichi", trace=None, seed=1, tuning_half=False, knob=0, window=WINDOW):
-    """One run of one cell, which is a name in `CELLS` or a `Cell`."""
-    deployment = Deployment(policy, knob=knob, connector=CELLS.get(cell, cell).connector)
-    return closed_loop(cell, trace, seed, tuning_half, policy, window).measure(deployment)
-
-
-def best_knob(cell, policy, trace=None, window=WINDOW):
-    if policy not in KNOBS:
-        return 0
-    loop = closed_loop(cell, trace, 0, True, policy, window)
-    return loop.tuned(Deployment(policy, connector=False)).knob
-
-
-def measure(cell, policy="taichi", trace=None, seeds=SEEDS, tuning_half=False, window=WINDOW):
-    """A row of the table: means over the seeds, but the longest wait of any."""
-    knob = best_knob(cell, policy, trace, window)
-    runs = [run(cell, policy, trace, seed, tuning_half, knob, window) for seed in seeds]
-
-    def mean(key, rank=None):
-        return fmean([(r[key][rank] if rank else r.get(key)) or 0 for r in runs])
-
-    keys = "turns_per_s attainment cache_hits new_session_wait_s lost_minutes_per_hour"
-    row = {key: mean(key) for key in (*keys.split(), "contexts_over_kv", "background_per_s")}
-    row |= {rank: mean("ttft_s", rank) for rank in ("p50", "p99")}
-    row |= {"max": max(r["ttft_s"]["max"] for r in runs), "each": [r["turns_per_s"] for r in runs]}
-    failed = sum(sum(r["errors"].values()) for r in runs)
-    return row | {"cell": cell, "policy": policy, "knob": knob, "failed": failed}
-
-
-HEADING = """\
-| Cell | Contexts ÷ KV | Policy | Turns/s | In SLO | Hits | TTFT p50/p99/max, s | New session, s \
-| Lost, min/h | Notes |
-|---|---|---|---|---|---|---|---|---|---|"""
-
-
-def line(row):
-    notes = [" ".join(f"{rate:.2f}" for rate in row["each"])] * (len(row["each"]) > 1)
-    notes += [f"{row['failed']} failed"] * bool(row["failed"])
-    notes += [f"{row['background_per_s']:.2f} batch/s"] * bool(row["background_per_s"])
-    name = f"{row['policy']} ({row['knob']:g})" if row["knob"] else row["policy"]
-    return (
-        f"| {row['cell']} | {row['contexts_over_kv']:.1f} | {name} | {row['turns_per_s']:.2f} "
-        f"| {row['attainment']:.1%} | {row['cache_hits']:.1%} "
-        f"| {row['p50']:.1f}/{row['p99']:.0f}/{row['max']:.0f} | {row['new_session_wait_s']:.1f} "
-        f"| {row['lost_minutes_per_hour']:.1f} | {'; '.join(notes)} |"
-    )
+def _mean(values):
+    """Of each number in the reports. A count that one of them lacks is 0."""
+    if isinstance(values[0], dict):
+        keys = dict.fromkeys(key for value in values for key in value)
+        return {key: _mean([value.get(key, 0) for value in values]) for key in keys}
+    if not all(isinstance(value, int | float) for value in values):
+        return None
+    return fmean(values)
 
 
 def main():
@@ -166,14 +160,15 @@ def main():
     add("--json", action="store_true")
     given = parser.parse_args()
     window, seeds = replace(WINDOW, seconds=given.seconds), given.seed or SEEDS
-    if not given.json:
-        print(HEADING)
-    for cell in given.cell or CELLS:
-        for policy in given.policy or (*BASELINES, "taichi"):
-            began = process_time()
-            row = measure(cell, policy, given.trace, seeds, given.tuning_half, window)
-            row["cpu_s"] = process_time() - began
-            print(json.dumps(row) if given.json else line(row), flush=True)
+    for name in given.cell or CELLS:
+        results = [
+            measure(CELLS[name], policy, given.trace, seeds, given.tuning_half, window)
+            for policy in given.policy or (*BASELINES, "taichi")
+        ]
+        if given.json:
+            print(json.dumps({"cell": name, "results": results}), flush=True)
+        else:
+            print(f"Simulated: {name}.", comparison(results), "", sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,13 +16,13 @@ from tempfile import TemporaryDirectory
 import httpx
 import uvloop
 
-from gateway.lab.bench.sessions import SessionBench
+from gateway.lab.bench.runs import Bench
 from gateway.lab.bench.target import Calling
-from gateway.lab.progress import Progress
-from gateway.lab.reports import session_comparison
-from gateway.lab.turns import Window
+from gateway.lab.progress import ProgressLine
+from gateway.lab.reports import comparison
+from gateway.lab.traffic import Window
 from loadtests.rig import Rig, parser_with_router
-from loadtests.sessions import BACKENDS, closed_loop
+from loadtests.sessions import BACKENDS, CELLS
 
 CELL, CHUNK_SIZE = "2x-eighth-a100", 2048
 # Runs differ much, but its best was with its defaults. A global queue, a shorter window, the KV's
@@ -37,13 +37,11 @@ def hardware(loop):
 
 
 def bench(name, url, loop, calling):
-    run = SessionBench(
-        loop.sessions, loop.live, loop.window, calling, loop.seed, loop.longest_think
-    )
-    uvloop.run(run.run([url], Progress()))
+    run = Bench(loop.traffic, CELLS[CELL].live, calling, loop.seed)
+    uvloop.run(run.run([url], ProgressLine()))
     result = run.results[0] | {"name": name}
     kv_tokens = BACKENDS * loop.fleet[0].kv_tokens
-    return result | {"contexts_over_kv": (result["mean_prompt"] or 0) * loop.live / kv_tokens}
+    return result | {"contexts_over_kv": (result["mean_prompt"] or 0) * run.load / kv_tokens}
 
 
 def ours(loop, log):
@@ -99,7 +97,7 @@ def main():
     add("--router-config", type=json.loads, default={}, help="JSON that overrides its settings")
     add("--request-log", type=Path, help="keep the gateway's here")
     given = parser.parse_args()
-    loop = closed_loop(CELL, given.trace, given.seed, window=Window(given.warm_up, given.seconds))
+    loop = CELLS[CELL].trial(given.trace, given.seed, window=Window(given.warm_up, given.seconds))
     # Each has a fleet of its own, and they run at once.
     with TemporaryDirectory() as folder, ProcessPoolExecutor(2) as pool:
         log = given.request_log or Path(folder, "requests.jsonl")
@@ -109,7 +107,7 @@ def main():
             pool.submit(theirs, loop, given.router, given.router_config),
         )
         gateway, (router, diagnostics) = (run.result() for run in runs)
-        print("Emulated:", session_comparison([gateway, router]), "", sep="\n", flush=True)
+        print("Emulated:", comparison([gateway, router]), "", sep="\n", flush=True)
         print(engagement(diagnostics), flush=True)
         live, simulated = logged_attainment(log), simulated_attainment(loop, log)
         print(f"The gateway's whole log, in SLO: {live:.1%} live, and {simulated:.1%} simulated.")

@@ -7,6 +7,7 @@ python -m loadtests.sharing --traces DIR tenants
 
 import argparse
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gateway.lab.outcomes import attainment, attainment_by
@@ -25,26 +26,26 @@ TAICHI, STOCK = Deployment("taichi"), Deployment("stock")
 DELAY = 0.002
 
 
-def gateways(*policies, delay=None, traffic=None):
+def gateways(*policies, delay=DELAY, traffic=None):
     return Replicas([Scheduler(POLICIES[policy]) for policy in policies], delay, traffic)
 
 
-def replicas(experiment):
-    one = experiment.goodput(TAICHI, precision=0.02)
+def replicas(trial):
+    one = trial.goodput(TAICHI, precision=0.02)
     found = {"one gateway, /s": f"{one:.3g}"}
     for label, delay in (("8 replicas", DELAY), ("8 that share nothing", None)):
-        experiment.replicas = lambda delay=delay: gateways(*["taichi"] * 8, delay=delay)
-        found[label] = f"{experiment.goodput(TAICHI, 0.97 * one, 0.02) / one:.2f}"
+        eight = replace(trial, replicas=partial(gateways, *["taichi"] * 8, delay=delay))
+        found[label] = f"{eight.goodput(TAICHI, 0.97 * one, 0.02) / one:.2f}"
     return found
 
 
-def canary(experiment):
+def canary(trial):
     """At the goodput of plain routing, a tenth of the traffic goes through `taichi` instead."""
-    rate = experiment.goodput(STOCK, precision=0.04)
-    requests, found = experiment.workload.sample(rate, experiment.count, experiment.seed), {}
+    rate = trial.goodput(STOCK, precision=0.04)
+    requests, found = trial.traffic.script(rate, trial.seed).requests, {}
     for policy in ("aggregated", "taichi"):
-        split = gateways("aggregated", policy, traffic=(9, 1))
-        outcomes = Simulator(experiment.fleet, TAICHI, replicas=split).run(requests).outcomes
+        split = gateways("aggregated", policy, delay=None, traffic=(9, 1))
+        outcomes = Simulator(trial.fleet, TAICHI, replicas=split).run(requests).outcomes
         place = {id(request): index for index, request in enumerate(requests)}
         for owner, label in enumerate(("the rest", "the tenth")):
             own = [o for o in outcomes if split.owners.get(place[id(o.request)]) == owner]
@@ -52,11 +53,11 @@ def canary(experiment):
     return found
 
 
-def tenants(experiment):
+def tenants(trial):
     """One tenant sends 80% of its half. The other does too, and then sends ten times its half."""
-    half, sample = experiment.goodput(TAICHI, precision=0.04) / 2, experiment.workload.sample
-    count = experiment.count // 4
-    quiet = [replace(r, tenant="quiet") for r in sample(0.8 * half, count, experiment.seed)]
+    half, sample = trial.goodput(TAICHI, precision=0.04) / 2, trial.traffic.workload.sample
+    count = trial.traffic.count // 4
+    quiet = [replace(r, tenant="quiet") for r in sample(0.8 * half, count, trial.seed)]
     others = {
         "beside a fair tenant": (0.8, None),
         "flood": (10, None),
@@ -65,10 +66,9 @@ def tenants(experiment):
     }
     found = {}
     for label, (times, slo) in others.items():
-        other = sample(times * half, round(count * times / 0.8), experiment.seed + 1)
+        other = sample(times * half, round(count * times / 0.8), trial.seed + 1)
         other = [replace(r, tenant="other", slo=slo or r.slo) for r in other]
-        simulator = Simulator(experiment.fleet, TAICHI)
-        run = simulator.run(quiet + other, until=quiet[-1].at + 120)
+        run = Simulator(trial.fleet, TAICHI).run(quiet + other, until=quiet[-1].at + 120)
         met = attainment_by(run.outcomes, lambda request: request.tenant)["quiet"]
         ended = sum(outcome.request.tenant == "quiet" for outcome in run.outcomes)
         found[label] = f"{met * ended / count:.1%}"
@@ -85,7 +85,7 @@ def main():
     args = parser.parse_args()
     for row in rows(args.traces):
         if row.name in (args.row or ROWS):
-            found = scenarios[args.scenario](row.experiment(args.seed))
+            found = scenarios[args.scenario](row.trial(args.seed))
             print(table([["Simulated", *found], [row.name, *found.values()]]), flush=True)
 
 

@@ -30,7 +30,8 @@ from gateway.lab.hardware.profile import A100
 from gateway.lab.outcomes import Outcome, attainment
 from gateway.lab.processes import free_port
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.experiments import Experiment
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Drawn, Request
 from loadtests.rig import Rig, metric
@@ -154,7 +155,7 @@ def _signal(processes, number):
 def simulated_goodput(requests):
     """Of these very requests, which are too few to cost what their workload does on average."""
     workload = Drawn("soak", lambda random: random.choice(requests))
-    return Experiment(workload, (A100,) * 4).goodput(Deployment("taichi"), precision=0.02)
+    return Trial(OpenLoop(workload), (A100,) * 4).goodput(Deployment("taichi"), precision=0.02)
 
 
 def main():

@@ -10,11 +10,11 @@ from statistics import fmean
 
 import psutil
 
-from gateway.lab.goodput import report
 from gateway.lab.hardware.profile import A100
 from gateway.lab.reports import comparison, table
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.experiments import Experiment
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Recorded, Request
 from loadtests.mocker import DYNAMO, FITTED, MOCKERS, MockerRig, has_only_loopback
@@ -48,10 +48,8 @@ def on_emulators(router, name, policy):
 
 def emulated(router):
     for name, (rate, count) in LOADS.items():
-        run = Experiment(synthetic.BUILT_IN[name](), [A100] * 4, count).run(
-            Deployment("taichi"), rate
-        )
-        simulated = report(run.outcomes) | {"name": "taichi, simulated", "rate": rate}
+        trial = Trial(OpenLoop(synthetic.BUILT_IN[name](), count), [A100] * 4)
+        simulated = trial.report(Deployment("taichi"), rate) | {"name": "taichi, simulated"}
         results = [simulated]
         results += [on_emulators(router, name, policy) for policy in ("taichi", *ROUTER_POLICIES)]
         print(f"{name}, emulated:", comparison(results), "", sep="\n", flush=True)
@@ -98,8 +96,8 @@ def mocked(args):
 def simulated_mockers(args):
     def run(name, rate, seed):
         workload = synthetic.BUILT_IN[args.workload]()
-        experiment = Experiment(workload, [FITTED] * MOCKERS, args.requests, seed)
-        return report(experiment.run(SIMULATED[name], rate).outcomes) | {"name": name, "rate": rate}
+        trial = Trial(OpenLoop(workload, args.requests), [FITTED] * MOCKERS, seed)
+        return trial.report(SIMULATED[name], rate) | {"name": name}
 
     rows = [
         summary([run(name, rate, seed) for seed in args.seeds])

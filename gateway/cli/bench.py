@@ -17,9 +17,7 @@ from gateway.cli import lab_flags, values
 from gateway.errors import UsageError
 
 if TYPE_CHECKING:
-    from gateway.lab.bench.runs import Bench
     from gateway.lab.bench.target import Calling
-    from gateway.lab.workloads.base import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
     from gateway.lab import reports
-    from gateway.lab.bench.sessions import SessionBench
-    from gateway.lab.progress import Progress
+    from gateway.lab.bench.runs import Bench
+    from gateway.lab.progress import ProgressLine
 
     lab_flags.require_for(arguments, "--sessions", "--warm-up", "--session-header")
     lab_flags.refuse_beside(arguments, "--sessions", "--requests", "--sweep", "--fit-profile")
@@ -60,13 +58,11 @@ def run(arguments: argparse.Namespace) -> None:
     urls, calling = arguments.url or ["http://127.0.0.1:8080"], _calling(arguments)
     if arguments.fit_profile:
         return _fit_profile(urls[0], calling, arguments.fit_profile)
-    workload, progress = lab_flags.workload_from(arguments), Progress()
-    bench: Bench | SessionBench
-    if sessions := lab_flags.sessions_from(arguments, workload):
-        window = lab_flags.window_from(arguments, 600)
-        bench = SessionBench(sessions, arguments.sessions, window, calling, arguments.seed)
-    else:
-        bench = _at_a_rate(arguments, workload, calling)
+    workload, progress = lab_flags.workload_from(arguments), ProgressLine()
+    traffic = lab_flags.traffic_from(arguments, workload, requests=200, seconds=600)
+    load = arguments.sessions or arguments.rate or workload.natural_rate or 1.0
+    warm = arguments.cache == "warm"
+    bench = Bench(traffic, load, calling, arguments.seed, warm, arguments.sweep)
     try:
         uvloop.run(bench.run(urls, progress))
     finally:
@@ -75,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
             about = {"source": "measured", "workload": workload.name}
             lab_flags.print_json(about | {"results": bench.results})
         elif bench.results:
-            print((reports.session_comparison if sessions else reports.comparison)(bench.results))
+            print(reports.comparison(bench.results))
 
 
 def _calling(arguments: argparse.Namespace) -> "Calling":
@@ -94,34 +90,16 @@ def _calling(arguments: argparse.Namespace) -> "Calling":
     )
 
 
-def _at_a_rate(arguments: argparse.Namespace, workload: "Workload", calling: "Calling") -> "Bench":
-    from gateway.lab.bench.runs import Bench
-
-    rate = arguments.rate or workload.natural_rate or 1.0
-    if rate * (arguments.duration or 0) > lab_flags.MOST_REQUESTS:
-        raise UsageError(
-            f"argument --duration: a run has at most {lab_flags.MOST_REQUESTS:,} requests"
-        )
-    bench = Bench(workload, rate, lab_flags.request_count(arguments, 200), calling, arguments.seed)
-    bench.duration, bench.sweep = arguments.duration, arguments.sweep
-    bench.recorded = lab_flags.recorded_from(arguments, workload)
-    if not bench.recorded:
-        count = round(rate * arguments.duration) if arguments.duration else bench.count
-        lab_flags.warn_of_part_played(workload, count)
-    bench.warm = arguments.cache == "warm"
-    return bench
-
-
 def _fit_profile(url: str, calling: "Calling", path: Path) -> None:
     import uvloop
 
     from gateway.lab.bench.fitting import fit_profile
     from gateway.lab.bench.target import Target
     from gateway.lab.hardware.store import dump_profile
-    from gateway.lab.progress import Progress
+    from gateway.lab.progress import ProgressLine
 
     lab_flags.require_writable(path)
-    progress = Progress()
+    progress = ProgressLine()
     text = dump_profile(uvloop.run(fit_profile(Target(url, calling), progress)))
     progress.clear()
     note = (

@@ -14,7 +14,7 @@ from gateway.errors import UsageError
 if TYPE_CHECKING:
     from gateway.lab.hardware.profile import Profile
     from gateway.lab.kv_cache import Offload
-    from gateway.lab.turns import Window
+    from gateway.lab.traffic import ClosedLoop, OpenLoop
     from gateway.lab.workloads.base import Request, Session, Workload
 
 MOST_REQUESTS = 1_000_000
@@ -164,14 +164,27 @@ def sessions_from(arguments: argparse.Namespace, workload: "Workload") -> "Seque
     )
 
 
-def recorded_from(arguments: argparse.Namespace, workload: "Workload") -> "list[Request]":
-    """Those that `--as-recorded` plays; none without that flag."""
+def traffic_from(
+    arguments: argparse.Namespace, workload: "Workload", requests: int, seconds: float
+) -> "OpenLoop | ClosedLoop":
+    """Unless the flags say otherwise, a run has that many requests, or sessions for that long."""
+    from gateway.lab.traffic import ClosedLoop, OpenLoop, Window
+
+    if sessions := sessions_from(arguments, workload):
+        seconds = arguments.duration or seconds
+        window = Window(arguments.warm_up or seconds / 4, seconds)
+        if window.end > LONGEST_RUN:
+            raise UsageError("argument --duration: with its warm-up, a run lasts at most 24 hours")
+        return ClosedLoop(sessions, window)
     refuse_beside(arguments, "--as-recorded", "--rate", "--requests", "--duration", "--arrivals")
-    return workload.as_recorded() if arguments.as_recorded else []
-
-
-def warn_of_part_played(workload: "Workload", count: int) -> None:
-    """A table of lengths is only a sample, but a stretch of a trace may miss its peak."""
+    if arguments.as_recorded:
+        return OpenLoop(workload, requests, recorded=workload.as_recorded())
+    traffic = OpenLoop(workload, arguments.requests or requests, arguments.duration)
+    count = traffic.count_at(arguments.rate or workload.natural_rate or 1.0)
+    if count > MOST_REQUESTS:
+        flag = "--duration" if arguments.duration else "--requests"
+        raise UsageError(f"argument {flag}: a run has at most {MOST_REQUESTS:,} requests")
+    # A table of lengths is only a sample, but a stretch of a trace may miss its peak.
     if workload.natural_rate and workload.length and count < workload.length:
         log.warning(
             "%s: a run plays a stretch of %d of its %d requests, or more if it has not settled; "
@@ -180,22 +193,7 @@ def warn_of_part_played(workload: "Workload", count: int) -> None:
             count,
             workload.length,
         )
-
-
-def window_from(arguments: argparse.Namespace, default: float) -> "Window":
-    from gateway.lab.turns import Window
-
-    seconds = arguments.duration or default
-    window = Window(arguments.warm_up or seconds / 4, seconds)
-    if window.end > LONGEST_RUN:
-        raise UsageError("argument --duration: with its warm-up, a run lasts at most 24 hours")
-    return window
-
-
-def request_count(arguments: argparse.Namespace, default: int) -> int:
-    if (arguments.requests or 0) > MOST_REQUESTS:
-        raise UsageError(f"argument --requests: must be at most {MOST_REQUESTS:,}")
-    return int(arguments.requests or default)
+    return traffic
 
 
 def derived_profile(arguments: argparse.Namespace, model: str, context: int = 0) -> "Profile":

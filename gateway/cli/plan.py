@@ -15,7 +15,7 @@ from gateway.cli import lab_flags, values
 from gateway.errors import UsageError
 
 if TYPE_CHECKING:
-    from gateway.lab.planning.trials import Trials
+    from gateway.lab.planning.demand import Demand
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from gateway.lab.planning.plan import make_plan
     from gateway.lab.planning.text import describe
-    from gateway.lab.progress import Progress
+    from gateway.lab.progress import ProgressLine
 
     lab_flags.require_writable(arguments.config_out)
-    trials, progress = trials_from(arguments), Progress()
-    trials.on_run = progress.show
+    demand, progress = demand_from(arguments), ProgressLine()
+    demand.on_run = progress.show
     try:
-        plan = make_plan(trials, arguments.gpu_price)
+        plan = make_plan(demand, arguments.gpu_price)
     finally:
         progress.clear()
     lab_flags.print_json(plan) if arguments.json else print(describe(plan))
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         lab_flags.write_file(arguments.config_out, plan["config"])
 
 
-def trials_from(arguments: argparse.Namespace) -> "Trials":
+def demand_from(arguments: argparse.Namespace) -> "Demand":
     from gateway.lab.planning.at_a_rate import AtARate
     from gateway.lab.planning.of_sessions import OfSessions
 

@@ -4,14 +4,13 @@
 each of `LENGTHS` until its verdict is final.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import sqrt
 from statistics import fmean
-from typing import Any
 
-from gateway.lab.outcomes import Outcome, attainment, percentile, summarise
+from gateway.lab.outcomes import Outcome, attainment, percentile
 
 GOODPUT_SHARE, STRICT_SHARE = 0.9, 0.99
 LENGTHS = (1, 2, 4)
@@ -62,22 +61,19 @@ def judge(outcomes: Sequence[Outcome]) -> Verdict:
     warm_up = phases[0][0].arrived - min(o.arrived for o in outcomes)
     return Verdict(
         attainment=min(attainment(phase) for phase in phases),
-        starved=any(o.ttft > max(LATEST_FIRST_TOKEN, 2 * o.ttft_slo) for o in served),
+        starved=any(map(is_starved, served)),
         queue_grows=is_steady and _queue_grows(outcomes, phases[0]),
         too_short=is_steady and warm_up < lifetime,
     )
 
 
+def is_starved(outcome: Outcome) -> bool:
+    return outcome.wait > max(LATEST_FIRST_TOKEN, 2 * outcome.ttft_slo)
+
+
 def steady(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Those between warm-up and cool-down, in the order of their arrival."""
     return [outcome for phase in _judged_phases(outcomes) for outcome in phase]
-
-
-def report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """The summary of the whole run, and what of it would last."""
-    verdict = judge(outcomes)
-    lasting = {"attainment": attainment(steady(outcomes)), "queue_grows": verdict.queue_grows}
-    return summarise(outcomes) | {"lasting": lasting | {"settled": verdict.settled}}
 
 
 def _judged_phases(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:
@@ -140,3 +136,22 @@ def search(
             rate = rate * stride if passed else rate / stride
             stride = min(stride * stride, 3.0)
     return passed[0] if passed else 0.0
+
+
+def find(
+    score: Callable[[float], float],
+    guess: float,
+    most: float,
+    precision: float,
+    stride: float,
+    share: float = GOODPUT_SHARE,
+) -> float:
+    """Carries out a `search`, which ends as soon as `most` has passed."""
+    rates = search(guess, precision, stride, share)
+    try:
+        rate = next(rates)
+        while (result := score(rate)) < share or rate < most:
+            rate = rates.send(result)
+    except StopIteration as found:
+        return min(float(found.value), most)
+    return most

@@ -1,6 +1,6 @@
 """What became of each request, and the summary that `simulate` and `bench` both report."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from math import ceil, inf
@@ -40,6 +40,11 @@ class Outcome:
         return self.request.prompt + self.request.output
 
     @property
+    def wait(self) -> float:
+        """For its first token, or until it ended without one."""
+        return min(self.ttft, self.ended - self.arrived)
+
+    @property
     def lateness(self) -> float:
         """How long past its TTFT SLO it waited, for its first token or in vain."""
         waited = self.ended - self.arrived if self.error == HUNG_UP else self.ttft
@@ -52,6 +57,11 @@ class Outcome:
 
 def percentile(values: Sequence[float], share: float) -> float | None:
     return sorted(values)[max(ceil(share * len(values)) - 1, 0)] if values else None
+
+
+def spread(values: Sequence[float]) -> dict[str, float | None]:
+    ranks = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+    return {name: percentile(values, share) for name, share in ranks.items()}
 
 
 def attainment(outcomes: Sequence[Outcome]) -> float:
@@ -67,25 +77,20 @@ def attainment_by(outcomes: Sequence[Outcome], key: Callable[[Request], Key]) ->
 
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     served = [o for o in outcomes if not o.error]
-    errors: defaultdict[str, int] = defaultdict(int)
-    for outcome in outcomes:
-        if outcome.error:
-            errors[outcome.error] += 1
     longest = sorted(outcomes, key=lambda o: -o.request.prompt)[: ceil(len(outcomes) / 10)]
     tokens = sum(o.tokens for o in outcomes)
     decoded = [o for o in served if o.request.output > 1]
-
-    def spread(values: list[float]) -> dict[str, float | None]:
-        return {f"p{p}": percentile(values, p / 100) for p in (50, 90, 99)}
-
+    counted = [o for o in served if o.cached is not None]
+    prompts = sum([o.request.prompt for o in counted])
     return {
         "requests": len(outcomes),
-        "errors": dict(errors),
+        "errors": dict(Counter(o.error for o in outcomes if o.error)),
         "attainment": attainment(outcomes),
         "attainment_by_class": attainment_by(outcomes, lambda r: r.slo.name),
         "attainment_longest_tenth": attainment(longest),
         "attainment_by_tokens": sum(o.tokens for o in outcomes if o.met) / max(tokens, 1),
         "worst_lateness_s": max([o.lateness for o in outcomes], default=0.0),
+        "cache_hits": sum([o.cached or 0 for o in counted]) / prompts if prompts else None,
         "ttft_s": spread([o.ttft for o in served]),
         "tpot_s": spread([o.tpot for o in decoded]),
         "stall_s": spread([o.stall for o in decoded]),

@@ -4,7 +4,7 @@ import sys
 from time import monotonic
 
 
-class Progress:
+class ProgressLine:
     """A terminal's line is redrawn; a log gets a new line now and then."""
 
     def __init__(self) -> None:

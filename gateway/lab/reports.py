@@ -20,81 +20,47 @@ def printable(text: str, longest: int = 80) -> str:
 
 
 def comparison(results: Sequence[Result]) -> str:
-    """One column for each policy or URL."""
+    """One column for each policy or URL. A row that none of them has a figure for is left out."""
     results = [result for result in results if "requests" in result]
     rows = [["", *(printable(result["name"]) for result in results)]]
 
-    def add(label: str, cells: Sequence[str]) -> None:
-        if any(cells):
-            rows.append([label, *cells])
+    def add(label: str, form: str, key: str, part: str | None = None, times: int = 1) -> None:
+        figures = [r.get(key) if part is None else r.get(key, {}).get(part) for r in results]
+        if any(figure is not None for figure in figures):
+            rows.append([label, *("" if f is None else format(times * f, form) for f in figures)])
 
-    add("goodput, requests/s", [f"{r['goodput']:.3g}" if "goodput" in r else "" for r in results])
-    add(
-        "  with 99% in SLO",
-        [f"{r['goodput_99']:.3g}" if r.get("goodput_99") else "" for r in results],
-    )
-    add("at requests/s", [f"{r['rate']:.3g}" for r in results])
-    add("requests", [str(r["requests"]) for r in results])
-    add("in both SLOs", [f"{r['attainment']:.1%}" for r in results])
+    add("goodput, requests/s", ".3g", "goodput")
+    add("  with 99% in SLO", ".3g", "goodput_99")
+    add("at requests/s", ".3g", "rate")
+    add("turns/s", ".3g", "turns_per_s")
+    add("  in both SLOs", ".3g", "turns_in_slo_per_s")
+    add("requests", ".0f", "requests")
+    add("in both SLOs", ".1%", "attainment")
     classes = sorted({name for r in results for name in r["attainment_by_class"]})
     for name in classes if len(classes) > 1 else ():
-        shares = [r["attainment_by_class"].get(name) for r in results]
-        add(f"  {printable(name)}", ["" if share is None else f"{share:.1%}" for share in shares])
-    add("  longest tenth of prompts", [f"{r['attainment_longest_tenth']:.1%}" for r in results])
-    add("  weighted by tokens", [f"{r['attainment_by_tokens']:.1%}" for r in results])
-    add("  once warmed up", [f"{r['lasting']['attainment']:.1%}" for r in results])
-    add("the queue", [_queue(r["lasting"]) for r in results])
-    add("worst lateness, s", [f"{r['worst_lateness_s']:,.1f}" for r in results])
+        add(f"  {printable(name)}", ".1%", "attainment_by_class", name)
+    add("  longest tenth of prompts", ".1%", "attainment_longest_tenth")
+    add("  weighted by tokens", ".1%", "attainment_by_tokens")
+    add("  once warmed up", ".1%", "lasting", "attainment")
+    if all("lasting" in r for r in results):
+        rows.append(["the queue", *(_queue(r["lasting"]) for r in results)])
+    add("cache hits", ".1%", "cache_hits")
+    add("contexts / KV", ".1f", "contexts_over_kv")
+    add("time lost, min/h", ".1f", "lost_minutes_per_hour")
+    add("new session's median wait, s", ",.1f", "new_session_wait_s")
+    add("still waiting at the end", ".0f", "still_waiting")
+    add("longest wait, s", ",.1f", "ttft_s", "max")
+    add("worst lateness, s", ",.1f", "worst_lateness_s")
     for label, key in (("TTFT", "ttft_s"), ("TPOT", "tpot_s"), ("stall", "stall_s")):
         for rank in ("p50", "p90", "p99"):
-            times = [r[key][rank] for r in results]
-            add(f"{label} {rank}, ms", ["" if t is None else f"{t * 1000:,.1f}" for t in times])
+            add(f"{label} {rank}, ms", ",.1f", key, rank, times=1000)
     for error in sorted({error for r in results for error in r["errors"]}):
-        add(f"failed: {error}", [str(r["errors"].get(error, 0)) for r in results])
+        rows.append([f"failed: {error}", *(f"{r['errors'].get(error, 0):g}" for r in results)])
     notes = [f"{printable(r['name'])}: {note}" for r in results for note in r.get("warnings", ())]
     return "\n".join([table(rows), *notes])
-
-
-def session_comparison(results: Sequence[Result]) -> str:
-    """One column for each policy or URL that served a closed loop."""
-    results = [result for result in results if "turns" in result]
-    rows = [["", *(printable(result["name"]) for result in results)]]
-
-    def add(label: str, form: str, figures: Sequence[float | None]) -> None:
-        if any(figure is not None for figure in figures):
-            rows.append([label, *("" if f is None else format(f, form) for f in figures)])
-
-    for label, form, key in _SESSION_ROWS:
-        add(label, form, [r.get(key) for r in results])
-    for label, rank in (("TTFT p50", "p50"), ("TTFT p99", "p99"), ("longest wait", "max")):
-        add(f"{label}, s", ",.1f", [r["ttft_s"][rank] for r in results])
-    add("new session's median wait, s", ",.1f", [r["new_session_wait_s"] for r in results])
-    add("still waiting at the end", "d", [r["still_waiting"] for r in results])
-    for rank in ("p50", "p99"):
-        times = [r["tpot_s"][rank] for r in results]
-        add(f"TPOT {rank}, ms", ",.1f", [t and 1000 * t for t in times])
-    for error in sorted({error for r in results for error in r["errors"]}):
-        add(f"failed: {error}", "d", [r["errors"].get(error, 0) for r in results])
-    notes = [f"{printable(r['name'])}: {note}" for r in results for note in r.get("warnings", ())]
-    return "\n".join([table(rows), *notes])
-
-
-_SESSION_ROWS = (
-    ("turns/s", ".3g", "turns_per_s"),
-    ("turns in SLO", ".1%", "attainment"),
-    ("  each second", ".3g", "turns_in_slo_per_s"),
-    ("cache hits", ".1%", "cache_hits"),
-    ("time lost, min/h", ".1f", "lost_minutes_per_hour"),
-    ("turns", "d", "turns"),
-    ("contexts / KV", ".1f", "contexts_over_kv"),
-)
 
 
 def _queue(lasting: dict[str, Any]) -> str:
-    return (
-        "grows"
-        if lasting["queue_grows"]
-        else "settled"
-        if lasting["settled"]
-        else "too soon to say"
-    )
+    if lasting["queue_grows"]:
+        return "grows"
+    return "settled" if lasting["settled"] else "too soon to say"

@@ -1,7 +1,6 @@
 """The default policy with one rule taken out at a time, with clients that leave after 45 s."""
 
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from math import inf
 from unittest.mock import patch
@@ -58,6 +57,6 @@ ROWS["slices"] = (NO_CONNECTOR,)
 
 @kept
 def without(row, seed, rule):
-    experiment = replace(overload.impatient(row.experiment(seed)), count=row.count // 2)
+    trial = overload.impatient(row, seed, shorter=2)
     with WITHOUT[rule]():
-        return overload.summary(experiment.run(deployment(row), LOADS[row.name]))
+        return overload.summary(trial.run(deployment(row), LOADS[row.name]))

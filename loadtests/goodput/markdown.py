@@ -17,7 +17,7 @@ def goodput(rows, seeds):
             row.name,
             f"{_goodput(row, seeds, 'stock'):.3g}",
             *_against_best(row, seeds),
-            f"{fmean(row.experiment(seed).bound() for seed in seeds):.3g}",
+            f"{fmean(row.trial(seed).bound for seed in seeds):.3g}",
         ]
         for row in rows
     ]
@@ -63,7 +63,6 @@ def sharing(rows, seeds):
     cases = {
         "eight replicas": overload.with_replicas,
         "one of four tenants floods": overload.with_a_flood,
-        "batch work on top": overload.with_batch_work,
     }
     lines, notes = [], []
     for row in (row for row in rows if row.name in SHARED):
@@ -80,11 +79,8 @@ def sharing(rows, seeds):
 
 
 def limits(rows, seeds):
-    return _against_baselines([row for row in rows if row.group in ("prefix", "limits")], seeds)
-
-
-def fleets(rows, seeds):
-    return _against_baselines([row for row in rows if row.like], seeds)
+    lines = [[row.name, *_against_best(row, seeds)] for row in rows if not row.connector]
+    return _table(["Workload", "Best baseline", "`taichi`", "÷ best"], lines)
 
 
 def untold(rows, seeds):
@@ -123,16 +119,11 @@ def rules(rows, seeds):
     return _table(["Policy", *(row.name for row in rows)], lines)
 
 
-def sizes(_, seeds):
-    lines = [[str(n), f"{_mean(measures.goodput_of_each, n, seeds):.3f}"] for n in (4, 16, 64)]
-    return _table(["Backends", "Goodput of each on `summaries`"], lines)
-
-
 _LOADS = [f"{load}x" for load in overload.LOADS[1:]]
 
 
 def _twelve(rows):
-    return [row for row in rows if row.group in ("steady", "changing")]
+    return [row for row in rows if row.connector]
 
 
 def _mean(measure, row, seeds, *arguments, key=None):
@@ -158,11 +149,6 @@ def _against_best(row, seeds):
     rates, names = zip(*(measures.best_baseline(row, seed) for seed in seeds), strict=True)
     best, ours = fmean(rates), _goodput(row, seeds)
     return [f"{best:.3g} ({', '.join(sorted({*names}))})", f"**{ours:.3g}**", f"{ours / best:.2f}"]
-
-
-def _against_baselines(rows, seeds):
-    lines = [[row.name, *_against_best(row, seeds)] for row in rows]
-    return _table(["Workload", "Best baseline", "`taichi`", "÷ best"], lines)
 
 
 def _times_stock(ratios):

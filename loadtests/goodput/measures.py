@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE
-from gateway.lab.hardware.profile import A100
 from gateway.lab.outcomes import summarise
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.workloads import synthetic
 from gateway.scheduling.types import Slo
 from loadtests.goodput import tune
+from loadtests.goodput.rows import Row
 from loadtests.goodput.store import kept
 
 # A baseline is measured only if it came this close to the best in tuning.
@@ -26,12 +25,12 @@ def deployment(row, policy="taichi"):
 def goodput(row, seed, policy):
     tuned = {name: found["goodput"] / 1.02 for name, found in tune.load()[row.name].items()}
     guess = tuned.get(policy) or row.near or max(tuned.values())
-    return row.experiment(seed).goodput(deployment(row, policy), guess)
+    return row.trial(seed).goodput(deployment(row, policy), guess)
 
 
 @kept
 def passes(row, seed, policy, rate):
-    return row.experiment(seed).score(deployment(row, policy), rate) >= GOODPUT_SHARE
+    return row.trial(seed).score(deployment(row, policy), rate) >= GOODPUT_SHARE
 
 
 def best_baseline(row, seed):
@@ -50,35 +49,30 @@ def best_baseline(row, seed):
 def strict_goodput(row, seed, policy):
     usual = goodput(row, seed, policy)
     guess = usual * (0.88 if policy == "taichi" else 0.55)
-    strict = row.experiment(seed).goodput(deployment(row, policy), guess, 0.041, STRICT_SHARE)
+    strict = row.trial(seed).goodput(deployment(row, policy), guess, 0.041, STRICT_SHARE)
     return min(strict, usual)
 
 
 @kept
 def goodput_on_h100_defaults(row, seed):
     """The same GPUs, with the limits that vLLM picks on an H100, and the scheduler not told."""
-    fleet = [replace(profile, max_sequences=1024) for profile in row.fleet]
-    experiment = replace(row.experiment(seed), fleet=fleet, tells_limits=False)
+    usual = row.trial(seed)
+    fleet = [replace(profile, max_sequences=1024) for profile in usual.fleet]
+    trial = replace(usual, fleet=fleet, tells_limits=False)
     large = replace(deployment(row), chunk_size=8192)
-    return experiment.goodput(large, goodput(row, seed, "taichi") / 1.02)
+    return trial.goodput(large, goodput(row, seed, "taichi") / 1.02)
 
 
 @kept
 def harm(ttft, tpot, load, seed):
     """With an SLO that cannot be met, at a share of the load that stock can sustain."""
     workload = synthetic.chat(Slo("chat", ttft, tpot, chosen=True))
-    experiment = Experiment(workload, [A100] * 4, 2000, seed)
-    rate = load * 0.9 * experiment.bound()
-    ours, stock = (experiment.run(Deployment(policy), rate) for policy in ("taichi", "stock"))
+    trial = Row("chat", lambda: workload, 2000).trial(seed)
+    rate = load * 0.9 * trial.bound
+    ours, stock = (trial.run(Deployment(policy), rate) for policy in ("taichi", "stock"))
     mine, theirs = summarise(ours.outcomes), summarise(stock.outcomes)
     return {
         "refused": sum(mine["errors"].values()),
         "throughput": stock.seconds / ours.seconds,
         "p99": mine["end_to_end_s"]["p99"] / theirs["end_to_end_s"]["p99"],
     }
-
-
-@kept
-def goodput_of_each(backends, seed):
-    experiment = Experiment(synthetic.summaries(), [A100] * backends, 400 * backends, seed)
-    return experiment.goodput(Deployment("taichi"), 0.59 * backends) / backends

@@ -24,8 +24,6 @@ TABLES = {
     "untold": (markdown.untold, 1),
     "harm": (markdown.harm, 1),
     "rules": (markdown.rules, 3),
-    "fleets": (markdown.fleets, 1),
-    "sizes": (markdown.sizes, 1),
 }
 NAMES = (*TABLES, "plot")
 

@@ -94,9 +94,37 @@ def test_simulate_is_seeded_and_reports_and_draws(run, tmp_path):
     assert run(line)[1] == run(line)[1] != run(f"{line} --seed 5")[1]
 
 
+@pytest.mark.parametrize(
+    "load", ["--workload code --requests 60", "--workload agents --sessions 3 --duration 8s"]
+)
+def test_simulate_compares_with_plain_routing_alone_and_says_that_it_is_untuned(run, load):
+    report = json.loads(run(f"simulate {load} --backends 2 --json")[1])
+    assert [result["name"] for result in report["results"]] == ["taichi", "stock"]
+    assert "not tuned" in report["notes"][-1] and "--policy all" in report["notes"][-1]
+
+
+def test_the_default_search_ends_near_the_fine_one_and_reports_a_run_that_passed(run):
+    line = "simulate --workload code --requests 150 --backends 2 --json"
+    rough, fine = (json.loads(run(line + more)[1])["results"] for more in ("", " --policy stock"))
+    assert rough[1]["goodput"] == pytest.approx(fine[0]["goodput"], rel=0.1)
+    for result in rough:
+        assert result["rate"] <= result["goodput"] and result["lasting"]["attainment"] >= 0.9
+
+
+def test_a_baseline_is_tuned_to_the_same_result_on_one_core_and_on_two(run, monkeypatch):
+    line = "simulate --workload code --requests 30 --backends 1 --rate 1 --policy aggregated,stock"
+    said = []
+    for count in (1, 2):
+        monkeypatch.setattr("gateway.lab.cores.core_count", lambda count=count: count)
+        said.append(json.loads(run(f"{line} --json")[1])["results"])
+    assert said[0] == said[1] and said[0][0]["settings"]["chunk_size"] < 2048
+
+
 def test_simulate_compares_policies_on_sessions_and_shows_its_hardware(run):
     line = "simulate --workload agents --sessions 3 --backends 2 --duration 8s --gpu h100"
-    code, out, _ = run(f"{line} --model qwen3-30b-a3b --tensor-parallel 2 --weights fp8")
+    code, out, _ = run(
+        f"{line} --model qwen3-30b-a3b --tensor-parallel 2 --weights fp8 --policy all"
+    )
     assert code == 0 and "(4 GPUs); 3 sessions for 8 s" in out
     for said in ("session-admission", "turns/s", "cache hits", "time lost", "8 of 128 experts"):
         assert said in out

@@ -12,12 +12,12 @@ from gateway.lab.hardware.shapes import MODELS
 from gateway.lab.kv_cache import Offload
 from gateway.lab.planning.at_a_rate import AtARate, repeated
 from gateway.lab.planning.checking import check_fleet, with_margin
+from gateway.lab.planning.demand import Check
 from gateway.lab.planning.of_sessions import OfSessions
 from gateway.lab.planning.plan import make_plan
 from gateway.lab.planning.setup import gateway_config, vllm_flags
 from gateway.lab.planning.sizing import Option
 from gateway.lab.planning.text import describe
-from gateway.lab.planning.trials import Check
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.workloads.base import Recorded, Request, Session
 from gateway.lab.workloads.synthetic import slo
@@ -36,7 +36,7 @@ def short_runs(monkeypatch):
         "of_sessions._WARM_UP": 3,
         "of_sessions._MOST_ROUNDS": 6,
         "of_sessions._LONGER": 2,
-        "trials._PRECISION": 0.15,
+        "sizing._PRECISION": 0.15,
     }.items():
         monkeypatch.setattr(f"gateway.lab.planning.{name}", value)
 
@@ -113,8 +113,8 @@ def peak(first):
 @pytest.mark.parametrize("first", [0, 100])
 def test_a_peak_counts_wherever_it_is_in_the_trace(first):
     workload = peak(first)
-    trials = AtARate(A100, workload.natural_rate, workload=workload)
-    checked = check_fleet(trials, Option(TAICHI, each=2.0))
+    demand = AtARate(A100, workload.natural_rate, workload=workload)
+    checked = check_fleet(demand, Option(TAICHI, each=2.0))
     assert checked.backends > 1 and checked.held.extent == "the whole trace of 200 requests"
 
 
@@ -142,8 +142,8 @@ class Carries(AtARate):
 
 @pytest.mark.parametrize("each", [5, 9, 14, 25])
 def test_the_check_finds_the_fewest_backends_from_either_side(each):
-    trials, option = Carries(A100, 61, workload=None), Option(TAICHI, each)
-    checked = with_margin(trials, option, check_fleet(trials, option))
+    demand, option = Carries(A100, 61, workload=None), Option(TAICHI, each)
+    checked = with_margin(demand, option, check_fleet(demand, option))
     assert checked.backends == 7 and "too close to count on" in checked.failed.fault
     assert 0.05 < checked.headroom <= 70 / 61 - 1
 
@@ -169,9 +169,9 @@ def long_sessions():
 
 
 def test_a_fleet_does_not_hold_by_leaving_a_session_to_wait():
-    trials = OfSessions(replace(A100.slowed(20), kv_tokens=13_000), 3, sessions=long_sessions())
-    assert not trials.check(TAICHI, 1, 1).fault
-    crowded = trials.check(TAICHI, 1, 3)
+    demand = OfSessions(replace(A100.slowed(20), kv_tokens=13_000), 3, sessions=long_sessions())
+    assert not demand.check(TAICHI, 1, 1).fault
+    crowded = demand.check(TAICHI, 1, 3)
     assert crowded.starved and crowded.fault
 
 
@@ -189,13 +189,13 @@ def test_sessions_are_planned_in_developers_to_a_gpu_and_a_tier_is_priced():
 
 def test_a_tier_is_in_the_flags_and_the_config_and_does_not_replace_the_connector(tmp_path):
     turn = Request(100, 1, slo=replace(slo("a", 1, 100), ttft_per_1k=0.2))
-    trials = OfSessions(A100, 1, offload=Offload(1_000_000), sessions=[Session((turn,))])
-    assert vllm_flags(trials, TAICHI)[-2:] == ["--kv-offloading-size", "184"]
-    flags = vllm_flags(trials, Deployment("taichi"))
+    demand = OfSessions(A100, 1, offload=Offload(1_000_000), sessions=[Session((turn,))])
+    assert vllm_flags(demand, TAICHI)[-2:] == ["--kv-offloading-size", "184"]
+    flags = vllm_flags(demand, Deployment("taichi"))
     nixl, tier = json.loads(flags[-1])["kv_connector_extra_config"]["connectors"]
     assert "--kv-offloading-size" not in flags and nixl["kv_connector"] == "NixlConnector"
     assert tier["kv_connector_extra_config"] == {"cpu_bytes_to_use": 196_608_000_000}
-    (tmp_path / "g.yaml").write_text(gateway_config(trials, TAICHI, 1))
+    (tmp_path / "g.yaml").write_text(gateway_config(demand, TAICHI, 1))
     settings = load_settings(tmp_path / "g.yaml", {})
     assert settings.backends[0].offload_tokens == 1_000_000
     assert settings.slo_classes()["chat"].ttft_per_1k == 0.2

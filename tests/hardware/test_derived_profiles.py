@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gateway.cli.main import build_parser
-from gateway.cli.plan import trials_from
+from gateway.cli.plan import demand_from
 from gateway.errors import UsageError
 from gateway.lab.hardware.gpus import GPUS, find_gpu
 from gateway.lab.hardware.profile import A100
@@ -130,4 +130,4 @@ def test_windows_are_spread_over_the_workloads_own_length(derive, tmp_path):
     flags = "--gpu h100 --model gpt-oss-20b"
     arguments = build_parser().parse_args(["plan", f"--trace={path}", "--rate=1", *flags.split()])
     expected = derive("gpt-oss-20b", "--gpu h100 --context 300").profile
-    assert trials_from(arguments).profile.kv_tokens == expected.kv_tokens
+    assert demand_from(arguments).profile.kv_tokens == expected.kv_tokens

@@ -4,11 +4,13 @@ import time
 import pytest
 
 from gateway.lab.bench.fitting import fit_profile, profile_from_times
-from gateway.lab.bench.load import Load
+from gateway.lab.bench.load import Sender
 from gateway.lab.bench.runs import Bench
 from gateway.lab.bench.target import Calling, Target
 from gateway.lab.hardware.profile import A100
-from gateway.lab.progress import Progress
+from gateway.lab.outcomes import summarise
+from gateway.lab.progress import ProgressLine
+from gateway.lab.traffic import OpenLoop, Script
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Drawn, Request
 from tests.support.engines import start_engine
@@ -18,8 +20,8 @@ SHORT = Drawn("short", lambda random: Request(300, 4, slo=LOOSE))
 
 
 async def run(backend, workload=SHORT, count=6, rate=200, **options):
-    bench = Bench(workload, rate, count, **options)
-    await bench.run([backend.url], Progress())
+    bench = Bench(OpenLoop(workload, count), rate, **options)
+    await bench.run([backend.url], ProgressLine())
     return bench.results[0]
 
 
@@ -29,7 +31,7 @@ async def test_lengths_are_exact_and_the_cache_is_as_asked(stack, chat, warm):
     backend = await stack.backend()
     target = Target(backend.url, Calling(chat=chat))
     await target.prepare()
-    load = Load(target, SHORT.sample(200, 6, 0))
+    load = Sender(target, Script(SHORT.sample(200, 6, 0)))
     if warm:
         await load.warm_cache()
     backend.core.prompt_tokens.clear()
@@ -47,7 +49,7 @@ async def test_a_conversation_reuses_its_prefix(stack):
     second = Request(
         1050, 2, 0.01, 0, segments=(*first.segments, (3, 50), (4, 100)), answer_segment=5
     )
-    await Load(target, [first, second]).run()
+    await Sender(target, Script([first, second])).run()
     target.pool.close()
     assert backend.core.prompt_tokens["local_cache_hit"] >= 896
 
@@ -64,18 +66,18 @@ async def test_it_is_open_loop_and_failures_are_misses(stack):
         await reply.token("a")
         await reply.write(ends.pop(), last=True)
 
-    backend.script, load = script, Load(target, SHORT.sample(200, 3, 0))
+    backend.script, load = script, Sender(target, Script(SHORT.sample(200, 3, 0)))
     await load.run()
     target.pool.close()
-    assert load.report()["errors"] == {"error_event": 1, "cut_short": 1, "bad_data": 1}
-    assert load.report()["attainment"] == 0
+    assert summarise(load.outcomes)["errors"] == {"error_event": 1, "cut_short": 1, "bad_data": 1}
+    assert summarise(load.outcomes)["attainment"] == 0
 
 
 async def test_it_warns_when_it_is_itself_late(stack):
     backend = await stack.backend()
     target = Target(backend.url, Calling())
     await target.prepare()
-    load = Load(target, [Request(30, 1), Request(30, 1, at=0.05)])
+    load = Sender(target, Script([Request(30, 1), Request(30, 1, at=0.05)]))
     asyncio.get_running_loop().call_later(0.01, time.sleep, 0.3)
     await load.run()
     target.pool.close()
@@ -107,7 +109,7 @@ async def test_a_fitted_profile_names_the_sizes_that_its_server_did_not_report(
     stack, name, unreported
 ):
     target = Target((await start_engine(stack, name)).url, Calling())
-    profile = await fit_profile(target, Progress())
+    profile = await fit_profile(target, ProgressLine())
     target.pool.close()
     assert profile.notes == tuple(
         f"The server does not report {key}, so its value is a placeholder: set it."

@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import pytest
 
-from gateway.lab.bench.sessions import SessionBench
+from gateway.lab.bench.runs import Bench
 from gateway.lab.bench.target import Calling
 from gateway.lab.hardware.profile import A100
-from gateway.lab.progress import Progress
-from gateway.lab.turns import Window
+from gateway.lab.progress import ProgressLine
+from gateway.lab.traffic import ClosedLoop, Window
 from gateway.lab.workloads.base import Session
 from gateway.lab.workloads.coding_agents import SLO, agent_turn
 from tests.support.stack import chat, eventually
@@ -21,8 +21,8 @@ SESSION = Session(tuple(agent_turn(SEGMENTS[:n], 2, 0.5, 100) for n in range(1, 
 
 
 async def run(url, live=1, session=SESSION, **calling):
-    bench = SessionBench([session], live, Window(1, 5), Calling(**calling))
-    await bench.run([url], Progress())
+    bench = Bench(ClosedLoop([session], Window(1, 5)), live, Calling(**calling))
+    await bench.run([url], ProgressLine())
     return bench.results[0]
 
 
@@ -57,8 +57,8 @@ async def test_a_stuck_server_shows_as_a_wait_and_an_interrupt_reports_what_ther
     async def script(body, reply):
         return "emulate" if len(backend.legs) <= 2 else await reply.hang_up()
 
-    backend.script, bench = script, SessionBench([SESSION], 3, Window(1, 100))
-    running = asyncio.create_task(bench.run([backend.url], Progress()))
+    backend.script, bench = script, Bench(ClosedLoop([SESSION], Window(1, 100)), 3)
+    running = asyncio.create_task(bench.run([backend.url], ProgressLine()))
     await asyncio.sleep(4)
     running.cancel()
     await asyncio.wait([running])

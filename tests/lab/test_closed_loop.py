@@ -5,13 +5,12 @@ from statistics import median
 
 import pytest
 
-from gateway.lab import turns
 from gateway.lab.hardware.profile import A100
 from gateway.lab.kv_cache import Offload
 from gateway.lab.outcomes import UNFINISHED, Outcome
-from gateway.lab.simulation.closed_loop import ClosedLoop
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.turns import Window
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.traffic import ClosedLoop, Window
 from gateway.lab.workloads.base import Request, Session
 from gateway.lab.workloads.coding_agents import agent_turn, coding_agents
 from gateway.lab.workloads.sessions import COMMON, Loop, cut_warnings, fitted
@@ -22,8 +21,8 @@ LONG = Session(tuple(agent_turn(SEGMENTS[:n], 8, 2, 50) for n in range(2, 20)))
 
 def measure(policy, live, kv_tokens=100_000, **options):
     fleet = [replace(A100, kv_tokens=kv_tokens)] * 2
-    loop = ClosedLoop([LONG], fleet, live, Window(10, 40), **options)
-    return loop.measure(Deployment(policy, connector=False))
+    trial = Trial(ClosedLoop([LONG], Window(10, 40)), fleet, **options)
+    return trial.report(Deployment(policy, connector=False), live)
 
 
 def test_a_place_plays_session_after_session_which_share_only_their_tools():
@@ -67,15 +66,15 @@ def test_a_turn_that_is_never_served_counts_its_wait():
         Outcome(request, ttft=4, arrived=8, ended=13, cached=100),
         Outcome(replace(request, turn=0), error=UNFINISHED, arrived=80, ended=110),
     ]
-    result = turns.report(outcomes, live=2, window=Window(10, 100))
+    result = ClosedLoop([], Window(10, 100)).report(outcomes, load=2)
     assert (result["turns_per_s"], result["attainment"], result["cache_hits"]) == (0.02, 0.5, 0.5)
     assert result["ttft_s"]["max"] == result["new_session_wait_s"] == 30
     assert result["lost_minutes_per_hour"] == pytest.approx(60 * (0.5 + 2 + 30) / 200)
-    assert result["still_waiting"] == 1
+    assert result["still_waiting"] == 1 and result["worst_lateness_s"] == 30 - request.slo.ttft
 
 
 def test_the_short_cuts_agree_with_taking_every_step():
-    quick, exact = (measure("sticky", 6, exact=exact) for exact in (False, True))
+    quick, exact = (measure("sticky", 6, short_cuts=cuts) for cuts in (True, False))
     assert quick["turns_per_s"] == pytest.approx(6 / 2.3, rel=0.1)
     for key in ("turns_per_s", "cache_hits", "attainment"):
         assert quick[key] == pytest.approx(exact[key], rel=0.02)

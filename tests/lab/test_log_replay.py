@@ -9,13 +9,13 @@ import pytest
 from gateway.cli.lab_flags import sessions_from
 from gateway.cli.main import build_parser
 from gateway.errors import UsageError
-from gateway.lab.bench.sessions import SessionBench
+from gateway.lab.bench.runs import Bench
 from gateway.lab.hardware.profile import A100
 from gateway.lab.outcomes import attainment
-from gateway.lab.progress import Progress
+from gateway.lab.progress import ProgressLine
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
-from gateway.lab.turns import Window
+from gateway.lab.traffic import ClosedLoop, Window
 from gateway.lab.workloads.coding_agents import coding_agents
 from gateway.lab.workloads.files import read_workload
 from gateway.lab.workloads.sessions import scaled
@@ -94,8 +94,8 @@ async def test_simulating_a_live_runs_log_gives_about_its_attainment(stack, tmp_
     )
     slo = replace(coding_agents()[0].turns[0].slo, ttft=1.2, tpot=1)
     sessions = [s.changed(lambda r: replace(r, slo=slo)) for s in coding_agents()[:20]]
-    bench = SessionBench(scaled(sessions, 1 / 40, 0.2), 8, Window(10, 80), longest_think=10)
-    await bench.run([stack.url], Progress())
+    bench = Bench(ClosedLoop(scaled(sessions, 1 / 40, 0.2), Window(10, 80), longest_think=10), 8)
+    await bench.run([stack.url], ProgressLine())
     wait_for(lambda: path.read_text().count("\n") >= bench.results[0]["turns"])
 
     lines = [each for each in map(json.loads, path.read_text().split("\n")[:-1]) if each["prefix"]]

@@ -10,8 +10,10 @@ from gateway.lab.hardware.profile import A100
 from gateway.lab.hardware.store import built_in_profiles, dump_profile, load_profile
 from gateway.lab.outcomes import attainment, summarise
 from gateway.lab.simulation.deployments import SIMULATED_POLICIES, Deployment
-from gateway.lab.simulation.experiments import Experiment
 from gateway.lab.simulation.simulator import Simulator
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.simulation.tuning import starting_point
+from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.types import BUILT_IN_CLASSES, Tuning
@@ -41,9 +43,9 @@ def test_speculative_decoding_yields_several_tokens_a_step():
 @pytest.mark.parametrize("workload", ["mixed", pytest.param("tool-agents", marks=long_variant)])
 def test_every_request_ends_and_no_kv_is_left_even_when_it_is_scarce(policy, workload):
     fleet = [replace(A100, kv_tokens=25_000), replace(A100.slowed(1.5), kv_tokens=40_000)]
-    experiment = Experiment(synthetic.BUILT_IN[workload](), fleet)
-    simulator = Simulator(fleet, experiment.starting_point(policy))
-    outcomes = simulator.run(experiment.workload.sample(3, 150, seed=3)).outcomes
+    trial = Trial(OpenLoop(synthetic.BUILT_IN[workload]()), fleet)
+    simulator = Simulator(fleet, starting_point(trial, policy))
+    outcomes = simulator.run(trial.traffic.workload.sample(3, 150, seed=3)).outcomes
     assert len(outcomes) == 150 and not any(outcome.error for outcome in outcomes)
     assert [engine.cache.used for engine in simulator.engines.values()] == [0, 0]
 
@@ -69,8 +71,8 @@ def test_a_baselines_queue_starts_the_shortest_prompt_when_there_is_room(
 
 
 def test_full_engines_do_not_wait_for_each_others_leases_for_ever():
-    experiment = Experiment(synthetic.long_prompts(), [A100] * 4, count=200, seed=1)
-    run = experiment.run(experiment.starting_point("taichi-in-engine"), 0.105)
+    trial = Trial(OpenLoop(synthetic.long_prompts(), 200), [A100] * 4, seed=1)
+    run = trial.run(starting_point(trial, "taichi-in-engine"), 0.105)
     assert len(run.outcomes) == 200
 
 
@@ -100,33 +102,31 @@ def test_an_unknown_chunk_size_is_learned(chunk):
 
 
 def test_taichi_keeps_far_more_in_slo_than_plain_routing():
-    experiment = Experiment(synthetic.code(), [A100] * 4, count=500)
-    assert attainment(experiment.run(Deployment("stock"), 11).outcomes) < 0.6
-    assert attainment(experiment.run(Deployment("taichi"), 11).outcomes) > 0.9
+    trial = Trial(OpenLoop(synthetic.code(), 500), [A100] * 4)
+    assert attainment(trial.run(Deployment("stock"), 11).outcomes) < 0.6
+    assert attainment(trial.run(Deployment("taichi"), 11).outcomes) > 0.9
 
 
 @pytest.mark.parametrize("chosen", [pytest.param(False, marks=long_variant), True])
 def test_an_slo_that_cannot_be_met_does_no_harm(chosen):
     slo = replace(BUILT_IN_CLASSES["chat"], chosen=chosen)
-    experiment = Experiment(synthetic.chat(slo), [A100.slowed(6)] * 2, count=150)
-    ours, stock = (
-        summarise(experiment.run(Deployment(p), 1).outcomes) for p in ("taichi", "stock")
-    )
+    trial = Trial(OpenLoop(synthetic.chat(slo), 150), [A100.slowed(6)] * 2)
+    ours, stock = (summarise(trial.run(Deployment(p), 1).outcomes) for p in ("taichi", "stock"))
     assert not ours["errors"] and stock["attainment"] < 0.1
     assert ours["end_to_end_s"]["p99"] < 1.1 * stock["end_to_end_s"]["p99"]
 
 
 def test_a_run_too_short_to_fill_the_fleet_does_not_claim_more_than_the_bound():
-    experiment = Experiment(synthetic.chat(synthetic.slo("loose", 30, 1000)), [A100], count=10)
-    assert 0 < experiment.goodput(Deployment("stock"), precision=0.1) <= experiment.bound()
+    trial = Trial(OpenLoop(synthetic.chat(synthetic.slo("loose", 30, 1000)), 10), [A100])
+    assert 0 < trial.goodput(Deployment("stock"), precision=0.1) <= trial.bound
 
 
 @long_variant
 def test_flowing_prevents_preemption():
     def run(flow):
         fleet = [replace(A100, kv_tokens=40_000)] * 4
-        experiment = Experiment(synthetic.reasoning(), fleet, 200, tuning=Tuning(flow_decodes=flow))
-        return experiment.run(Deployment("taichi"), 0.55)
+        trial = Trial(OpenLoop(synthetic.reasoning(), 200), fleet, tuning=Tuning(flow_decodes=flow))
+        return trial.run(Deployment("taichi"), 0.55)
 
     pinned, flowing = run(False), run(True)
     assert flowing.seams["kv_pressure"] and flowing.preemptions < pinned.preemptions / 2

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.lab.goodput import GOODPUT_SHARE, Verdict, judge, report, search, steady
+from gateway.lab.goodput import GOODPUT_SHARE, Verdict, judge, search, steady
 from gateway.lab.outcomes import HUNG_UP, Outcome, summarise
+from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.types import Slo
 
@@ -19,7 +20,7 @@ def served(arrived, ttft=0.5, lasts=1.0, request=REQUEST):
 def test_an_empty_fleet_at_the_start_and_an_empty_queue_at_the_end_earn_nothing():
     outcomes = [served(n, 2 if 200 <= n < 900 and n % 8 == 0 else 0.5) for n in range(1000)]
     assert [o.arrived for o in steady(outcomes[::-1])] == list(range(200, 900))
-    found = report(outcomes)
+    found = OpenLoop(None).report(outcomes, load=1)
     assert found["lasting"]["attainment"] < GOODPUT_SHARE < found["attainment"]
 
 

@@ -14,7 +14,7 @@ from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.stream import TimedStream
 from gateway.lab.bench.target import Target
 from gateway.lab.hardware.profile import A100, Profile
-from gateway.lab.progress import Progress
+from gateway.lab.progress import ProgressLine
 from gateway.lab.workloads.base import Request
 
 _DECODE_TOKENS = 48
@@ -22,7 +22,7 @@ _DECODE_TOKENS = 48
 _LONG_ENOUGH = 3.0
 
 
-async def fit_profile(target: Target, progress: Progress) -> Profile:
+async def fit_profile(target: Target, progress: ProgressLine) -> Profile:
     await target.prepare()
     facts = await discover(target.client, BackendSettings(url=target.url, transfer="none"), rank=0)
     model = target.calling.model or next(iter(facts.models))

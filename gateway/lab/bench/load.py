@@ -1,17 +1,19 @@
-"""Sends requests and times them; and sends a workload at its own times, as an open loop."""
+"""Sends the requests of one run at their own times, and times them."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
 from math import inf
 from time import monotonic, process_time
 from typing import Any
 from uuid import uuid4
 
-from gateway.lab import goodput
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.stream import TimedStream
 from gateway.lab.bench.target import Target
 from gateway.lab.outcomes import UNFINISHED, Outcome, percentile
+from gateway.lab.traffic import Script
 from gateway.lab.workloads.base import Request
 
 _LATE, _BUSY = 0.05, 0.85
@@ -21,9 +23,13 @@ _WARMING_AT_ONCE = 4
 class Sender:
     """Its outcomes so far can be read at any time, as after an interrupt."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, script: Script) -> None:
         self.outcomes: list[Outcome] = []
-        self._target, self._salt = target, uuid4().hex
+        self._target, self._script, self._salt = target, script, uuid4().hex
+        numbered = list(enumerate(script.requests))
+        self._firsts = sorted([p for p in numbered if p[1].follows is None], key=lambda p: p[1].at)
+        self._next_turn = {r.follows: (i, r) for i, r in numbered if r.follows is not None}
+        self._numbers = count(len(numbered))
         self._prompts = Prompts(
             self._salt, target.overhead, target.calling.chat, target.turn_overhead
         )
@@ -36,7 +42,44 @@ class Sender:
     def elapsed(self) -> float:
         return monotonic() - self._started
 
-    async def send(self, index: int, request: Request, due: float) -> None:
+    async def warm_cache(self) -> None:
+        firsts = iter(self._firsts)
+
+        async def worker() -> None:
+            for index, request in firsts:
+                await self._target.call(self._prompts.fields(index, request), 1)
+
+        await asyncio.gather(*(worker() for _ in range(_WARMING_AT_ONCE)))
+
+    async def run(self, on_outcome: Callable[[], None] = lambda: None) -> None:
+        """At the script's end, if it has one, it hangs up on what is under way."""
+
+        async def take(index: int, request: Request, due: float) -> None:
+            await asyncio.sleep(due - monotonic())
+            await self._send(index, request, due)
+            on_outcome()
+            following = [(next(self._numbers), turn) for turn in self._script.after(request)]
+            following += [self._next_turn[index]] if index in self._next_turn else []
+            for number, turn in following:
+                going.create_task(take(number, turn, monotonic() + turn.at))
+
+        self._started, self._cpu_started = monotonic(), process_time()
+        limit = self._script.until if self._script.until < inf else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit), asyncio.TaskGroup() as going:
+                for index, request in self._firsts:
+                    due = self._started + request.at
+                    await asyncio.sleep(due - monotonic())
+                    going.create_task(take(index, request, due))
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "seconds": round(self._seconds, 2),
+            "output_tokens_per_s": self._tokens / self._seconds if self._seconds else 0.0,
+            "warnings": self._warnings(),
+        }
+
+    async def _send(self, index: int, request: Request, due: float) -> None:
         prompt, stream = self._prompts.fields(index, request), TimedStream()
         headers = self._headers(request)
         try:
@@ -79,7 +122,7 @@ class Sender:
         limits = {"x-slo-ttft-ms": slo.ttft + request.allowance, "x-slo-tpot-ms": slo.tpot}
         return headers | {name: f"{s * 1000:.3f}" for name, s in limits.items() if s < inf}
 
-    def warnings(self) -> list[str]:
+    def _warnings(self) -> list[str]:
         warnings = list(self._target.warnings)
         late = percentile(self._lateness, 0.99) or 0.0
         busy = self._cpu_seconds / self._seconds if self._seconds > 1 else 0.0
@@ -93,47 +136,3 @@ class Sender:
                 f"The server counted {self._counted / self._asked:.0%} of the tokens meant."
             )
         return warnings
-
-
-class Load(Sender):
-    """Each request goes at its own time, whatever has become of other conversations."""
-
-    def __init__(self, target: Target, requests: Sequence[Request]) -> None:
-        super().__init__(target)
-        self._requests = requests
-        self._next_turn = {r.follows: i for i, r in enumerate(requests) if r.follows is not None}
-
-    async def warm_cache(self) -> None:
-        firsts = iter([(i, r) for i, r in enumerate(self._requests) if r.follows is None])
-
-        async def worker() -> None:
-            for index, request in firsts:
-                await self._target.call(self._prompts.fields(index, request), 1)
-
-        await asyncio.gather(*(worker() for _ in range(_WARMING_AT_ONCE)))
-
-    async def run(self, on_outcome: Callable[[], None] = lambda: None) -> None:
-        self._started, self._cpu_started = monotonic(), process_time()
-        async with asyncio.TaskGroup() as conversations:
-            for index, request in enumerate(self._requests):
-                if request.follows is None:
-                    due = self._started + request.at
-                    await asyncio.sleep(due - monotonic())
-                    conversations.create_task(self._converse(index, due, on_outcome))
-
-    async def _converse(self, index: int, due: float, on_outcome: Callable[[], None]) -> None:
-        while True:
-            await self.send(index, self._requests[index], due)
-            on_outcome()
-            if index not in self._next_turn:
-                return
-            index = self._next_turn[index]
-            due = monotonic() + self._requests[index].at
-            await asyncio.sleep(self._requests[index].at)
-
-    def report(self) -> dict[str, Any]:
-        return goodput.report([o for o in self.outcomes if o.error != UNFINISHED]) | {
-            "seconds": round(self._seconds, 2),
-            "output_tokens_per_s": self._tokens / self._seconds if self._seconds else 0.0,
-            "warnings": self.warnings(),
-        }

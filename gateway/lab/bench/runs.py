@@ -1,41 +1,46 @@
-"""One load on each URL in turn, at a fixed rate or at rates that close in on goodput."""
+"""The same traffic on each URL in turn, at one load or at rates that close in on goodput."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 from gateway.lab import goodput
-from gateway.lab.bench.load import Load
+from gateway.lab.bench.load import Sender
 from gateway.lab.bench.target import Calling, Target, prepared
-from gateway.lab.goodput import GOODPUT_SHARE, LENGTHS, STRICT_SHARE, Verdict, judge
+from gateway.lab.goodput import GOODPUT_SHARE, LENGTHS, STRICT_SHARE, Verdict
 from gateway.lab.outcomes import attainment
-from gateway.lab.progress import Progress
-from gateway.lab.workloads.base import Request, Workload
+from gateway.lab.progress import ProgressLine
+from gateway.lab.traffic import ClosedLoop, Traffic, Window
+
+# A prompt's count can be a little off, and one over the limit would be refused.
+_USABLE_CONTEXT = 0.98
 
 
 @dataclass
 class Bench:
-    workload: Workload
-    rate: float
-    count: int
+    traffic: Traffic
+    load: float
     calling: Calling = field(default_factory=Calling)
     seed: int = 0
-    duration: float | None = None
     warm: bool = False
     sweep: bool = False
-    # Sent in place of a sample.
-    recorded: Sequence[Request] = ()
     # Filled as it goes, so that an interrupted run still has something to show.
     results: list[dict[str, Any]] = field(default_factory=list)
+    _longest: float = field(default=inf, init=False)
 
-    async def run(self, urls: Sequence[str], progress: Progress) -> None:
-        has_turns = bool(self.workload.sample(self.rate, 1, self.seed)[0].session)
+    async def run(self, urls: Sequence[str], progress: ProgressLine) -> None:
+        is_closed = isinstance(self.traffic, ClosedLoop)
+        has_turns = is_closed or bool(self.traffic.typical(self.seed)[0].session)
         async with prepared(urls, self.calling, has_turns) as targets:
+            # Each gets the same sessions, so they have to fit the smallest.
+            self._longest = _USABLE_CONTEXT * min([target.context for target in targets])
             for target in targets:
+                target.warnings += self.traffic.warnings(self._longest)
                 self.results.append({"name": target.url})
-                await (self._sweep if self.sweep else self._once)(target, self.rate, progress)
+                await (self._sweep if self.sweep else self._once)(target, self.load, progress)
 
-    async def _sweep(self, target: Target, rate: float, progress: Progress) -> None:
+    async def _sweep(self, target: Target, rate: float, progress: ProgressLine) -> None:
         search, curve = goodput.search(rate, precision=0.025, stride=1.3), []
         best: dict[str, Any] = {}
         try:
@@ -57,27 +62,42 @@ class Bench:
             self.results[-1]["curve"] = sorted(curve)
 
     async def _once(
-        self, target: Target, rate: float, progress: Progress, length: int = 1
+        self, target: Target, load: float, progress: ProgressLine, length: int = 1
     ) -> Verdict:
-        requests = self._requests(rate, length)
-        load = Load(target, requests)
+        script = self.traffic.script(load, self.seed, length, self._longest)
+        sender = Sender(target, script)
 
         def show() -> None:
             if progress.due:
-                done = f"{len(load.outcomes)}/{len(requests)} done"
-                progress.show(
-                    f"{target.url} at {rate:.3g}/s: {done}, {attainment(load.outcomes):.0%} in SLO"
-                )
+                ended = sender.outcomes
+                done = f"{len(ended)}/{len(script.requests)} done"
+                if script.until < inf:
+                    done = f"{sender.elapsed:.0f}/{script.until:.0f} s, {len(ended)} turns"
+                at = f"{target.url} at {load:.4g} {self.traffic.unit}"
+                progress.show(f"{at}: {done}, {attainment(ended):.0%} in SLO")
 
         try:
             if self.warm:
                 progress.show(f"{target.url}: warming the cache")
-                await load.warm_cache()
-            await load.run(show)
+                await sender.warm_cache()
+            await sender.run(show)
         finally:
-            self.results[-1] |= {"rate": rate} | load.report()
-        return judge(load.outcomes)
+            self.results[-1] |= self._report(sender, load)
+        return self.traffic.judge(sender.outcomes)
 
-    def _requests(self, rate: float, length: int) -> Sequence[Request]:
-        count = max(round(rate * self.duration), 1) if self.duration else self.count
-        return self.recorded or self.workload.sample(rate, length * count, self.seed)
+    def _report(self, sender: Sender, load: float) -> dict[str, Any]:
+        traffic, own = self.traffic, sender.report()
+        if has_hits := any(outcome.cached is not None for outcome in sender.outcomes):
+            for outcome in sender.outcomes:
+                outcome.cached = outcome.cached or 0  # Some servers leave out a count of 0.
+        if isinstance(traffic, ClosedLoop):
+            warm_up, elapsed = traffic.window.warm_up, sender.elapsed
+            window = Window(warm_up, min(elapsed - warm_up, traffic.window.seconds))
+            if elapsed <= warm_up:
+                window = Window(0.0, elapsed)
+                own["warnings"] += ["It was stopped in its warm-up, which these figures are of."]
+            if not has_hits:
+                flag = "--enable-prompt-tokens-details"
+                own["warnings"] += [f"No cache hits were reported; see {flag}."]
+            traffic = replace(traffic, window=window)
+        return own | traffic.report(sender.outcomes, load)

@@ -5,10 +5,11 @@ from itertools import count
 
 from gateway.app.gateway import Gateway
 from gateway.config import Settings, validate
-from gateway.lab.bench.load import Load
+from gateway.lab.bench.load import Sender
 from gateway.lab.bench.target import Calling, Target
 from gateway.lab.outcomes import Outcome
 from gateway.lab.processes import Processes
+from gateway.lab.traffic import Script
 from gateway.lab.workloads import synthetic
 from gateway.telemetry.spans import provider_from_environment
 
@@ -25,7 +26,7 @@ class Side:
         self.label, self.listener, self._processes = label, listener, processes
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.backends = [processes.start(*_EMULATE) for _ in ROLES]
-        self._load: Load | None = None
+        self._sender: Sender | None = None
         slos = {r.slo for r in WORKLOAD.sample(1.0, 200, 0)}
         self._classes = {s.name: {"ttft": f"{s.ttft}s", "tpot": f"{s.tpot}s"} for s in slos}
         backends = [
@@ -39,7 +40,7 @@ class Side:
 
     @property
     def outcomes(self) -> list[Outcome]:
-        return self._load.outcomes if self._load else []
+        return self._sender.outcomes if self._sender else []
 
     @property
     def moved(self) -> int:
@@ -55,8 +56,8 @@ class Side:
             requests = WORKLOAD.sample(
                 rate, max(round(rate * (seconds or _ROUND_SECONDS)), 1), seed
             )
-            self._load = Load(target, requests)
-            await self._load.run()
+            self._sender = Sender(target, Script(requests))
+            await self._sender.run()
 
     def kill(self, index: int) -> None:
         if self.backends[index] in self._processes.children:

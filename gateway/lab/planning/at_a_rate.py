@@ -1,4 +1,4 @@
-"""Trials of requests that arrive at a given rate."""
+"""The runs of a plan for requests that arrive at a given rate."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,9 +8,9 @@ from statistics import fmean
 
 from gateway.lab.goodput import COOL_DOWN, GOODPUT_SHARE, LENGTHS, judge, steady
 from gateway.lab.outcomes import attainment
-from gateway.lab.planning.trials import Check, Coarse, Trials, who_pays
+from gateway.lab.planning.demand import Check, Demand, who_pays
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.simulator import Run, Simulator
+from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads.base import Request, Workload
 
 # Short runs are sized by their output tokens, which take much of the simulator's time.
@@ -22,32 +22,7 @@ _ALL = 10**9
 
 
 @dataclass
-class _Quick(Coarse):
-    least_wait: float = 0.0
-    _scores: dict[tuple[Deployment, float, float], float] = field(default_factory=dict, init=False)
-
-    def score(self, deployment: Deployment, rate: float, share: float = GOODPUT_SHARE) -> float:
-        """From one run, which need not have settled: the checks are what must."""
-        if (key := (deployment, rate, share)) not in self._scores:
-            self.on_run(deployment, rate)
-            requests = self.workload.sample(rate, self.count, self.seed)
-            run = self.play(deployment, requests, 1.5 * (1 - share))
-            outcomes = run.outcomes
-            self._scores[key] = (
-                attainment(outcomes) if run.given_up else judge(outcomes).score(share)
-            )
-        return self._scores[key]
-
-    def play(self, deployment: Deployment, requests: list[Request], give_up_at: float) -> Run:
-        simulator = Simulator(
-            self.fleet, deployment, self.seed, offload=self.offload, stretches=True
-        )
-        simulator.least_wait = self.least_wait
-        return simulator.run(requests, give_up_at)
-
-
-@dataclass
-class AtARate(Trials):
+class AtARate(Demand):
     workload: Workload = field(kw_only=True)
 
     @cached_property
@@ -55,10 +30,9 @@ class AtARate(Trials):
         return self.workload.sample(self.load, 2000, self.seed)
 
     @cached_property
-    def _count(self) -> int:
-        return min(
-            max(round(_TOKENS_PER_RUN / fmean(r.output for r in self.sample)), _FEWEST), _MOST
-        )
+    def traffic(self) -> OpenLoop:
+        count = round(_TOKENS_PER_RUN / fmean(r.output for r in self.sample))
+        return OpenLoop(self.workload, min(max(count, _FEWEST), _MOST))
 
     def rough_goodput(self) -> float:
         return 0.8 * self.workload.bound([self.profile], seed=self.seed)
@@ -66,21 +40,14 @@ class AtARate(Trials):
     def most_backends(self, each: float) -> int:
         return _MOST_BACKENDS
 
-    def experiment(self, backends: int) -> _Quick:
-        fleet = [self.profile] * backends
-        quick = _Quick(self.workload, fleet, self._count, self.seed, offload=self.offload)
-        quick.least_wait = self.least_wait
-        quick.on_run = lambda tried, rate: self.on_run(f"{tried.policy} at {rate:.3g} requests/s")
-        return quick
-
     def check(self, deployment: Deployment, backends: int, load: float) -> Check:
         self.on_run(f"checking {backends} backends at {load:.3g} requests/s")
-        experiment, count = replace(self.experiment(backends), seed=self.seed + 1), 0
+        trial, count = replace(self.trial(backends), seed=self.seed + 1), 0
         for length in LENGTHS:
-            if count >= length * _LONGER * self._count:
+            if count >= length * _LONGER * self.traffic.count:
                 continue
-            requests, extent = self._long(load, length * _LONGER * self._count)
-            run, count = experiment.play(deployment, requests, 1 - GOODPUT_SHARE), len(requests)
+            requests, extent = self._long(load, length * _LONGER * self.traffic.count)
+            run, count = trial.simulator(deployment).run(requests, 1 - GOODPUT_SHARE), len(requests)
             if run.given_up:
                 return Check(backends, load, extent, count, None, {})
             if (verdict := judge(run.outcomes)).is_final():

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from math import ceil, inf, sqrt
 
+from gateway.lab.planning.demand import Check, Demand
 from gateway.lab.planning.sizing import Option
-from gateway.lab.planning.trials import Check, Trials
 
 # The search ends at about this many times what the short runs gave.
 _MOST_OVER = 4
@@ -37,8 +37,8 @@ class Checked:
         return max(min(each, 0.99 * fails), self.each)
 
 
-def check_fleet(trials: Trials, option: Option) -> Checked | None:
-    needed, most = trials.load / option.each, trials.most_backends(option.each)
+def check_fleet(demand: Demand, option: Option) -> Checked | None:
+    needed, most = demand.load / option.each, demand.most_backends(option.each)
     scale = max(needed / most, 1.0)
     backends = first = min(ceil(needed), most)
     held: Check | None = None
@@ -47,7 +47,7 @@ def check_fleet(trials: Trials, option: Option) -> Checked | None:
     while not held or held.backends > (failed.backends if failed else 0) + 1:
         if backends > _MOST_OVER * (first + 1):
             return None
-        check = trials.check(option.deployment, backends, trials.load / scale)
+        check = demand.check(option.deployment, backends, demand.load / scale)
         held, failed = (held, check) if check.fault else (check, failed)
         if held and failed:
             backends = (held.backends + failed.backends) // 2
@@ -57,7 +57,7 @@ def check_fleet(trials: Trials, option: Option) -> Checked | None:
     return Checked(held, failed, scale)
 
 
-def with_margin(trials: Trials, option: Option, checked: Checked) -> Checked:
+def with_margin(demand: Demand, option: Option, checked: Checked) -> Checked:
     """More load than would fill another backend is known to fail, as one fewer has."""
     held = checked.held
     backends, low = held.backends, held.load
@@ -67,7 +67,7 @@ def with_margin(trials: Trials, option: Option, checked: Checked) -> Checked:
         if high < _MARGIN_PRECISION * low or (low > held.load and held.requests > _CHEAP):
             break
         load = expected if _MARGIN_PRECISION * low < expected < high else sqrt(low * high)
-        check = trials.check(option.deployment, backends, load)
+        check = demand.check(option.deployment, backends, load)
         low, high = (low, load) if check.fault else (check.load, high)
         expected *= 0.8
     return replace(checked, headroom=low / held.load - 1)

@@ -1,5 +1,6 @@
 """Whether any fleet could meet the SLOs."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
 from gateway.lab.goodput import GOODPUT_SHARE
@@ -8,7 +9,7 @@ from gateway.lab.outcomes import percentile
 from gateway.lab.workloads.base import Request
 
 
-def why_impossible(requests: list[Request], profile: Profile) -> str | None:
+def why_impossible(requests: Sequence[Request], profile: Profile) -> str | None:
     """Says so if too many requests would miss even with a backend each, and what could be met."""
     longest = min(profile.max_model_len, profile.kv_tokens)
     too_long = [r.prompt + r.output > longest for r in requests]

@@ -1,20 +1,17 @@
-"""Trials of a number of live sessions, in a closed loop."""
+"""The runs of a plan for a number of live sessions."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from math import ceil
 from statistics import fmean
 
-from gateway.lab.goodput import GOODPUT_SHARE, LATEST_FIRST_TOKEN, Verdict
-from gateway.lab.outcomes import UNFINISHED, Outcome, attainment
-from gateway.lab.planning.trials import Check, Coarse, Trials, who_pays
-from gateway.lab.simulation.closed_loop import ClosedLoop
+from gateway.lab.goodput import LATEST_FIRST_TOKEN
+from gateway.lab.planning.demand import Check, Demand, who_pays
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.experiments import Experiment
-from gateway.lab.turns import Window
-from gateway.lab.workloads.base import Recorded, Request, Session
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.traffic import ClosedLoop, Window
+from gateway.lab.workloads.base import Request, Session
 from gateway.lab.workloads.sessions import fitted
 
 # Runs are timed in rounds, each a mean turn and its pause. A few sessions get more rounds.
@@ -27,53 +24,31 @@ _MOST_LIVE, _MOST_BACKENDS = 64, 16
 
 
 @dataclass
-class _Loops(Coarse):
-    """Its rates are numbers of live sessions, so that the same searches tune it."""
+class _InRounds(ClosedLoop):
+    round_seconds: float = field(kw_only=True)
 
-    judged: Callable[[Deployment, int], Verdict] = field(kw_only=True)
-    most: float = field(kw_only=True)
-    _verdicts: dict[tuple[Deployment, int], Verdict] = field(default_factory=dict, init=False)
-
-    def bound(self) -> float:
-        return self.most
-
-    def score(self, deployment: Deployment, rate: float, share: float = GOODPUT_SHARE) -> float:
-        if rate < 1:
-            return 0.0
-        if (key := (deployment, ceil(rate))) not in self._verdicts:
-            self._verdicts[key] = self.judged(*key)
-        return self._verdicts[key].score(share)
+    def seconds(self, live: float, length: int) -> float:
+        rounds = length * min(max(_ROUNDS, _TURNS / live), _MOST_ROUNDS)
+        return max(rounds * self.round_seconds, _SHORTEST)
 
 
 @dataclass
-class OfSessions(Trials):
+class OfSessions(Demand):
     sessions: Sequence[Session] = field(kw_only=True)
 
     @cached_property
-    def _fitted(self) -> list[Session]:
-        return fitted(self.sessions, min(self.profile.max_model_len, self.profile.kv_tokens))
+    def traffic(self) -> _InRounds:
+        sessions = fitted(self.sessions, min(self.profile.max_model_len, self.profile.kv_tokens))
+        step, turns = self.profile.step_seconds, ClosedLoop(sessions).turns.rows
+        seconds = fmean([t.at + t.output * step(4, 4, 0, 4 * t.prompt) for t in turns])
+        return _InRounds(sessions, Window(_WARM_UP * seconds), round_seconds=seconds)
 
-    @cached_property
-    def sample(self) -> list[Request]:
-        return list(islice((turn for session in self._fitted for turn in session.turns), 4000))
-
-    @cached_property
-    def _round(self) -> float:
-        step = self.profile.step_seconds
-        return fmean([t.at + t.output * step(4, 4, 0, 4 * t.prompt) for t in self.sample])
-
-    @cached_property
-    def _workload(self) -> Recorded:
-        return Recorded("turns", self.sample, real_times=False)
-
-    @cached_property
-    def _bound(self) -> float:
-        """The sessions whose turns would fill one backend's time, even at their slowest."""
-        slowest = [t.at + min(t.slo.ttft + t.output * t.slo.tpot, 3600) for t in self.sample]
-        return fmean(slowest) * self._workload.bound([self.profile])
+    @property
+    def sample(self) -> Sequence[Request]:
+        return self.traffic.turns.rows
 
     def rough_goodput(self) -> float:
-        by_time = 0.7 * self._round * self._workload.bound([self.profile])
+        by_time = 0.7 * self.traffic.round_seconds * self.traffic.turns.bound([self.profile])
         tokens = max(self.profile.kv_tokens, self.offload.tokens if self.offload else 0)
         # Some sessions are always away for long enough to do without their place in the cache.
         return min(by_time, 1.3 * tokens / fmean([t.prompt for t in self.sample]))
@@ -81,21 +56,13 @@ class OfSessions(Trials):
     def most_backends(self, each: float) -> int:
         return min(max(ceil(_MOST_LIVE / each), 2), _MOST_BACKENDS)
 
-    def experiment(self, backends: int) -> Experiment:
-        def judged(deployment: Deployment, live: int) -> Verdict:
-            self.on_run(f"{deployment.policy} with {live} sessions")
-            return _judge(self._run(deployment, backends, live, 1, self.seed)[0])
-
-        fleet = [self.profile] * backends
-        return _Loops(self._workload, fleet, judged=judged, most=backends * self._bound)
-
     def check(self, deployment: Deployment, backends: int, load: float) -> Check:
-        live = ceil(load)
-        self.on_run(f"checking {backends} backends with {live} sessions")
-        outcomes, window = self._run(deployment, backends, live, _LONGER, self.seed + 1)
-        ended, verdict = [o for o in outcomes if o.error != UNFINISHED], _judge(outcomes)
-        extent = f"{len(ended):,} turns in {window.seconds / 60:,.0f} minutes"
-        paying = who_pays(ended) | {"turns_per_s": len(ended) / window.seconds}
+        live, traffic = ceil(load), self.traffic
+        run = replace(self.trial(backends), seed=self.seed + 1).run(deployment, live, _LONGER)
+        ended, verdict = traffic.counted(run.outcomes), traffic.judge(run.outcomes)
+        seconds = traffic.seconds(live, _LONGER)
+        extent = f"{len(ended):,} turns in {seconds / 60:,.0f} minutes"
+        paying = who_pays(ended) | {"turns_per_s": len(ended) / seconds}
         return Check(
             backends, live, extent, len(ended), verdict.attainment, paying, verdict.starved
         )
@@ -104,26 +71,4 @@ class OfSessions(Trials):
         return check.who_pays["turns_per_s"] * self.load / check.load
 
     def warnings(self) -> list[str]:
-        return ClosedLoop(self.sessions, [self.profile], 1).warnings()
-
-    def _run(
-        self, deployment: Deployment, backends: int, live: int, length: int, seed: int
-    ) -> tuple[list[Outcome], Window]:
-        """The turns that outlasted the warm-up."""
-        rounds = length * min(max(_ROUNDS, _TURNS / live), _MOST_ROUNDS)
-        window = Window(_WARM_UP * self._round, max(rounds * self._round, _SHORTEST))
-        fleet = [self.profile] * backends
-        loop = ClosedLoop(self._fitted, fleet, live, window, seed, offload=self.offload)
-        simulator = loop.simulator(deployment)
-        simulator.least_wait = self.least_wait
-        run = loop.run(simulator)
-        return [o for o in run.outcomes if o.ended > window.warm_up], window
-
-
-def _judge(outcomes: list[Outcome]) -> Verdict:
-    """A session that is kept waiting sends no more turns, so attainment alone would hide it."""
-    starved = any(
-        min(o.ttft, o.ended - o.arrived) > max(LATEST_FIRST_TOKEN, 2 * o.ttft_slo) for o in outcomes
-    )
-    share = attainment([o for o in outcomes if o.error != UNFINISHED])
-    return Verdict(share, starved, queue_grows=False, too_short=False)
+        return Trial(ClosedLoop(self.sessions), [self.profile]).warnings()

@@ -7,38 +7,38 @@ from typing import Any
 
 from gateway.lab.kv_cache import Offload
 from gateway.lab.planning.checking import Checked, check_fleet, with_margin
+from gateway.lab.planning.demand import WORTH_IT, Demand
 from gateway.lab.planning.feasibility import why_impossible
 from gateway.lab.planning.of_sessions import OfSessions
 from gateway.lab.planning.setup import gateway_config, vllm_flags
 from gateway.lab.planning.sizing import Option, Sizer
-from gateway.lab.planning.trials import WORTH_IT, Trials
 
 # The offload tier that is tried, in units of a backend's KV cache.
 _TIER = 4
 
 
-def make_plan(trials: Trials, gpu_price: float) -> dict[str, Any]:
-    profile = trials.profile
-    plan: dict[str, Any] = {"source": "simulated", "profile": profile.name, "rate": trials.load}
+def make_plan(demand: Demand, gpu_price: float) -> dict[str, Any]:
+    profile = demand.profile
+    plan: dict[str, Any] = {"source": "simulated", "profile": profile.name, "rate": demand.load}
     plan |= {"feasible": False, "gpus_per_backend": profile.gpus, "notes": list(profile.notes)}
-    if isinstance(trials, OfSessions):
-        plan |= {"rate": None, "sessions": trials.load, "notes": plan["notes"] + trials.warnings()}
-    if why := why_impossible(trials.sample, profile):
+    if isinstance(demand, OfSessions):
+        plan |= {"rate": None, "sessions": demand.load, "notes": plan["notes"] + demand.warnings()}
+    if why := why_impossible(demand.sample, profile):
         return plan | {"advice": [f"No fleet of this GPU meets these SLOs: {why}."]}
-    sizer = Sizer(trials)
+    sizer = Sizer(demand)
     plain = sizer.tuned_plain()
     best = sizer.taichi(plain)
-    if not best.each or not (checked := check_fleet(trials, best)):
+    if not best.each or not (checked := check_fleet(demand, best)):
         return plan | {"advice": ["No simulated fleet met these SLOs."]}
-    checked = with_margin(trials, best, checked)
+    checked = with_margin(demand, best, checked)
     # The long runs set the level for what only short ones have measured.
     level = checked.each / best.each
-    options = {"recommended": _times(best, level)} | _baselines(trials, sizer, plain, level)
-    tier = None if trials.offload else Offload(_TIER * profile.kv_tokens)
-    if any(request.segments for request in trials.sample):
+    options = {"recommended": _times(best, level)} | _baselines(demand, sizer, plain, level)
+    tier = None if demand.offload else Offload(_TIER * profile.kv_tokens)
+    if any(request.segments for request in demand.sample):
         name = "with_offload" if tier else "without_offload"
         options[name] = _times(sizer.with_tier(best, tier), level)
-    plan |= {name: _row(trials, checked, option, gpu_price) for name, option in options.items()}
+    plan |= {name: _row(demand, checked, option, gpu_price) for name, option in options.items()}
     if tier and "with_offload" in plan:
         size = tier.tokens * profile.kv_bytes_per_token
         plan["with_offload"] |= {"offload_tokens": tier.tokens, "offload_bytes": size}
@@ -46,21 +46,21 @@ def make_plan(trials: Trials, gpu_price: float) -> dict[str, Any]:
     if "sessions" not in plan:
         plan["recommended"]["goodput_99_per_backend"] = level * sizer.strict(best)
     return plan | {
-        "rate": trials.rate(checked.held),
+        "rate": demand.rate(checked.held),
         "feasible": True,
         "gpu_price_per_hour": gpu_price,
-        "check": _check(trials, checked),
-        "vllm_flags": vllm_flags(trials, best.deployment),
-        "config": gateway_config(trials, best.deployment, checked.backends),
+        "check": _check(demand, checked),
+        "vllm_flags": vllm_flags(demand, best.deployment),
+        "config": gateway_config(demand, best.deployment, checked.backends),
         "advice": _advice(plan, options),
     }
 
 
-def _baselines(trials: Trials, sizer: Sizer, plain: Option, level: float) -> dict[str, Option]:
+def _baselines(demand: Demand, sizer: Sizer, plain: Option, level: float) -> dict[str, Option]:
     """They get long runs of their own, so that our faults are not put on them."""
 
     def checked(option: Option) -> Option:
-        found = check_fleet(trials, _times(option, level)) if option.each else None
+        found = check_fleet(demand, _times(option, level)) if option.each else None
         return replace(option, each=found.nearest(level * option.each) if found else 0.0)
 
     stock, tuned = sizer.stock(plain), checked(plain)
@@ -75,34 +75,34 @@ def _times(option: Option, level: float) -> Option:
     return replace(option, each=level * option.each)
 
 
-def _row(trials: Trials, checked: Checked, option: Option, gpu_price: float) -> dict[str, Any]:
-    backends = ceil(round(trials.load / option.each, 6)) if option.each else None
+def _row(demand: Demand, checked: Checked, option: Option, gpu_price: float) -> dict[str, Any]:
+    backends = ceil(round(demand.load / option.each, 6)) if option.each else None
     if round(option.each / checked.each, 6) == 1:
         backends = checked.backends  # A large fleet's margin is not spent on making it smaller.
-    gpus = (backends or 0) * trials.profile.gpus
-    rate = trials.rate(checked.held)
-    tokens_per_hour = 3600 * rate * fmean(r.prompt + r.output for r in trials.sample)
+    gpus = (backends or 0) * demand.profile.gpus
+    rate = demand.rate(checked.held)
+    tokens_per_hour = 3600 * rate * fmean(r.prompt + r.output for r in demand.sample)
     row = {
         "backends": backends,
         "gpus": gpus or None,
-        "goodput_per_backend": option.each * rate / trials.load,
+        "goodput_per_backend": option.each * rate / demand.load,
         "cost_per_million_tokens": 1e6 * gpus * gpu_price / tokens_per_hour or None,
         "chunk_size": option.deployment.chunk_size,
         "connector": option.deployment.connector,
     }
-    if isinstance(trials, OfSessions):
-        row["developers_per_gpu"] = option.each / trials.profile.gpus
+    if isinstance(demand, OfSessions):
+        row["developers_per_gpu"] = option.each / demand.profile.gpus
     return row
 
 
-def _check(trials: Trials, checked: Checked) -> dict[str, Any]:
+def _check(demand: Demand, checked: Checked) -> dict[str, Any]:
     held, failed = checked.held, checked.failed
     return {
         "backends": held.backends,
         "share_of_load": 1 / checked.scale,
         "run": held.extent,
         "attainment": held.attainment,
-        "headroom": checked.each * checked.backends / trials.load - 1,
+        "headroom": checked.each * checked.backends / demand.load - 1,
         "with_one_fewer": failed and failed.fault,
     }
 

@@ -7,20 +7,20 @@ from typing import Any
 import yaml
 
 from gateway.lab.hardware.profile import Profile
-from gateway.lab.planning.trials import Trials
+from gateway.lab.planning.demand import Demand
 from gateway.lab.simulation.deployments import Deployment
 from gateway.scheduling.types import Slo
 
 _FIRST_PORT, _MOST_LISTED = 8001, 4096
 
 
-def vllm_flags(trials: Trials, deployment: Deployment) -> list[str]:
-    profile = trials.profile
+def vllm_flags(demand: Demand, deployment: Deployment) -> list[str]:
+    profile = demand.profile
     flags = ["--max-num-batched-tokens", str(deployment.chunk_size)]
     flags += ["--max-num-seqs", str(_sequences(deployment, profile))]
     flags += ["--enable-prompt-tokens-details", *profile.vllm_flags]
     flags += ["--tensor-parallel-size", str(profile.gpus)] * (profile.gpus > 1)
-    tier_bytes = trials.offload.tokens * profile.kv_bytes_per_token if trials.offload else 0
+    tier_bytes = demand.offload.tokens * profile.kv_bytes_per_token if demand.offload else 0
     if deployment.connector:
         return [*flags, "--kv-transfer-config", _connector(tier_bytes)]
     return flags + ["--kv-offloading-size", str(ceil(tier_bytes / 2**30))] * bool(tier_bytes)
@@ -44,16 +44,16 @@ def _sequences(deployment: Deployment, profile: Profile) -> int:
     return min(profile.max_sequences, deployment.chunk_size)
 
 
-def gateway_config(trials: Trials, deployment: Deployment, backends: int) -> str:
-    slos = {request.slo.name: request.slo for request in trials.sample}
+def gateway_config(demand: Demand, deployment: Deployment, backends: int) -> str:
+    slos = {request.slo.name: request.slo for request in demand.sample}
     if len(slos) == 1:
         slos = {"chat": next(iter(slos.values()))}  # The default class: no header is needed.
     limits = {
         "chunk_size": deployment.chunk_size,
-        "max_sequences": _sequences(deployment, trials.profile),
+        "max_sequences": _sequences(deployment, demand.profile),
     }
-    if trials.offload:
-        limits["offload_tokens"] = trials.offload.tokens
+    if demand.offload:
+        limits["offload_tokens"] = demand.offload.tokens
     ports = range(_FIRST_PORT, _FIRST_PORT + min(backends, _MOST_LISTED))
     config = {
         "version": 1,

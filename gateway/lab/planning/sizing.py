@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, replace
 from math import ceil
+from typing import Any
 
-from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE
+from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE, find
 from gateway.lab.kv_cache import Offload
-from gateway.lab.planning.trials import WORTH_IT, Trials
+from gateway.lab.planning.demand import WORTH_IT, Demand
 from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.simulation.trial import Trial
+from gateway.lab.simulation.tuning import KNOBS, starting_point
 
+_PRECISION = 0.04
 # The precision of a search whose answer no setting is chosen by.
 _ROUGHLY = 0.1
 _TAICHI = Deployment("taichi", connector=False)
@@ -21,13 +25,13 @@ class Option:
 
 
 class Sizer:
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-        each = trials.rough_goodput()
+    def __init__(self, demand: Demand) -> None:
+        self._demand = demand
+        each = demand.rough_goodput()
         self._set_fleet(each)
         self._untuned = self._measure(_TAICHI, each)
         # A lone backend says nothing of routing, nor of a connector.
-        if self._backends == 1 and 0 < self._untuned.each < trials.load:
+        if self._backends == 1 and 0 < self._untuned.each < demand.load:
             self._set_fleet(self._untuned.each)
             self._untuned = self._measure(_TAICHI, self._untuned.each)
         self._guess = self._untuned.each or each
@@ -38,10 +42,18 @@ class Sizer:
 
     def tuned_plain(self) -> Option:
         """The best routing that needs neither a queue nor a connector."""
-        policy = "cache-aware" if any(r.segments for r in self._trials.sample) else "aggregated"
-        start = replace(self._experiment.starting_point(policy), connector=False)
-        best, goodput = self._experiment.tune(start, 0.9 * self._guess * self._backends)
-        return Option(best, goodput / self._backends)
+        policy = "cache-aware" if any(r.segments for r in self._demand.sample) else "aggregated"
+        start = replace(starting_point(self._trial, policy), connector=False)
+        trial, best = self._trial, start
+        most = _goodput(trial, start, 0.9 * self._guess * self._backends)
+        chunks = [max(32 * round(start.chunk_size * part / 32), 64) for part in (0.7, 0.4)]
+        chunks.append(min(start.chunk_size * 3 // 2, 2048))
+        changes: list[dict[str, Any]] = [{"chunk_size": chunk} for chunk in chunks]
+        for change in changes + [{"knob": knob} for knob in KNOBS[policy]]:
+            candidate, target = replace(best, **change), WORTH_IT * (most or 0.1 * trial.bound)
+            if candidate != best and trial.score(candidate, target) >= GOODPUT_SHARE:
+                best, most = candidate, max(_goodput(trial, candidate, target), target)
+        return Option(best, most / self._backends)
 
     def taichi(self, plain: Option) -> Option:
         """vLLM's usual chunk size and no connector, unless another setting does clearly better."""
@@ -56,27 +68,41 @@ class Sizer:
         return best
 
     def with_tier(self, option: Option, tier: Offload | None) -> Option:
-        other = replace(self._trials, offload=tier).experiment(self._backends)
-        goodput = other.goodput(option.deployment, option.each * self._backends, _ROUGHLY)
+        other = replace(self._demand, offload=tier).trial(self._backends)
+        goodput = _goodput(other, option.deployment, option.each * self._backends, _ROUGHLY)
         return replace(option, each=goodput / self._backends)
 
     def strict(self, option: Option) -> float:
         """The load on a backend at which 99% are in SLO."""
         guess = 0.8 * option.each * self._backends
-        goodput = self._experiment.goodput(option.deployment, guess, _ROUGHLY, STRICT_SHARE)
+        goodput = _goodput(self._trial, option.deployment, guess, _ROUGHLY, STRICT_SHARE)
         return min(goodput / self._backends, option.each)
 
     def _set_fleet(self, each: float) -> None:
-        most = max(self._trials.most_backends(each) // 2, 2)
-        self._backends = min(ceil(self._trials.load / each), most)
-        self._experiment = self._trials.experiment(self._backends)
+        most = max(self._demand.most_backends(each) // 2, 2)
+        self._backends = min(ceil(self._demand.load / each), most)
+        self._trial = self._demand.trial(self._backends)
 
     def _passes(self, deployment: Deployment, each: float) -> bool:
         load = each * self._backends
-        return load < self._experiment.bound() and (
-            self._experiment.score(deployment, load) >= GOODPUT_SHARE
-        )
+        return load < self._trial.bound and (self._trial.score(deployment, load) >= GOODPUT_SHARE)
 
     def _measure(self, deployment: Deployment, guess: float, precision: float = 0.0) -> Option:
-        goodput = self._experiment.goodput(deployment, guess * self._backends, precision)
+        goodput = _goodput(self._trial, deployment, guess * self._backends, precision)
         return Option(deployment, goodput / self._backends)
+
+
+def _goodput(
+    trial: Trial,
+    deployment: Deployment,
+    guess: float,
+    precision: float = 0.0,
+    share: float = GOODPUT_SHARE,
+) -> float:
+    """In few runs, and none above the bound, since the long ones set the level afterwards."""
+    bound, precision = trial.bound, max(precision, _PRECISION)
+
+    def score(load: float) -> float:
+        return trial.score(deployment, min(load, bound), share)
+
+    return find(score, min(guess or bound, bound), bound, precision, 1 + 1.9 * precision, share)

@@ -25,6 +25,7 @@ SIMULATED_POLICIES = (
 )
 # These are given each request's session, as if by a header.
 SESSION_POLICIES = ("sticky", "session-admission")
+CLOSED_LOOP_POLICIES = ("taichi", "stock", "cache-aware", *SESSION_POLICIES)
 
 
 @dataclass(frozen=True, slots=True)
