@@ -194,7 +194,7 @@ class Run:
             case "drain" | "remove":
                 getattr(membership, kind)(backend.name)
                 await asyncio.sleep(pause)
-                membership.edits.change(backend.name, drained=False, removed=False)
+                membership.edits.change(backend.name, drain=None, removed=False)
                 membership.apply()
             case "restart_all":
                 await self.restart({0, 1, 2} - self.taken, pause)
