@@ -14,7 +14,7 @@ from time import perf_counter
 
 from gateway.lab.reports import table
 from gateway.scheduling.decisions import Move, Start
-from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.job import Job, JobSpec, Stage
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BackendSpec, Slo
@@ -43,7 +43,7 @@ class SteadyFleet:
         jobs = []
         while len(jobs) + scheduler.waiting <= self.waiting:
             marks = [(self.random.getrandbits(56), 250 * (n + 1)) for n in range(4)]
-            jobs.append(Job(next(self.ids), now, PROMPT, SLO, marks))
+            jobs.append(Job(next(self.ids), now, JobSpec(PROMPT, SLO, marks)))
         for _ in range(min(len(self.streams), 16)):
             stream = self.streams[self.random.randrange(len(self.streams))]
             if (due := round((now - stream.first_token) / 0.025) - stream.generated) > 0:

@@ -17,6 +17,7 @@ from gateway.errors import CONTEXT_OVERFLOW, Refusal, bad_request, no_backend
 from gateway.live.catalog import ServedModel
 from gateway.prompts.body import CHUNKED, Body, Route
 from gateway.prompts.counting import Count
+from gateway.prompts.describing import describe
 from gateway.prompts.sizing import Prompt, read_prompt
 from gateway.prompts.text import PromptText
 from gateway.relay.answer import Answer
@@ -147,26 +148,22 @@ class Admission:
         await self._call.charge(min(tokens, self._model.max_len or tokens))
 
     def _make_job(self, request: Request, prompt: Prompt, tokens: int, slo: Slo) -> Job:
-        body, model, stored, rules = self._body, self._model, self._stored, request.rules
-        return Job(
-            next(_job_ids),
-            self._call.arrived,
-            tokens,
-            slo,
-            () if stored else prompt.hashes.marks(tokens),
-            eligible={stored.backend} if stored else model.fleet.eligible(model.name),
-            can_hand_off=not rules.why_pinned and body.token_limit != 1,
-            keeps_first_token=rules.reuses_first_token and model.keeps_export_token,
-            movable=not rules.why_uncut,
-            can_slice=request.is_stitched and not rules.why_pinned,
-            # An embedding's answer is the end of its prefill, which can be timed.
-            observed=not rules.in_one_piece or body.route is Route.EMBEDDINGS,
-            sequences=_prompts(body, prompt.text) * body.choices,
-            model=model.name,
-            is_adapter=bool(model.card.get("parent")),
-            tenant=self._tenant.name,
+        call, model, stored, tenant = self._call, self._model, self._stored, self._tenant.name
+        prefix = () if stored else prompt.hashes.marks(tokens)
+        spec = describe(
+            self._body,
+            prompt.text,
+            request.rules,
+            model,
+            tokens=tokens,
+            prefix=prefix,
+            slo=slo,
+            tenant=tenant,
+            session=call.caller.session and call.caller.conversation(tenant, call.headers, prefix),
             bound=stored is not None,
         )
+        eligible = {stored.backend} if stored else model.fleet.eligible(model.name)
+        return Job(next(_job_ids), call.arrived, spec, eligible)
 
     def _schedule(self, request: Request, job: Job, prompt: Prompt) -> ClientLeft:
         call, model, body, responder = self._call, self._model, self._body, self._call.responder
@@ -174,19 +171,15 @@ class Admission:
         # A pinned request may have fields, such as a suffix, that its backend counts and we do not.
         odd = request.rules.why_pinned and request.is_stitched
         teaches = prompt.text.prompts == 1 and not self._stored
-        if call.caller.session:
-            job.session = call.caller.conversation(job.tenant, call.headers, job.prefix)
-        # The job gives these up before its record is made.
-        marks = job.prefix if self._services.settings.request_log else ()
-        estimate, ids = job.prompt_tokens, self._api.ids
+        is_logged, ids = bool(self._services.settings.request_log), self._api.ids
 
         def ended(record: RequestRecord, answer: Answer) -> None:
             if record.status == 200 and teaches and answer.counts[0]:
                 prompt.counted(model.counter, record.input_tokens, is_same_text=not odd)
                 model.counter.saw_stream(answer.token_events, record.output_tokens)
-            if marks and record.output_tokens:
-                record.prefix = ids.prefix(marks, record.input_tokens / max(estimate, 1))
-            call.ended(record, job.session)
+            if is_logged and record.output_tokens:
+                record.prefix = ids.prefix(job, record.input_tokens)
+            call.ended(record, job.turn.session)
 
         reporter = Reporter(job, prompt.count, call.trace, self._api.metrics)
         driver = ScheduledDriver(
@@ -197,14 +190,6 @@ class Admission:
         call.job = call.held.job = job
         model.fleet.admit(job, driver)
         return driver.client_left
-
-
-def _prompts(body: Body, text: PromptText) -> int:
-    embedded = body.get("prompt_embeds") if body.route is Route.COMPLETIONS else None
-    if not embedded:
-        return text.prompts
-    written = text.prompts if body.get("prompt") else 0
-    return written + (len(embedded) if isinstance(embedded, list) else 1)
 
 
 def _tokens_in_context(body: Body, text: PromptText, size: Count, model: ServedModel) -> int:

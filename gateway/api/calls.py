@@ -231,14 +231,14 @@ class Call:
         record.outcome = "running"
         if job:
             record.input_tokens, record.output_tokens = job.prompt_tokens, job.generated
-            record.cached_tokens, record.cached_is_reported = job.cached, job.cached_is_reported
+            record.cached_tokens, record.cached_is_reported = job.hit.tokens, job.hit.is_reported
             record.ttft_ms, record.ttft_slo_ms = milliseconds(job.ttft), milliseconds(job.ttft_slo)
             record.tpot_ms, record.tpot_slo_ms = milliseconds(job.tpot), milliseconds(job.slo.tpot)
-            record.stall_ms, record.cold = round(job.stall * 1000, 2), job.cold or None
+            record.stall_ms, record.cold = round(job.stall * 1000, 2), job.hit.why_cold or None
             if not job.started and job.is_late(now := monotonic()):
                 waited = now - self.trace.phases[-1].began
-                record.cause = job.mostly_held_by(waited)
-        self._describe(record, self.caller.session or (job.session if job else ""))
+                record.cause = job.wait.mostly_held_by(waited)
+        self._describe(record, self.caller.session or (job.turn.session if job else ""))
         return record
 
     def ended(self, record: RequestRecord, session: str = "") -> None:
@@ -264,6 +264,7 @@ class Call:
     def _describe(self, record: RequestRecord, session: str) -> None:
         api, code, user = self._api, self.responder.error_code, self.caller.user
         record.key, record.trace_id = self._key.shown if self._key else None, self.trace.trace_id
+        record.policy = api.services.settings.policy
         if session:
             record.session = api.ids.session(record.tenant, session)
         if user and not api.keys.is_one(user):

@@ -83,8 +83,8 @@ class History:
         return Part(
             self._replica,
             waiting=self._status.load()[0],
-            live=Counter([job.model for job in jobs]),
-            late=Counter([job.model for job in waiting if job.deadline < now]),
+            live=Counter([job.spec.model for job in jobs]),
+            late=Counter([job.spec.model for job in waiting if job.deadline < now]),
             oldest_wait=max([now - job.arrived for job in waiting], default=0.0),
             minute=self.minute.summary(),
             started=self._started,

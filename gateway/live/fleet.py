@@ -86,7 +86,7 @@ class Fleet:
             # Nothing shows on which side of the change these began, so they go on nowhere else.
             for job in self.scheduler.jobs_on(backend) if model in weights else ():
                 if job.eligible is self.alike(model, old):
-                    job.eligible = frozenset()
+                    self.scheduler.eligible_changed(job, frozenset())
         for model, new in weights.items():
             self.eligible(model).add(backend)
             self.alike(model, new).add(backend)
@@ -104,7 +104,6 @@ class Fleet:
     def release(self, job: Job, completed: bool) -> None:
         self.requests.pop(job, None)
         self.scheduler.finished(job, monotonic(), completed)
-        job.prefix = ()
         if completed:
             self._recent.append(job)
         self.stage_changed()

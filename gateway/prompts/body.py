@@ -96,6 +96,10 @@ class Body:
             self._values.pop(name, None)
 
     @property
+    def has_tools(self) -> bool:
+        return self.has_items("tools") or self.has_items("functions")
+
+    @property
     def choices(self) -> int:
         """For each prompt. In a beam search these are the beams."""
         if self.route not in CHUNKED or (given := self.get("n")) is None:

@@ -7,7 +7,7 @@ outside those ids is either carried over exactly (see `relay.legs`), or is a rea
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from gateway.backends.continuation import Continuation, Defaults
 from gateway.backends.dialects.base import Dialect
@@ -66,6 +66,18 @@ _SAMPLING_WORDS = re.compile(
 )
 
 
+class Serving(Protocol):
+    """What the rules need to know of a model and its backends."""
+
+    name: str
+    card: dict[str, Any]
+    dialect: Dialect
+    cuts: bool
+    continuations: frozenset[Continuation]
+    speculative: bool
+    keeps_export_token: bool
+
+
 @dataclass(frozen=True, slots=True)
 class SeamRules:
     # Why it may not even take the classic hand-off, and why it may not be cut; or `None`.
@@ -84,11 +96,19 @@ class SeamRules:
     reuses_first_token: bool = False
 
 
+def rules_for(body: Body, text: PromptText, model: Serving) -> SeamRules:
+    turned_off = None if model.cuts else TURNED_OFF
+    if not (model.dialect.has_seams and body.route in CHUNKED):
+        return forwarding_rules(body, text, model.dialect, turned_off)
+    server, why_not = common_continuation(model.continuations)
+    return seam_rules(body, text, server, turned_off or why_not, model.speculative)
+
+
 def seam_rules(
     body: Body, text: PromptText, server: Continuation, why_not: str | None, speculative: bool
 ) -> SeamRules:
     """The last three describe the model's backends. With `why_not`, none of its answers is cut."""
-    has_tools, defaults = body.has_items("tools") or body.has_items("functions"), server.defaults
+    has_tools, defaults = body.has_tools, server.defaults
     why_pinned = _why_pinned(body, text)
     differs = body.is_chat and server.differs_when_whole
     in_one_piece = not body.streamed and bool(why_pinned or has_tools or differs)

@@ -41,7 +41,7 @@ class Miss:
         record.spent_ms = {part: round(seconds * 1000, 2) for part, seconds in spent.items()}
         if record.outcome == "failed":
             record.cause = self._why_it_failed(spent)
-        elif job.observed and job.first_token is not None:
+        elif job.spec.observed and job.first_token is not None:
             before = self._spent(job.first_token)
             record.cause = (
                 self._why_it_was_slow(before, spent)
@@ -61,8 +61,8 @@ class Miss:
         if faults and record.error_code not in ("shutting_down", "internal", "queue_timeout"):
             return self._last_fault()
         if record.error_code == "queue_timeout" and has_waited:
-            return job.mostly_held_by(spent["queue"])
-        if record.status == 429 and job.mostly_held_by(spent["queue"]) == "no_backend":
+            return job.wait.mostly_held_by(spent["queue"])
+        if record.status == 429 and job.wait.mostly_held_by(spent["queue"]) == "no_backend":
             return "no_backend"
         if record.error_code == "overloaded":
             # It was shed as sure to be late, which an empty fleet might not have changed.
@@ -84,15 +84,15 @@ class Miss:
         if self._has_tight_ttft(idle):
             return "tight_slo"
         if part == "queue":
-            return job.mostly_held_by(before["queue"])
+            return job.wait.mostly_held_by(before["queue"])
         if part in ("intake", "move"):
             return part
         # The prefill of an answer in one piece holds its decoding too.
-        if not job.observed and self._has_tight_tpot(idle):
+        if not job.spec.observed and self._has_tight_tpot(idle):
             return "tight_slo"
         if part == "prefill":
-            recomputed = job.prompt_tokens - job.cached > 2 * job.added_tokens
-            if job.cold and recomputed and job.is_later_turn:
+            recomputed = job.prompt_tokens - job.hit.tokens > 2 * job.turn.added_tokens
+            if job.hit.why_cold and recomputed and job.turn.is_later:
                 return "cold_cache"  # Most of what it computed had been computed before.
             is_long = self._was_expected_to_miss and idle.ttft > job.ttft_slo
             if is_long and before["prefill"] < _SLOW * idle.ttft:
@@ -114,7 +114,7 @@ class Miss:
     def _was_expected_to_miss(self) -> bool:
         """By now the fleet's timing has learned from this very request, so it alone is no proof."""
         job = self.job
-        return not job.could_meet_slo if job.started else job.latest_start < job.arrived
+        return not job.could_meet_slo if job.started else job.wait.latest_start < job.arrived
 
     def _has_tight_ttft(self, idle: IdleTimes) -> bool:
         if self._was_expected_to_miss and idle.short_prompts_ttft > idle.margin * self.job.ttft_slo:

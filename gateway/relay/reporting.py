@@ -48,7 +48,7 @@ class Reporter:
             self._await("prefill", start.predicted_seconds)
             self.trace.phase("prefill", reason=start.reason, placement=placement)
             self.trace.note(placement_reason=start.placement_reason)
-            if not (job.observed or start.hand_off):
+            if not (job.spec.observed or start.hand_off):
                 self.trace.note(with_decode=True)
         self.trace.note(backend=start.backend, predicted_ms=milliseconds(start.predicted_seconds))
 
@@ -77,7 +77,7 @@ class Reporter:
             self.trace.phase("hand-off", reason=landing.reason, source=source)
             token = "sent" if self._job.generated else "dropped"
             self.trace.note(first_token=token, predicted_ms=milliseconds(landing.predicted_pause))
-            if not self._job.observed:
+            if not self._job.spec.observed:
                 self.trace.note(with_decode=True)
             if landing.backend == source:
                 self._metrics.handoffs.labels("in_place").inc()
@@ -119,13 +119,13 @@ class Reporter:
             outcome = "failed"
         else:
             outcome = "missed" if status == CLIENT_LEFT and job.is_late(now) else "left"
-        timed = job.observed
+        timed = job.spec.observed
         return RequestRecord(
             timestamp=round(time() - (now - job.arrived), 4),
             request_id=request.request_id,
             route=request.route,
             model=request.model,
-            tenant=job.tenant,
+            tenant=job.spec.tenant,
             slo_class=job.slo.name,
             ttft_slo_ms=milliseconds(job.ttft_slo),
             tpot_slo_ms=milliseconds(job.slo.tpot),
@@ -140,17 +140,22 @@ class Reporter:
             status=status,
             outcome=outcome,
             stall_limit_met=job.stall <= job.slo.stall,
-            added_tokens=min(job.added_tokens, job.prompt_tokens),
-            cached_tokens=min(job.cached, job.prompt_tokens),
-            cached_is_reported=job.cached_is_reported,
-            cold=job.cold or None,
+            added_tokens=min(job.turn.added_tokens, job.prompt_tokens),
+            cached_tokens=min(job.hit.tokens, job.prompt_tokens),
+            cached_is_reported=job.hit.is_reported,
+            cold=job.hit.why_cold or None,
+            streamed=request.body.streamed,
+            guarded=timed,
+            resumable=job.spec.can_move,
+            can_hand_off=job.spec.can_hand_off,
+            has_tools=request.body.has_tools,
         )
 
     def _leave_queue(self, start: Start) -> None:
         if self._started is None:
             self._started, job = monotonic(), self._job
             slack = milliseconds(job.deadline - self._started - start.predicted_seconds)
-            self.trace.note(reason=start.reason, demoted=job.demoted, ttft_slack_ms=slack)
+            self.trace.note(reason=start.reason, demoted=job.wait.demoted, ttft_slack_ms=slack)
 
     def _await(self, what: str, predicted: float) -> None:
         self._awaiting, self._since, self._predicted = what, monotonic(), predicted
@@ -160,9 +165,9 @@ class Reporter:
         seconds = now - self._since
         if self._awaiting == "prefill":
             self._prefilled = now
-            if self._job.observed:
+            if self._job.spec.observed:
                 self._metrics.prediction.observe(seconds / self._predicted)
-        elif self._awaiting and self._job.observed:
+        elif self._awaiting and self._job.spec.observed:
             self._metrics.pause.labels(self._awaiting).observe(seconds)
         self.trace.note(actual_ms=milliseconds(seconds))
         self._awaiting = None

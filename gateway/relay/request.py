@@ -7,13 +7,7 @@ from gateway.backends.dialects.base import Dialect
 from gateway.errors import bad_request
 from gateway.live.catalog import ServedModel
 from gateway.prompts.body import CHUNKED, Body, Route
-from gateway.prompts.seams import (
-    TURNED_OFF,
-    SeamRules,
-    common_continuation,
-    forwarding_rules,
-    seam_rules,
-)
+from gateway.prompts.seams import SeamRules, common_continuation, rules_for
 from gateway.prompts.text import PromptText
 from gateway.relay.forwarded.endings import ASKS_FOR_IDS, OTHER_ENDINGS
 from gateway.scheduling.types import Slo
@@ -70,12 +64,7 @@ class Request:
 def plan_request(
     body: Body, text: PromptText, model: ServedModel, request_id: str, route: str, slo: Slo
 ) -> Request:
-    server, why_not = common_continuation(model.continuations)
-    turned_off = None if model.cuts else TURNED_OFF
-    if model.dialect.has_seams and body.route in CHUNKED:
-        rules = seam_rules(body, text, server, turned_off or why_not, model.speculative)
-    else:
-        rules = forwarding_rules(body, text, model.dialect, turned_off)
+    server, _ = common_continuation(model.continuations)
     stores = body.route is Route.RESPONSES and body.get("store") is not False
     is_vllm = model.dialect.has_seams or model.card.get("owned_by") == "vllm"
     checks_ending = is_vllm and body.route is Route.RESPONSES
@@ -84,7 +73,7 @@ def plan_request(
         raise bad_request(f"{name} cannot be used with background: {why}.", name)
     return Request(
         body,
-        rules,
+        rules_for(body, text, model),
         request_id,
         model.name,
         model.max_len,

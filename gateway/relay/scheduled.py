@@ -16,7 +16,7 @@ from gateway.relay.forwarded.answer import ForwardedAnswer
 from gateway.relay.forwarded.background import wait_for_end
 from gateway.relay.lifecycle import Event, State
 from gateway.relay.prefixes.prompt_ids import PromptIds
-from gateway.relay.prefixes.pulls import Pull, may_pull
+from gateway.relay.prefixes.pulls import Pull
 from gateway.relay.prefixes.slices import Slices
 from gateway.relay.reader import LegReader
 from gateway.relay.reporting import Reporter
@@ -85,7 +85,6 @@ class ScheduledDriver(Driver):
         self._ids, self._was_sliced = PromptIds(request), False
         # What waits for its pull to end.
         self._pulling: Start | None = None
-        job.can_pull = may_pull(request)
 
     @property
     def why_unmovable(self) -> str | None:
@@ -94,7 +93,7 @@ class ScheduledDriver(Driver):
 
     def _has_only_other_weights(self) -> bool:
         job = self._job
-        others = [name for name in self._fleet.least_loaded(job.model) if name != job.backend]
+        others = [name for name in self._fleet.least_loaded(job.spec.model) if name != job.backend]
         return bool(others) and not any(map(job.may_use, others))
 
     def obey(self, decision: Decision) -> None:
@@ -119,8 +118,9 @@ class ScheduledDriver(Driver):
             return self.feed(Event.SLICE_ORDERED, slices.prefill(start.backend, start.slice_end))
         if (job := self._job).generated:
             self._show_move("failover", self._failed_on, start.backend)
-        elif not job.bound:
-            job.eligible = self._fleet.alike(job.model, self._weights.begin_on(start.backend))
+        elif not job.spec.bound:
+            alike = self._fleet.alike(job.spec.model, self._weights.begin_on(start.backend))
+            self._scheduler.eligible_changed(job, alike)
         self.feed(Event.STARTED, start.backend, start.hand_off)
 
     def client_left(self) -> None:
@@ -180,8 +180,7 @@ class ScheduledDriver(Driver):
             # A turn later, so that the first token has gone to the client.
             self._wait_for(asyncio.sleep(0, news.lease is not None), self._land)
         elif isinstance(news, commands.EndSlice):
-            job.can_slice &= not news.declined
-            scheduler.sliced(job, news.cached, monotonic())
+            scheduler.sliced(job, news.cached, monotonic(), news.declined)
             self._fleet.decide_soon()
         elif isinstance(news, commands.EndPull):
             self._reporter.pulled(news.outcome)
@@ -200,8 +199,8 @@ class ScheduledDriver(Driver):
         job, request = self._job, self._request
         stored = Stored(
             backend=self._server.name,
-            tenant=job.tenant,
-            model=job.model,
+            tenant=job.spec.tenant,
+            model=job.spec.model,
             tokens=job.context,
             hides_ids=request.hides_ids,
             background=request.is_background,
@@ -221,9 +220,8 @@ class ScheduledDriver(Driver):
     def _end_move(self, kept_tokens: int | None) -> None:
         job, source = self._job, self._job.backend
         if kept_tokens is None or self._move is None:
-            job.movable = not self._life.answer.why_uncut
             self._reporter.stayed(self.why_unmovable)
-            return self._scheduler.move_declined(job)
+            return self._scheduler.move_declined(job, movable=not self._life.answer.why_uncut)
         self._scheduler.was_cut(job, kept_tokens, monotonic())
         self._reporter.moved(self._move, source)
         self._show_move(self._move.reason, source, self._move.target)
@@ -245,10 +243,9 @@ class ScheduledDriver(Driver):
         if kept_tokens and not answer.sent and self._has_only_other_weights():
             answer.restart()
             kept_tokens = 0
-        if not (kept_tokens or job.bound):
-            job.eligible = self._fleet.eligible(job.model)
-        job.movable = not answer.why_uncut
-        self._scheduler.leg_failed(job, kept_tokens, monotonic())
+        if not (kept_tokens or job.spec.bound):
+            self._scheduler.eligible_changed(job, self._fleet.eligible(job.spec.model))
+        self._scheduler.leg_failed(job, kept_tokens, monotonic(), movable=not answer.why_uncut)
         self._fleet.decide_soon()
 
     def _ended(self, status: int, end: commands.End) -> None:
@@ -291,8 +288,7 @@ class ScheduledDriver(Driver):
         if self._response_id and (status == 200 or answer.was_aborted):
             self._remember(self._response_id)
         self._fleet.release(job, completed=status == 200)
-        job.prompt_tokens = prompt_tokens or job.prompt_tokens
-        job.generated = job.generated if output_tokens is None else output_tokens
+        self._scheduler.usage_reported(job, prompt_tokens, output_tokens)
         if (trace := self._reporter.trace).trace_id:
             shown_id, request = self._client.form.shown_id(answer.id), self._request
             trace.answered(

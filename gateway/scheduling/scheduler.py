@@ -79,11 +79,11 @@ class Scheduler:
         job.peers = self.view.outputs(job.slo)
         sessions = self.view.sessions
         sessions.arrived(job, now)
-        job.is_expected_back = not job.slo.is_batch and (
-            job.is_later_turn or job.is_named or sessions.are_most_traffic
+        job.turn.is_expected_back = not job.slo.is_batch and (
+            job.turn.is_later or bool(job.spec.session) or sessions.are_most_traffic
         )
         if not job.owner:
-            job.allowance = job.slo.ttft_per_1k * job.added_tokens / 1000
+            job.turn.allowance = job.slo.ttft_per_1k * job.turn.added_tokens / 1000
         self.ledger.add(job)
         self.view.shares.arrived(job, now)
         self.view.capacity.arrived(job)
@@ -102,12 +102,12 @@ class Scheduler:
     def prompt_counted(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
         self.ledger.correct_prompt(job, prompt_tokens, cached)
 
-    def sliced(self, job: Job, cached: int | None, now: float) -> None:
-        """A slice has ended, or was declined by clearing `can_slice`. The job waits again.
+    def sliced(self, job: Job, cached: int | None, now: float, declined: bool = False) -> None:
+        """A slice has ended. The job waits again, and gets no more slices if this was declined.
 
         It goes on at the same backend, unless that one goes down or is drained first.
         """
-        self.ledger.end_slice(job, cached, now)
+        self.ledger.end_slice(job, cached, now, ran=not declined)
         self._enqueue(job, now)
 
     def tokens_came(self, job: Job, count: int, now: float) -> None:
@@ -117,6 +117,9 @@ class Scheduler:
 
     def tokens_recounted(self, job: Job, generated: int) -> None:
         self.ledger.rewind(job, generated)
+
+    def eligible_changed(self, job: Job, backends: Container[str]) -> None:
+        job.eligible = backends
 
     def reader_changed(self, job: Job, paused: bool) -> None:
         self.ledger.set_paused(job, paused)
@@ -154,11 +157,14 @@ class Scheduler:
             ledger.start_prefill(job, target, target.cached_tokens(job), now)
         return job.backend
 
-    def move_declined(self, job: Job) -> None:
+    def move_declined(self, job: Job, movable: bool = True) -> None:
+        """If it is still `movable`, it may be asked again."""
+        job.movable &= movable
         self.ledger.cancel_move(job)
 
-    def leg_failed(self, job: Job, generated: int, now: float) -> None:
+    def leg_failed(self, job: Job, generated: int, now: float, movable: bool = True) -> None:
         """The job is to go on elsewhere, by recompute, from `generated` tokens."""
+        job.movable = movable and job.spec.can_move
         transfer = self.ledger.transfers.get(job)
         if transfer:
             # Either end may be at fault, so the pair is blamed rather than the target.
@@ -182,9 +188,14 @@ class Scheduler:
         job.completed = completed
         if completed:
             job.peers.add(job.length)
-        counts = not job.slo.is_batch and job.tenant not in self.view.shares.over_share
+        counts = not job.slo.is_batch and job.spec.tenant not in self.view.shares.over_share
         if counts and (completed or job.is_late(now)):
             self.view.capacity.judged(job, completed and job.met_slo)
+
+    def usage_reported(self, job: Job, prompt_tokens: int | None, generated: int | None) -> None:
+        """The final counts of a job that has finished."""
+        job.prompt_tokens = prompt_tokens or job.prompt_tokens
+        job.generated = job.generated if generated is None else generated
 
     def _remove(self, job: Job, now: float) -> None:
         self.view.sessions.finished(job, now)
@@ -250,12 +261,12 @@ class Scheduler:
 
     def _still_up(self, job: Job) -> list[Backend]:
         """Going back to a backend that is being drained beats losing an answer that has begun."""
-        backends = self.ledger.backends.values() if job.generated or job.bound else ()
+        backends = self.ledger.backends.values() if job.generated or job.spec.bound else ()
         return [b for b in backends if b.up and job.may_use(b.name)]
 
     def _expect_silence(self, job: Job, now: float) -> None:
         """An answer in one piece shows no first token, so the prediction stands in for it."""
-        if not job.observed:
+        if not job.spec.observed:
             backend = self.ledger.backends[job.backend]
             landing = job.stage is Stage.LANDING
             wait = backend.landing_seconds(job.context, now) if landing else backend.backlog(now)

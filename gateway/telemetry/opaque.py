@@ -2,11 +2,10 @@
 
 import secrets
 from collections import OrderedDict
-from collections.abc import Sequence
 from hashlib import blake2b
 from time import time
 
-from gateway.scheduling.types import PrefixMark
+from gateway.scheduling.job import Job
 
 ENDS_KEPT = 16_384
 
@@ -21,8 +20,9 @@ class OpaqueIds:
     def session(self, tenant: str, name: str) -> str:
         return blake2b(f"{tenant} {name}".encode(), digest_size=8, key=self.secret).hexdigest()
 
-    def prefix(self, marks: Sequence[PrefixMark], scale: float) -> list[tuple[int, int]]:
+    def prefix(self, job: Job, prompt_tokens: int) -> list[tuple[int, int]]:
         """A few of a prompt's marks, with their tokens scaled to the prompt's true count."""
+        marks, scale = job.spec.prefix, prompt_tokens / max(job.spec.prompt_tokens, 1)
         if not marks:
             return []
         places, ends = _ladder(len(marks)), self._ends

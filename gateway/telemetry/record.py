@@ -56,6 +56,14 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     idle_tpot_ms: float | None = None
     # The client's own word for the model, where that is not `model`.
     requested_model: str | None = None
+    policy: str | None = None
+    # What kind of request it was, if it was queued. The gate guards an answer whose tokens the
+    # gateway sees as they come, and a resumable answer can go on at another backend.
+    streamed: bool | None = None
+    guarded: bool | None = None
+    resumable: bool | None = None
+    can_hand_off: bool | None = None
+    has_tools: bool | None = None
     # Some points of its prompt: an id for all the text up to there, and the tokens of that text.
     prefix: Sequence[tuple[int, int]] = ()
 

@@ -20,7 +20,7 @@ LOADS = {MIXED: 8.0, SUMMARIES: 2.6, NO_CONNECTOR: 6.6}
 @contextmanager
 def _first_come_first_served():
     def doomed(lines, now, backends):
-        return [job for job in lines.on_time.jobs if job.latest_start < now]
+        return [job for job in lines.on_time.jobs if job.wait.latest_start < now]
 
     with (
         patch.object(queue, "_by_slack", lambda job: (job.arrived, job.id, job.owner)),

@@ -34,7 +34,7 @@ async def test_sequences_are_counted_as_vllm_counts_them(stack, route, body, seq
     asked = asyncio.create_task(stack.http.post(f"{stack.url}/v1/{route}", json=body))
     await eventually(lambda: stack.jobs)
     (job,) = stack.jobs
-    assert (job.sequences, job.is_adapter) == (sequences, body.get("model") == "tuned")
+    assert (job.spec.sequences, job.spec.is_adapter) == (sequences, body.get("model") == "tuned")
     asked.cancel()
 
 

@@ -76,7 +76,7 @@ async def test_the_next_turn_is_served_from_pulled_kv(stack, api, stream):
     assert computed(source, target) < job.prompt_tokens / 5
     assert target.core.prompt_tokens["external_kv_transfer"] > job.prompt_tokens * 0.8
     if api in ("chat", "message"):
-        assert job.cached_is_reported and job.cached > job.prompt_tokens * 0.8
+        assert job.hit.is_reported and job.hit.tokens > job.prompt_tokens * 0.8
 
 
 async def test_it_can_be_followed_by_a_hand_off(stack):

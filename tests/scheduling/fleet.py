@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import count
 
 from gateway.scheduling.decisions import Start
-from gateway.scheduling.job import Job
+from gateway.scheduling.job import Job, JobSpec
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BackendSpec, Role, Slo, Tuning
@@ -25,8 +25,8 @@ class Fleet:
     def change(self, name, up=True, **fields):
         self.scheduler.backend_changed(replace(self.backends[name].spec, **fields), up)
 
-    def arrive(self, now, tokens, slo=CHOSEN, **fields):
-        job = Job(next(self._ids), now, tokens, slo, **fields)
+    def arrive(self, now, tokens, slo=CHOSEN, eligible=None, **fields):
+        job = Job(next(self._ids), now, JobSpec(tokens, slo, **fields), eligible)
         self.scheduler.arrived(job, now)
         return job
 
@@ -36,9 +36,11 @@ class Fleet:
     def started(self, now):
         return [start.job for start in self.decide(now)]
 
-    def stream(self, now, tokens=100, slo=CHOSEN, on=None, generated=1, waited=0, **fields):
+    def stream(
+        self, now, tokens=100, slo=CHOSEN, on=None, generated=1, waited=0, eligible=None, **fields
+    ):
         """A stream that has just had its first tokens."""
-        job = Job(next(self._ids), now - waited, tokens, slo, **fields)
+        job = Job(next(self._ids), now - waited, JobSpec(tokens, slo, **fields), eligible)
         self.scheduler.ledger.add(job)
         self.scheduler.ledger.start_prefill(job, self.backends[on or "a"], 1, now)
         self.scheduler.tokens_came(job, generated, now)

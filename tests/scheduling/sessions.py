@@ -1,6 +1,6 @@
 """Sessions for a hand-driven fleet. A context has a mark at every 1,000 tokens."""
 
-from gateway.scheduling.job import Job
+from gateway.scheduling.job import Job, JobSpec
 from gateway.scheduling.types import Role, Slo
 from tests.scheduling.fleet import Fleet
 
@@ -32,5 +32,5 @@ class Agents(Fleet):
         return self.end(job, now)
 
     def holds(self, session, tokens, on="a"):
-        probe = Job(-1, 0, tokens + 1, AGENT, marks(session, tokens))
+        probe = Job(-1, 0, JobSpec(tokens + 1, AGENT, marks(session, tokens)))
         return self.backends[on].cached_tokens(probe)

@@ -228,7 +228,7 @@ def test_with_no_slot_free_one_backend_is_left_to_run_out_of_its_adapter():
 def test_a_move_is_priced_by_what_exports_have_cost_on_its_source(export_seconds, with_kv):
     """Computing such a context again takes 3 s."""
     fleet, moves = Fleet(Role.DECODE, Role.DECODE), []
-    fleet.stream(0, slo=RELAXED, movable=False)
+    fleet.stream(0, slo=RELAXED, can_move=False)
     fleet.scheduler.drain_changed("a", True)
     for now in range(0, 40, 10):
         stream = fleet.stream(now, 20_000, RELAXED)

@@ -13,9 +13,9 @@ from tests.scheduling.sessions import AGENT, Agents, marks
 def test_a_turn_is_known_by_its_prefix():
     fleet = Agents()
     first, second = fleet.serve(0, 1, 20_000), fleet.serve(10, 1, 23_000)
-    assert first.session and second.session == first.session
-    assert (first.cold, first.added_tokens) == ("new", 20_000)
-    assert (second.cold, second.added_tokens) == ("", 2999)
+    assert first.turn.session and second.turn.session == first.turn.session
+    assert (first.hit.why_cold, first.turn.added_tokens) == ("new", 20_000)
+    assert (second.hit.why_cold, second.turn.added_tokens) == ("", 2999)
 
 
 def test_sessions_that_open_alike_are_told_apart():
@@ -26,8 +26,8 @@ def test_sessions_that_open_alike_are_told_apart():
             [(1, 20_000), (2, 20_000), (1, 22_000), (3, 21_000)]
         )
     ]
-    assert turns[2].session == turns[0].session
-    assert len({turn.session for turn in turns}) == 3
+    assert turns[2].turn.session == turns[0].turn.session
+    assert len({turn.turn.session for turn in turns}) == 3
 
 
 def test_a_session_outlives_a_rewrite_of_its_last_messages():
@@ -35,20 +35,20 @@ def test_a_session_outlives_a_rewrite_of_its_last_messages():
     first = fleet.serve(0, 1, 10_000)
     fleet.serve(1, 1, 40_000)
     rewritten = fleet.arrive(2, 42_000, AGENT, prefix=marks(1, 37_000) + marks(2, 42_000)[37:])
-    assert rewritten.session == first.session
+    assert rewritten.turn.session == first.turn.session
 
 
 def test_a_session_never_crosses_tenants():
     fleet = Agents()
     ours, theirs = fleet.serve(0, 1, 20_000, tenant="a"), fleet.serve(1, 1, 21_000, tenant="b")
-    assert ours.session != theirs.session and theirs.added_tokens == 21_000
+    assert ours.turn.session != theirs.turn.session and theirs.turn.added_tokens == 21_000
 
 
 def test_a_clients_own_id_beats_the_prefix():
     fleet = Agents()
     fleet.serve(0, 1, 20_000)
     job = fleet.arrive(1, 21_000, AGENT, prefix=marks(1, 21_000), session="its-own")
-    assert job.session == "its-own" and not job.is_later_turn
+    assert job.turn.session == "its-own" and not job.turn.is_later
 
 
 def test_a_cache_miss_earns_no_time():
@@ -56,7 +56,7 @@ def test_a_cache_miss_earns_no_time():
     first = fleet.serve(0, 1, 20_000, slo=slo)
     fleet.serve(1, 2, 29_000, slo=slo)
     again = fleet.serve(2, 1, 22_000, slo=slo)
-    assert again.cold == "evicted"
+    assert again.hit.why_cold == "evicted"
     assert (first.ttft_slo, again.ttft_slo) == (110, pytest.approx(101, abs=0.01))
 
 
@@ -110,7 +110,7 @@ def test_the_oldest_session_is_forgotten_at_the_bound(monkeypatch):
     fleet = Agents()
     for session in range(1, 12):
         fleet.serve(session, session, 2000)
-    assert [fleet.turn(20, session, 3000).is_later_turn for session in (11, 1)] == [True, False]
+    assert [fleet.turn(20, session, 3000).turn.is_later for session in (11, 1)] == [True, False]
 
 
 def test_a_backend_counts_its_sessions_until_they_fall_silent():

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from gateway.scheduling.decisions import Move, Start
-from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.job import Job, JobSpec, Stage
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BUILT_IN_CLASSES, BackendSpec, Slo
@@ -24,12 +24,14 @@ def check(scheduler):
         assert backend.prefill_kv == sum(job.context for job in prefills)
         assert backend.decode_kv == sum(job.context for job in decodes)
         assert backend.prefill_tokens == sum(p.tokens for p in backend.prefills.values())
-        assert backend.sequences == sum(job.sequences for job in here)
-        assert ("tuned" in backend.adapters) == any(job.is_adapter for job in here)
+        assert backend.sequences == sum(job.spec.sequences for job in here)
+        assert ("tuned" in backend.adapters) == any(job.spec.is_adapter for job in here)
         leased = (t.kv_tokens for t in ledger.transfers.values() if t.source is backend)
         assert backend.leased_kv == sum(leased)
         assert backend.incoming_kv == sum(kv for m, kv in ledger.moves.values() if m.target == name)
-        assert set(backend.between_slices) == {job for job in ledger.jobs if job.sliced_on == name}
+        assert set(backend.between_slices) == {
+            job for job in ledger.jobs if job.slicing.backend == name
+        }
         assert all(job.stage is Stage.QUEUED for job in backend.between_slices)
     assert set(ledger.transfers) == {job for job in ledger.jobs if job.stage is Stage.LANDING}
     assert ledger.kv_in_transfer == sum(
@@ -55,11 +57,19 @@ def test_totals_equal_the_live_jobs_through_any_events(policy, seed):
         job = random.choice(jobs) if jobs else None
         if dice < 0.08 or (not job and dice >= 0.11):
             slo, seen = random.choice(SLOS), random.random() < 0.9
-            job = Job(number, now, random.randint(1, 3000), slo, [(number % 7, 1)], observed=seen)
-            job.movable, job.sequences = seen, 1 + number % 3
-            job.model, job.is_adapter = ("base", False) if number % 5 else ("tuned", True)
-            job.can_slice, job.can_hand_off = number % 4 > 0, number % 4 < 2
-            scheduler.arrived(job, now)
+            spec = JobSpec(
+                random.randint(1, 3000),
+                slo,
+                [(number % 7, 1)],
+                "base" if number % 5 else "tuned",
+                sequences=1 + number % 3,
+                is_adapter=not number % 5,
+                observed=seen,
+                can_hand_off=number % 4 < 2,
+                can_move=seen,
+                can_slice=number % 4 > 0,
+            )
+            scheduler.arrived(Job(number, now, spec), now)
         elif dice < 0.09:
             scheduler.backend_changed(random.choice(specs), up=random.random() < 0.8)
         elif dice < 0.11:
@@ -74,8 +84,8 @@ def test_totals_equal_the_live_jobs_through_any_events(policy, seed):
         elif dice < 0.25:
             scheduler.prompt_counted(job, random.randint(1, 3000), random.choice([None, 0]))
         elif job in slicing:
-            job.can_slice, slices = random.random() < 0.9, slices + 1
-            scheduler.sliced(job, random.choice([None, 0]), now)
+            declined, slices = random.random() >= 0.9, slices + 1
+            scheduler.sliced(job, random.choice([None, 0]), now, declined)
         elif job in exporting:
             exporting.remove(job)
             scheduler.exported(job, random.random() < 0.9, now)

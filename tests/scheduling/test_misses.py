@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.scheduling.job import Job
+from gateway.scheduling.job import Job, JobSpec
 from tests.scheduling.fleet import CHOSEN, Fleet
 
 
@@ -35,14 +35,15 @@ def test_an_answer_in_one_piece_is_given_the_time_of_a_typical_one():
 
 
 def test_several_choices_do_not_make_an_answer_look_quicker():
-    job = Job(0, 0, 100, CHOSEN, sequences=4, generated=4 * 11, first_token=0, last_token=1)
+    job = Job(0, 0, JobSpec(100, CHOSEN, sequences=4))
+    job.generated, job.first_token, job.last_token = 4 * 11, 0, 1
     assert job.tpot == pytest.approx(0.1) and not job.met_slo
 
 
 def test_a_wait_is_put_down_to_what_held_it_longest_and_not_last():
-    job = Job(0, 0, 100, CHOSEN)
+    job = Job(0, 0, JobSpec(100, CHOSEN))
     for look in range(1, 101):
         job.note_hold("room" if look < 90 else "gate", look / 100)
-    assert job.mostly_held_by(1) == "room"
+    assert job.wait.mostly_held_by(1) == "room"
     job.note_hold("gate", 10)
-    assert job.mostly_held_by(10) == "queue", "for nine seconds its turn did not come"
+    assert job.wait.mostly_held_by(10) == "queue", "for nine seconds its turn did not come"

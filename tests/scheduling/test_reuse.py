@@ -16,7 +16,7 @@ def test_a_large_context_is_pinned_while_large_prefixes_are_found_cached(reused,
         tokens, now = reused + 1000, 20.0 * turn
         marks = [(n, n) for n in range(1000, reused + 1, 1000)] + [(-1 - turn, tokens)]
         job = fleet.arrive(now, tokens, SLO, prefix=marks, can_hand_off=False)
-        assert fleet.started(now) == [job] and not job.is_later_turn
+        assert fleet.started(now) == [job] and not job.turn.is_later
         fleet.scheduler.tokens_came(job, 1, now + tokens / 10_000)
         fleet.scheduler.finished(job, now + 5, completed=True)
     fleet.arrive(200, 30_000, SLO, prefix=[(-99, 30_000)])

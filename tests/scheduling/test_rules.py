@@ -28,7 +28,7 @@ def test_a_long_prompt_starts_before_a_short_one_with_the_same_deadline():
 def test_when_not_all_can_make_it_the_longest_gives_way():
     fleet = Fleet()
     long, *short = (fleet.arrive(0, tokens) for tokens in (6000, 2000, 2000, 2000))
-    assert fleet.started(0) == short[:1] and long.demoted
+    assert fleet.started(0) == short[:1] and long.wait.demoted
 
 
 def test_shedding_refuses_the_doomed_with_a_429():

@@ -52,10 +52,9 @@ def test_the_rest_goes_whole_after_a_slice_that_did_not_work(cause):
     fleet, job, start = after_first_slice()
     fleet.scheduler.sliced(job, 0, 0.1)
     fleet.decide(0.1)
-    job.can_slice = cause != "declined"
-    fleet.scheduler.sliced(job, None if cause == "declined" else 0, 0.2)
+    fleet.scheduler.sliced(job, None if cause == "declined" else 0, 0.2, cause == "declined")
     assert not fleet.decide(0.2)
-    assert (job.sliced == start.slice_end) == (cause == "declined")
+    assert (job.slicing.tokens == start.slice_end) == (cause == "declined")
     fleet.scheduler.finished(*fleet.backends["a"].decodes, 0.3, completed=True)
     assert [start.slice_end for start in fleet.decide(0.3)] == [None]
 

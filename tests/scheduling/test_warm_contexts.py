@@ -45,8 +45,8 @@ class Busy(Agents):
 def test_a_cold_turn_waits_while_warm_ones_go_on_but_only_to_its_bound(size):
     fleet = Busy(size=size)
     cold = fleet.turn(40, 9, 50_000 * size)
-    assert not fleet.run(339) and cold.held_by == "warm_contexts"
-    assert all(turn.met_slo and not turn.cold for turn in fleet.turns)
+    assert not fleet.run(339) and cold.wait.held_by == "warm_contexts"
+    assert all(turn.met_slo and not turn.hit.why_cold for turn in fleet.turns)
     assert fleet.run(345) == {cold: 341}
 
 
@@ -91,7 +91,7 @@ def test_a_tenant_with_one_cold_turn_does_not_wait_behind_anothers_many():
 def test_batch_work_never_evicts_a_session_and_goes_when_they_have_left():
     fleet = Busy()
     large = fleet.turn(40, 9, 30_000, BATCH)
-    assert not fleet.run(1000) and not any(turn.cold for turn in fleet.turns)
+    assert not fleet.run(1000) and not any(turn.hit.why_cold for turn in fleet.turns)
     assert fleet.run(1100, sessions_go_on=False) == {large: 1061}
 
 
@@ -99,7 +99,7 @@ def test_small_batch_work_cannot_add_up_to_an_eviction():
     fleet = Busy()
     for session in range(10, 110):
         fleet.turn(40, session, 3000, BATCH)
-    assert fleet.run(100) and not any(turn.cold for turn in fleet.turns)
+    assert fleet.run(100) and not any(turn.hit.why_cold for turn in fleet.turns)
 
 
 @pytest.mark.parametrize(("can_pull", "leaves_at"), [(True, 47), (False, 67)])
@@ -122,7 +122,9 @@ def test_a_drained_backends_session_is_pulled_where_that_is_possible(can_pull):
     turn = fleet.turn(10, 1, 41_000, can_pull=can_pull)
     (start,) = fleet.decide(10)
     assert start.backend != home
-    assert (start.pull_from, turn.cold) == ((home, "") if can_pull else ("", "backend_gone"))
+    assert (start.pull_from, turn.hit.why_cold) == (
+        (home, "") if can_pull else ("", "backend_gone")
+    )
 
 
 def test_a_backend_that_takes_no_new_sessions_keeps_its_own():

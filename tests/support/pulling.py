@@ -13,7 +13,7 @@ def ordering_pulls(choose):
     def with_pulls(scheduler, now):
         decisions = decide(scheduler, now)
         for start in decisions:
-            if isinstance(start, Start) and start.job.can_pull:
+            if isinstance(start, Start) and start.job.spec.can_pull:
                 own = start.pull_from, start.pull_tokens
                 start.pull_from, start.pull_tokens = choose(start) or own
         return decisions

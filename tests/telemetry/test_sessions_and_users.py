@@ -57,7 +57,7 @@ async def test_sub_agents_and_titles_share_a_session_in_the_log_but_not_a_contex
         long = body | {"max_tokens": 50, "ignore_eos": True}
         asked.append(asyncio.create_task(stack.post(long, headers=headers)))
         await eventually(lambda: len(stack.jobs) == len(asked))
-    first, second, *others = [job.session for job in stack.jobs]
+    first, second, *others = [job.turn.session for job in stack.jobs]
     backend.paused = False
     await asyncio.gather(*asked)
     assert first == second and len({first, *others}) == 3

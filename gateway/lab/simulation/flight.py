@@ -2,11 +2,13 @@
 
 from math import inf
 
+from msgspec.structs import replace
+
 from gateway.lab.engine import Sequence
 from gateway.lab.outcomes import Outcome
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.decisions import Start
-from gateway.scheduling.job import Job
+from gateway.scheduling.job import Job, JobSpec
 from gateway.scheduling.types import PrefixMark
 
 BLOCK_SIZE = 32
@@ -15,11 +17,11 @@ _TOKENS_PER_MARK, _CLOSE_MARKS, _DOUBLING_BITS, _LAST_MESSAGES = 256, 1024, 7, 3
 
 
 class Flight:
-    def __init__(self, index: int, request: Request, now: float, block_size: int) -> None:
+    def __init__(
+        self, index: int, request: Request, now: float, block_size: int, session: str
+    ) -> None:
         self.index, self.request, self._block_size = index, request, block_size
-        self.job = Job(index, now, request.prompt, request.slo, _marks(request))
-        self.job.keeps_first_token = self.job.can_slice = not request.tool_call_tokens
-        self.job.tenant = request.tenant
+        self.job = Job(index, now, _describe(request, session))
         self.output = request.output
         self.sequence: Sequence[Flight] | None = None
         # Where that leg was sent.
@@ -37,7 +39,7 @@ class Flight:
         job = self.job
         outcome = Outcome(self.request, error=error, arrived=job.arrived, ended=now)
         outcome.ttft, outcome.cached = inf if job.ttft is None else job.ttft, self.cached
-        outcome.allowance = job.allowance
+        outcome.allowance = job.turn.allowance
         if not error:
             outcome.tpot, outcome.stall = job.tpot or 0.0, job.stall
             outcome.end_to_end = now - job.arrived
@@ -68,6 +70,12 @@ class Flight:
             end += length
             names += range((name << 24) + len(names), (name << 24) + end // self._block_size)
         return names
+
+
+def _describe(request: Request, session: str) -> JobSpec:
+    plain = not request.tool_call_tokens
+    spec = JobSpec(request.prompt, request.slo, _marks(request), "", request.tenant, session)
+    return replace(spec, keeps_first_token=plain, can_slice=plain, can_pull=True)
 
 
 def _marks(request: Request) -> list[PrefixMark]:

@@ -59,8 +59,8 @@ class Replicas:
     def was_cut(self, job: Job, generated: int, now: float) -> str:
         return self._woken(job).was_cut(job, generated, now)
 
-    def move_declined(self, job: Job) -> None:
-        self._woken(job).move_declined(job)
+    def move_declined(self, job: Job, movable: bool) -> None:
+        self._woken(job).move_declined(job, movable)
 
     def finished(self, job: Job, now: float, completed: bool) -> None:
         self._woken(job).finished(job, now, completed)

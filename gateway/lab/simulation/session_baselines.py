@@ -28,14 +28,14 @@ class Sticky(Immediate):
         self._seats.pop(session, None)
 
     def route(self, job: Job, backends: list[Backend], now: float) -> Start:
-        seat = self._seats.get(job.session)
+        seat = self._seats.get(job.turn.session)
         if seat and seat.backend in backends:
             return self._seat(job, seat.backend, now)
         held = self._held()
         return self._seat(job, min(backends, key=held.__getitem__), now)
 
     def _seat(self, job: Job, backend: Backend, now: float) -> Start:
-        self._seats[job.session] = _Seat(backend, job)
+        self._seats[job.turn.session] = _Seat(backend, job)
         return self.view.start(job, backend, "sticky", "policy", now)
 
     def _held(self) -> dict[Backend, int]:
@@ -70,8 +70,8 @@ class SessionAdmission(Sticky):
         held = self._free_idle_seats(now)
         starts: list[Start | Refuse] = []
         blocked = False
-        for job in sorted(self._arrived, key=lambda job: job.session not in self._known):
-            if seat := self._seats.get(job.session):
+        for job in sorted(self._arrived, key=lambda job: job.turn.session not in self._known):
+            if seat := self._seats.get(job.turn.session):
                 backend = seat.backend
             elif blocked or not (roomy := self._with_room(job, held)):
                 blocked = True
@@ -82,7 +82,7 @@ class SessionAdmission(Sticky):
                     roomy, key=lambda b: (b.cached_tokens(job) * 4 // job.context, -held[b])
                 )
                 held[backend] += job.context
-                self._known.add(job.session)
+                self._known.add(job.turn.session)
             self._arrived.remove(job)
             starts.append(self._seat(job, backend, now))
         return starts
@@ -91,7 +91,7 @@ class SessionAdmission(Sticky):
         return [b for b in self.view.candidates(job) if held[b] + job.context <= b.kv_capacity]
 
     def _free_idle_seats(self, now: float) -> dict[Backend, int]:
-        held, back = self._held(), {job.session for job in self._arrived}
+        held, back = self._held(), {job.turn.session for job in self._arrived}
         idle = [
             (seat.latest.last_token, session)
             for session, seat in self._seats.items()

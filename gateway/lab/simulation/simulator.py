@@ -85,7 +85,7 @@ class Simulator:
                 spec = replace(spec, chunk_size=chunk, max_sequences=most, knows_max_sequences=True)
             self.scheduler.backend_changed(spec, up=True)
         self.longest = min(min(p.max_model_len, p.kv_tokens - block_size) for p in fleet)
-        self._block_size, self._can_pull = block_size, deployment.connector
+        self._block_size = block_size
         self._session_headers = session_headers or deployment.policy in SESSION_POLICIES
         self._time = Timeline()
         listeners = self.scheduler.tokens_came, self._end_step, self._imported
@@ -151,10 +151,9 @@ class Simulator:
         if request.prompt + request.output > self.longest:
             self._record(index, Outcome(request, error="too_long", arrived=self._time.now))
             return
-        flight = self._flights[index] = Flight(index, request, self._time.now, self._block_size)
-        flight.job.can_pull = self._can_pull
-        if self._session_headers:
-            flight.job.session = request.session or f"request-{index}"
+        session = (request.session or f"request-{index}") if self._session_headers else ""
+        flight = Flight(index, request, self._time.now, self._block_size, session)
+        self._flights[index] = flight
         self.scheduler.arrived(flight.job, self._time.now)
         self._decide_at = self._time.now
         if request.patience < inf:
@@ -231,8 +230,7 @@ class Simulator:
     def _move(self, flight: Flight, move: Move) -> None:
         job, sequence = flight.job, flight.sequence
         if sequence is None or job.generated > flight.output - flight.request.tool_call_tokens:
-            job.movable = False
-            self.scheduler.move_declined(job)
+            self.scheduler.move_declined(job, movable=False)
             return
         self._run.seams[move.reason] += 1
         source, direct = job.backend, self._in_engine and move.with_kv and bool(sequence.held)
@@ -333,7 +331,7 @@ class Simulator:
         flight, engine = sequence.owner, self.engines[name]
         job = flight.job
         self.scheduler.prompt_counted(job, job.prompt_tokens, sequence.cached)
-        if job.keeps_first_token or not flight.exporting:
+        if job.spec.keeps_first_token or not flight.exporting:
             self.scheduler.tokens_came(job, 1, self._time.now)
         if job.generated >= flight.output:
             self._finish(flight, engine, sequence)

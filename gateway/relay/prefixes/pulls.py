@@ -52,12 +52,6 @@ class _Export:
     cached: int | None = None
 
 
-def may_pull(request: Request) -> bool:
-    """Whether its prompt's ids can be had. vLLM's own /v1/messages never gives them."""
-    has_ids = request.is_stitched or request.body.route is Route.RESPONSES
-    return has_ids and request.dialect.has_seams and not request.rules.why_pinned
-
-
 class Pull:
     def __init__(
         self, services: Services, request: Request, ids: PromptIds, trace: Mapping[str, str]

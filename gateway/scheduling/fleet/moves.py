@@ -10,7 +10,7 @@ from gateway.scheduling.load.backend import Backend
 def why_no_transfer(
     view: FleetView, job: Job, source: Backend, now: float, capped: bool = True
 ) -> str | None:
-    if not job.can_hand_off:
+    if not job.spec.can_hand_off:
         return "request_features"
     if len(view.ledger.usable) < 2:
         return "single_backend"

@@ -63,39 +63,41 @@ class Sessions:
 
     def arrived(self, job: Job, now: float) -> None:
         """Sets its session, its home, and what it adds."""
-        if not job.owner:
-            job.is_named = bool(job.session)
-        scope = hash((job.tenant, job.session if job.is_named else ""))
-        earlier, continued = self._earlier_turn(job.prefix, scope, now)
-        if not job.session:
-            new = hash((job.id, now, *job.prefix[-1:])) % 2**64
-            job.session = earlier.session if earlier else f"{new:016x}"
-        job.added_tokens = max(job.prompt_tokens - continued, 0)
+        scope = hash((job.spec.tenant, job.spec.session))
+        earlier, continued = self._earlier_turn(job.spec.prefix, scope, now)
+        if not job.turn.session:
+            new = hash((job.id, now, *job.spec.prefix[-1:])) % 2**64
+            job.turn.session = earlier.session if earlier else f"{new:016x}"
+        job.turn.added_tokens = max(job.prompt_tokens - continued, 0)
         if earlier:
-            job.home, job.is_later_turn = earlier.backend, True
-        self._heard_of(job, job.home, now)
-        if job.prefix:
-            first = earlier.first_tokens if earlier else 0 if job.is_named else job.prompt_tokens
-            turn = self._running[job] = _Turn(job.session, job.prefix[-1][0], first, job.home)
-            self._remember(turn, job.prefix, scope)
+            job.turn.home, job.turn.is_later = earlier.backend, True
+        self._heard_of(job, job.turn.home, now)
+        if job.spec.prefix:
+            first = (
+                earlier.first_tokens if earlier else 0 if job.spec.session else job.prompt_tokens
+            )
+            turn = self._running[job] = _Turn(
+                job.turn.session, job.spec.prefix[-1][0], first, job.turn.home
+            )
+            self._remember(turn, job.spec.prefix, scope)
 
     def finished(self, job: Job, now: float) -> None:
         # Only what was served counts, or a flood that waits would end the sessions' protection.
         if job.generated and not job.slo.is_batch:
             keep = 1 - 1 / tuned.SESSION_MEMORY
-            continued = job.prompt_tokens - job.added_tokens if job.is_later_turn else 0
+            continued = job.prompt_tokens - job.turn.added_tokens if job.turn.is_later else 0
             self._continued = keep * self._continued + continued
             self._asked = keep * self._asked + job.prompt_tokens
         if turn := self._running.pop(job, None):
-            turn.backend, turn.answer, turn.ended = job.backend or job.home, job.generated, now
+            turn.backend, turn.answer, turn.ended = job.backend or job.turn.home, job.generated, now
             self._heard_of(job, turn.backend, now)
 
     def _heard_of(self, job: Job, backend: str, now: float) -> None:
         """A lone request that nobody named is not counted as a session."""
-        if job.is_later_turn or job.is_named:
-            if job.session in self._live:
-                self._end(job.session)
-            self._live[job.session] = now, backend, job.context
+        if job.turn.is_later or job.spec.session:
+            if job.turn.session in self._live:
+                self._end(job.turn.session)
+            self._live[job.turn.session] = now, backend, job.context
             self.on_backend[backend] += 1
             self.tokens_on[backend] += job.context
             self.live(now)

@@ -28,20 +28,20 @@ class Shares:
         self._updated: float | None = None
 
     def arrived(self, job: Job, now: float) -> None:
-        account = self._accounts.get(job.tenant)
+        account = self._accounts.get(job.spec.tenant)
         if account is None:
-            account = self._accounts[job.tenant] = _Account()
+            account = self._accounts[job.spec.tenant] = _Account()
         account.asked += job.prompt_tokens + account.mean_output
         account.mean_prompt += (job.prompt_tokens - account.mean_prompt) / 20
         account.last_seen = now
 
     def started(self, job: Job) -> None:
-        if job.prepaid is None and (account := self._accounts.get(job.tenant)):
+        if job.prepaid is None and (account := self._accounts.get(job.spec.tenant)):
             job.prepaid = account.mean_output
             account.served += job.prompt_tokens + job.prepaid
 
     def finished(self, job: Job) -> None:
-        if job.prepaid is not None and (account := self._accounts.get(job.tenant)):
+        if job.prepaid is not None and (account := self._accounts.get(job.spec.tenant)):
             owed = job.generated - job.prepaid
             account.served = max(account.served + owed, 0.0)
             account.asked = max(account.asked + owed, 0.0)

@@ -65,17 +65,19 @@ class FleetView:
         cached, wait = backend.cached_tokens(job), backend.wait(now)
         pulled = self.pulled(job, backend, now)
         if not job.started:
-            job.cached, job.was_pulled = max(cached, pulled), bool(pulled)
-            job.cold = self._why_cold(job)
+            job.hit.tokens, job.hit.was_pulled = max(cached, pulled), bool(pulled)
+            job.hit.why_cold = self._why_cold(job)
             if not job.slo.is_batch:
-                self._reuse.started(job.prompt_tokens, job.cached * backend.is_large(job.cached))
+                self._reuse.started(
+                    job.prompt_tokens, job.hit.tokens * backend.is_large(job.hit.tokens)
+                )
         self.ledger.start_prefill(job, backend, max(cached, pulled), now, not why_pinned, slice_end)
         self.started(job)
         seconds = wait + backend.prefills[job].seconds
         placement = why_pinned or "policy"
         start = Start(job, backend.name, reason, not why_pinned, placement, seconds, slice_end)
         if pulled:
-            start.pull_from, start.pull_tokens = job.home, pulled
+            start.pull_from, start.pull_tokens = job.turn.home, pulled
         return start
 
     def will_have(self, job: Job, backend: Backend, now: float) -> int:
@@ -83,13 +85,17 @@ class FleetView:
 
         A pull leaves two copies of a context, so it is a reason to go only if its home is drained.
         """
-        home = self.ledger.backends.get(job.home)
+        home = self.ledger.backends.get(job.turn.home)
         pulled = self.pulled(job, backend, now) if home and home.draining else 0
         return pulled or backend.cached_tokens(job)
 
     def pulled(self, job: Job, backend: Backend, now: float) -> int:
         """The tokens that it would have there after a pull, or 0 if none would be made."""
-        home = self.ledger.backends.get(job.home) if job.can_pull and not job.started else None
+        home = (
+            self.ledger.backends.get(job.turn.home)
+            if job.spec.can_pull and not job.started
+            else None
+        )
         return pullable(self.links, job, home, backend, now) if home else 0
 
     def copy_would_evict(self, job: Job, backend: Backend) -> bool:
@@ -98,12 +104,12 @@ class FleetView:
         return is_reused and backend.is_large(job.context)
 
     def _why_cold(self, job: Job) -> str:
-        if not job.is_later_turn:
+        if not job.turn.is_later:
             return "new"
-        if job.is_warm_with(job.cached):
+        if job.is_warm_with(job.hit.tokens):
             return ""
-        home = self.ledger.backends.get(job.home)
-        if job.home and not (home and home.usable):
+        home = self.ledger.backends.get(job.turn.home)
+        if job.turn.home and not (home and home.usable):
             return "backend_gone"
         return "elsewhere" if home and job.is_warm_with(home.cached_tokens(job)) else "evicted"
 
@@ -142,10 +148,10 @@ class FleetView:
             backends = _trusted([b for b in others if b.name not in job.failed_on] or others)
         if not self._all_take_new_sessions:
             backends = [
-                b for b in backends if b.spec.takes_new_sessions or b.name == job.home
+                b for b in backends if b.spec.takes_new_sessions or b.name == job.turn.home
             ] or backends
-        if job.is_adapter:
-            waits = [b.adapters.wait_for(job.model) for b in backends]
+        if job.spec.is_adapter:
+            waits = [b.adapters.wait_for(job.spec.model) for b in backends]
             least = min(waits, default=0)
             backends = [b for b, wait in zip(backends, waits, strict=True) if wait == least]
         return self.warm_up.with_room(backends)
@@ -164,13 +170,15 @@ class FleetView:
         candidates = self.candidates(job)
         if len(candidates) <= tuned.FEW:
             return candidates
-        return [b for b in self.ledger.holders.of(job.prefix) if b.usable and job.may_use(b.name)]
+        return [
+            b for b in self.ledger.holders.of(job.spec.prefix) if b.usable and job.may_use(b.name)
+        ]
 
     def choices(
         self, job: Job, open_backends: list[Backend], limit: float, now: float
     ) -> tuple[list[Backend], list[Backend]]:
         """The backends to weigh for the job's prefill, and those of them that are open."""
-        if holder := self.ledger.backends.get(job.sliced_on):
+        if holder := self.ledger.backends.get(job.slicing.backend):
             return [holder], [holder] if holder in open_backends else []
         candidates = self.candidates(job)
         if len(candidates) < len(self.ledger.usable):

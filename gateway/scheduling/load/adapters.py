@@ -17,14 +17,14 @@ class Adapters:
         return name in self._jobs or name in self._foreign
 
     def add(self, job: Job) -> None:
-        if job.is_adapter:
-            self._jobs[job.model] += 1
+        if job.spec.is_adapter:
+            self._jobs[job.spec.model] += 1
 
     def remove(self, job: Job) -> None:
-        if job.is_adapter:
-            self._jobs[job.model] -= 1
-            if not self._jobs[job.model]:
-                del self._jobs[job.model]
+        if job.spec.is_adapter:
+            self._jobs[job.spec.model] -= 1
+            if not self._jobs[job.spec.model]:
+                del self._jobs[job.spec.model]
 
     def reported(self, load: Load) -> None:
         self._slots = load.max_adapters

@@ -149,9 +149,9 @@ class Backend:
         return self.latency.prefill(chunk, 0, decodes, self.decode_step())
 
     def cached_tokens(self, job: Job) -> int:
-        if job.sliced_on == self.name:
-            return min(job.sliced, job.prompt_tokens - 1)
-        if not job.prefix or not self.spec.caches_prefixes:
+        if job.slicing.backend == self.name:
+            return min(job.slicing.tokens, job.prompt_tokens - 1)
+        if not job.spec.prefix or not self.spec.caches_prefixes:
             return 0
         cached = self.prefixes.match(job)
         return cached and min(cached, job.prompt_tokens - 1)

@@ -106,38 +106,42 @@ class Ledger:
         else:
             backend.head_due = now + backend.wait(now) + seconds
             backend.stopwatch.became_busy(now)
-        instructive = job.observed and not job.generated and not cached
+        instructive = job.spec.observed and not job.generated and not cached
         backend.adapters.add(job)
         # The time that it waits for an adapter's slot is no part of its prefill.
         instructive = instructive and not backend.adapters.too_many
         backend.prefills[job] = Prefill(
             tokens, cached, seconds, work, instructive, now, hands_off, slice_end
         )
-        backend.prefill_sequences += job.sequences
+        backend.prefill_sequences += job.spec.sequences
         backend.prefill_tokens += tokens
         backend.prefill_kv += job.context
         self._hold_kv(job, backend, now)
         job.stage, job.backend = Stage.PREFILLING, backend.name
         self.stirred[backend] = None
 
-    def end_slice(self, job: Job, cached: int | None, now: float) -> None:
-        backend, ran = self.backends[job.backend], job.can_slice
+    def end_slice(self, job: Job, cached: int | None, now: float, ran: bool) -> None:
+        backend = self.backends[job.backend]
         prefill = backend.prefills[job]
         prefill.instructive = False  # So short a leg is mostly its call, and would skew the fit.
         if cached is not None:
             _note_hit(job, backend, cached)
-            # What was evicted has been computed again, and could be once more for every slice.
-            job.can_slice &= cached >= prefill.cached // 2
+        # What was evicted has been computed again, and could be once more for every slice.
+        job.slicing.may_go_on = ran and (cached is None or cached >= prefill.cached // 2)
         self._end_prefill(job, backend, now, completed=ran)
         self._note_change(job)
         job.stage, job.backend = Stage.QUEUED, ""
         if backend.usable and (done := prefill.cached + ran * prefill.tokens):
-            job.sliced_on, job.sliced, backend.between_slices[job] = backend.name, done, None
+            job.slicing.backend, job.slicing.tokens, backend.between_slices[job] = (
+                backend.name,
+                done,
+                None,
+            )
 
     def forget_slices(self, job: Job) -> None:
-        if job.sliced_on:
-            del self.backends[job.sliced_on].between_slices[job]
-            job.sliced_on, job.sliced = "", 0
+        if job.slicing.backend:
+            del self.backends[job.slicing.backend].between_slices[job]
+            job.slicing.backend, job.slicing.tokens = "", 0
 
     def start_export(self, job: Job, now: float) -> None:
         """Books the leg that exports a running stream from the backend that it is on."""
@@ -151,12 +155,15 @@ class Ledger:
         prefill = backend.prefills.get(job) if backend else None
         if backend is None or prefill is None or job.generated:
             # Some routes tell what was cached only at an answer's end.
-            if cached is not None and not job.cached_is_reported:
-                job.cached, job.cached_is_reported = cached, True
+            if cached is not None and not job.hit.is_reported:
+                job.hit.tokens, job.hit.is_reported = cached, True
             return
         if cached is not None:
             _note_hit(job, backend, cached)
-            prefill.cached, prefill.instructive = cached, job.observed and not job.was_pulled
+            prefill.cached, prefill.instructive = (
+                cached,
+                job.spec.observed and not job.hit.was_pulled,
+            )
         tokens = max((prefill.slice_end or prompt_tokens) - prefill.cached, 1)
         backend.prefill_tokens += tokens - prefill.tokens
         backend.prefill_kv += prompt_tokens - job.prompt_tokens
@@ -196,7 +203,12 @@ class Ledger:
         stopwatch = backend.stopwatch
         if stopwatch.witness is job:
             stopwatch.witness_stepped(now, count)
-        elif stopwatch.witness is None and job.observed and not job.paused and job.sequences == 1:
+        elif (
+            stopwatch.witness is None
+            and job.spec.observed
+            and not job.paused
+            and job.spec.sequences == 1
+        ):
             stopwatch.choose_witness(job)
 
     def set_paused(self, job: Job, paused: bool) -> None:
@@ -261,11 +273,11 @@ class Ledger:
             self._kv_on[job] = backend
             backend.prefixes.hold(job)
             if len(self.usable) > tuned.FEW:
-                self.holders.remember(job.prefix, backend)
+                self.holders.remember(job.spec.prefix, backend)
 
     def _release_kv(self, job: Job, now: float, moves_on: bool = False) -> None:
         if backend := self._kv_on.pop(job, None):
-            matters = job.is_expected_back and not moves_on and backend.is_large(job.context)
+            matters = job.turn.is_expected_back and not moves_on and backend.is_large(job.context)
             backend.prefixes.release(job, now, matters)
 
     def _take_off_backend(self, job: Job, now: float) -> None:
@@ -278,7 +290,7 @@ class Ledger:
             self._end_prefill(job, backend, now, completed=False)
             return
         del backend.decodes[job]
-        backend.decode_sequences -= job.sequences
+        backend.decode_sequences -= job.spec.sequences
         backend.adapters.remove(job)
         backend.tpots[job.slo.tpot] -= 1
         if not backend.tpots[job.slo.tpot]:
@@ -293,7 +305,7 @@ class Ledger:
 
     def _join_decodes(self, job: Job, backend: Backend) -> None:
         backend.decodes[job] = None
-        backend.decode_sequences += job.sequences
+        backend.decode_sequences += job.spec.sequences
         backend.adapters.add(job)
         backend.tpots[job.slo.tpot] += 1
         backend.decode_kv += job.context
@@ -302,7 +314,7 @@ class Ledger:
         was_head = next(iter(backend.prefills)) is job
         prefill = backend.prefills.pop(job)
         self.stirred[backend] = None
-        backend.prefill_sequences -= job.sequences
+        backend.prefill_sequences -= job.spec.sequences
         backend.adapters.remove(job)
         backend.prefill_tokens -= prefill.tokens
         backend.prefill_kv -= job.context
@@ -324,10 +336,10 @@ class Ledger:
 
 def _note_hit(job: Job, backend: Backend, cached: int) -> None:
     """Only a job's first report says what the cache held before it came."""
-    if job.cached_is_reported:
+    if job.hit.is_reported:
         return
-    if not job.was_pulled:
+    if not job.hit.was_pulled:
         backend.prefixes.correct(job, cached)
-    job.cached, job.cached_is_reported = cached, True
-    if job.is_later_turn:
-        job.cold = "" if job.is_warm_with(cached) else job.cold or "evicted"
+    job.hit.tokens, job.hit.is_reported = cached, True
+    if job.turn.is_later:
+        job.hit.why_cold = "" if job.is_warm_with(cached) else job.hit.why_cold or "evicted"

@@ -63,7 +63,7 @@ class Capacity:
                 seconds = _prefill_seconds(backend, job.context - prefill.cached, prefill.cached)
             self._started += whole
             self._computed += seconds
-            self._pinned += 0.0 if job.can_hand_off and backend.spec.exports else seconds
+            self._pinned += 0.0 if job.spec.can_hand_off and backend.spec.exports else seconds
             step = backend.latency.decode_step(1, job.prompt_tokens)
             ttft = (
                 backend.prefill_seconds(job, prefill.cached)

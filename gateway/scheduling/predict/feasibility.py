@@ -21,8 +21,8 @@ def unmeetable(jobs: list[Job], backends: list[Backend]) -> list[Unmeetable]:
     found = []
     for name in sorted({job.slo.name for job in jobs}):
         own = [job for job in jobs if job.slo.name == name]
-        job = sorted(own, key=lambda j: j.added_tokens)[len(own) // 2]
-        tokens, added = job.prompt_tokens, min(job.added_tokens, job.prompt_tokens)
+        job = sorted(own, key=lambda j: j.turn.added_tokens)[len(own) // 2]
+        tokens, added = job.prompt_tokens, min(job.turn.added_tokens, job.prompt_tokens)
         step = min(m.decode_step(1, tokens) for m in models)
         prefill = min(m.prefill(added, tokens - added, 0, m.decode_step(0, 0)) for m in models)
         if prefill > job.ttft_slo:
@@ -37,7 +37,7 @@ def idle_times(job: Job, backends: list[Backend]) -> IdleTimes:
     timed = [backend.latency for backend in backends if backend.latency.learned]
     if not (models := timed or [backend.latency for backend in backends]):
         return IdleTimes()
-    added = min(job.added_tokens, job.prompt_tokens - job.cached)
+    added = min(job.turn.added_tokens, job.prompt_tokens - job.hit.tokens)
     had = job.prompt_tokens - added
 
     def prefill(tokens: int) -> float:

@@ -69,9 +69,12 @@ class PrefixCache:
         """The number of its leading tokens that should hit the cache."""
         if own := self._running.get(job):
             return own.found
-        known = job.matches.get(self)
+        known = job.hit.predicted.get(self)
         if known is None or known[0] != self._changes:
-            known = job.matches[self] = self._changes, self._match(job.prefix, evicted_too=False)
+            known = job.hit.predicted[self] = (
+                self._changes,
+                self._match(job.spec.prefix, evicted_too=False),
+            )
         return known[1]
 
     def _match(self, prefix: Sequence[PrefixMark], evicted_too: bool) -> int:
@@ -106,11 +109,11 @@ class PrefixCache:
         return self.size - kept - sum([c.tokens for c in self._running.values()]) if kept else inf
 
     def hold(self, job: Job) -> None:
-        context = _Context(job.prefix, job.context)
-        if job.prefix and job.prefix[0][0] in self._owners:
+        context = _Context(job.spec.prefix, job.context)
+        if job.spec.prefix and job.spec.prefix[0][0] in self._owners:
             context.found = self.match(job)
-            context.once_had = self._match(job.prefix, evicted_too=True)
-            self._take_shared(job.prefix)
+            context.once_had = self._match(job.spec.prefix, evicted_too=True)
+            self._take_shared(job.spec.prefix)
         self._running[job] = context
         self._add(context)
 

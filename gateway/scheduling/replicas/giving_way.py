@@ -11,7 +11,7 @@ class GivingWay:
 
     def leave(self, backend: Backend, job: Job, now: float) -> None:
         self._left[backend] = job, now + tuned.LEAVE_FOR
-        job.passed_over_until = now + tuned.PASS_OVER
+        job.wait.passed_over_until = now + tuned.PASS_OVER
 
     def not_left(self, backends: list[Backend], now: float) -> list[Backend]:
         if self._left:

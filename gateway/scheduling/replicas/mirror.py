@@ -8,7 +8,7 @@ is left alone for a moment. So there is no leader to wait for, and none to lose.
 from collections.abc import Callable, Container
 from functools import lru_cache
 
-from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.job import Job, JobSpec, Stage
 from gateway.scheduling.replicas.reports import JobNews, Lesson, Report
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Role, Slo
@@ -90,18 +90,18 @@ class Mirror:
     def _news(self, job: Job, now: float) -> JobNews:
         backend, slo = self._ledger.backends.get(job.backend), job.slo
         prefill = backend.prefills.get(job) if backend else None
-        prefix = [] if job in self._told else list(job.prefix)
+        prefix = [] if job in self._told else list(job.spec.prefix)
         self._told[job] = None
         if job.stage is Stage.DONE:
             del self._told[job]
         return JobNews(
             job.id,
-            job.model,
-            job.tenant,
+            job.spec.model,
+            job.spec.tenant,
             now - job.arrived,
             job.prompt_tokens,
             (slo.name, slo.ttft, slo.tpot, slo.stall, slo.chosen),
-            job.observed,
+            job.spec.observed,
             job.stage,
             job.backend,
             bool(prefill and prefill.hands_off),
@@ -110,13 +110,13 @@ class Mirror:
             now - job.last_token,
             job.completed,
             prefix,
-            job.model if job.is_adapter else "",
-            job.sequences,
+            job.spec.model if job.spec.is_adapter else "",
+            job.spec.sequences,
             prefill.slice_end if prefill else None,
-            job.session,
-            job.is_named,
-            job.allowance,
-            job.cached if job.cached_is_reported and not job.was_pulled else None,
+            job.turn.session,
+            bool(job.spec.session),
+            job.turn.allowance,
+            job.hit.tokens if job.hit.is_reported and not job.hit.was_pulled else None,
         )
 
     # Hearing
@@ -151,18 +151,27 @@ class Mirror:
             self._scheduler.finished(job, now, completed=False)
 
     def _meet(self, replica: str, news: JobNews, now: float) -> Job:
-        job = Job(news.id, now - news.age, news.prompt_tokens, _slo(*news.slo), news.prefix)
-        job.owner, job.model, job.tenant = replica, news.model, news.tenant
-        job.eligible, job.observed, job.movable = self._eligible(news.model), news.observed, False
-        job.sequences, job.is_adapter = max(news.sequences, 1), bool(news.adapter)
-        job.session, job.is_named, job.allowance = news.session, news.is_named, news.allowance
+        spec = JobSpec(
+            news.prompt_tokens,
+            _slo(*news.slo),
+            news.prefix,
+            news.model,
+            news.tenant,
+            news.session if news.is_named else "",
+            max(news.sequences, 1),
+            is_adapter=bool(news.adapter),
+            observed=news.observed,
+            can_move=False,
+        )
+        job = Job(news.id, now - news.age, spec, self._eligible(news.model))
+        job.owner, job.turn.session, job.turn.allowance = replica, news.session, news.allowance
         self._theirs[replica][news.id] = job
         self._scheduler.arrived(job, now, waits=news.stage is Stage.QUEUED and not news.generated)
         return job
 
     def _follow(self, job: Job, news: JobNews, now: float) -> None:
         ledger, backend = self._ledger, self._ledger.backends.get(news.backend)
-        if news.cached is not None and not job.cached_is_reported:
+        if news.cached is not None and not job.hit.is_reported:
             ledger.correct_prompt(job, job.prompt_tokens, news.cached)
         if job.stage is not Stage.QUEUED and news.generated > job.generated:
             ledger.add_tokens(job, news.generated - job.generated, now - news.last_token_age)
@@ -196,7 +205,6 @@ class Mirror:
         backend = self._ledger.backends.get(job.backend)
         prefill = backend.prefills.get(job) if backend else None
         if prefill and prefill.slice_end not in (None, news.slice_end):
-            job.can_slice = True
             self._scheduler.sliced(job, None, now)
 
 

@@ -10,13 +10,15 @@ def worth_trying(
     view: FleetView, job: Job, candidates: list[Backend], open_backends: list[Backend], now: float
 ) -> list[tuple[Backend, int]]:
     """The open backends that the job should take now, best first, with its cached tokens there."""
-    if job.sliced:
+    if job.slicing.tokens:
         return [(b, b.cached_tokens(job)) for b in open_backends]
-    if job.is_adapter:
+    if job.spec.is_adapter:
         # Spread over every backend, one adapter would leave no slot for the next.
-        open_backends = sorted(open_backends, key=lambda b: job.model not in b.adapters)
+        open_backends = sorted(open_backends, key=lambda b: job.spec.model not in b.adapters)
     cached = (
-        {b: view.will_have(job, b, now) for b in candidates} if job.prefix and open_backends else {}
+        {b: view.will_have(job, b, now) for b in candidates}
+        if job.spec.prefix and open_backends
+        else {}
     )
     best = max(cached.values(), default=0)
     if not best:
@@ -28,10 +30,10 @@ def worth_trying(
         # It will decode where it starts, and so will its later turns: roles do not matter.
         holders.sort(key=Backend.decode_step)
         others.sort(key=Backend.decode_step)
-        if job.latest_start - now > job.ttft_slo / 2:
+        if job.wait.latest_start - now > job.ttft_slo / 2:
             lightest = min([b.decode_step() for b in candidates if cached[b] >= near])
             holders = [b for b in holders if b.decode_step() < tuned.LIGHT_HOLDER * lightest]
-    if job.can_pull and now - job.arrived > tuned.PULL_AFTER * job.ttft_slo:
+    if job.spec.can_pull and now - job.arrived > tuned.PULL_AFTER * job.ttft_slo:
         cached |= {b: view.pulled(job, b, now) or cached[b] for b in others}
     if others and now >= _patience_ends(job, others[0], cached[others[0]]):
         holders += others
@@ -43,4 +45,4 @@ def _patience_ends(job: Job, elsewhere: Backend, cached: int) -> float:
     patience = job.arrived + tuned.PREFIX_PATIENCE * seconds
     steps = tuned.ELSEWHERE_STEPS * elsewhere.decode_step()
     last_chance = job.deadline - tuned.ELSEWHERE_MARGIN * seconds - steps
-    return patience if job.demoted or last_chance < job.arrived else min(patience, last_chance)
+    return patience if job.wait.demoted or last_chance < job.arrived else min(patience, last_chance)

@@ -66,7 +66,7 @@ class Dispatcher:
     def _on_the_floor(self, now: float) -> Start | None:
         for job in self._floor.first:
             if job in self._queues.jobs:
-                self._gates.begin_pass(job.tenant in self._view.shares.over_share)
+                self._gates.begin_pass(job.spec.tenant in self._view.shares.over_share)
                 if start := self._place_or_reserve(job, True, now):
                     return start
         return None
@@ -76,7 +76,7 @@ class Dispatcher:
     ) -> Start | None:
         """Do no harm: for an SLO that nobody chose, no request waits much past `max_wait`."""
         line = queue.late_by_default.jobs
-        if line and line[0].overdue_at < now:
+        if line and line[0].wait.overdue_at < now:
             return self._place_or_reserve(line[0], over_share, now)
         return None
 
@@ -108,10 +108,10 @@ class Dispatcher:
         """It needs room and slack, which others must not keep taking. One backend's is enough."""
         if start := self._place(job, gated, "batch" if job.slo.is_batch else "waited_longest", now):
             return start
-        if job.held_by == "warm_contexts":
+        if job.wait.held_by == "warm_contexts":
             return None  # An empty backend would not help it.
         view = self._view
-        holder = view.ledger.backends.get(job.sliced_on)
+        holder = view.ledger.backends.get(job.slicing.backend)
         large = [b for b in view.candidates(job) if job.context <= b.kv_capacity]
         if free := [b for b in ([holder] if holder else large) if b not in self._reserved]:
             self._reserved.append(min(free, key=lambda b: (b.role is Role.DECODE, b.kv_used)))
@@ -120,21 +120,21 @@ class Dispatcher:
     # Where it goes
 
     def _place(self, job: Job, gated: bool, reason: str, now: float) -> Start | None:
-        if now < job.passed_over_until or not self._open:
+        if now < job.wait.passed_over_until or not self._open:
             return None
         candidates, open_backends = self._view.choices(job, self._open, self._limit, now)
         options = affinity.worth_trying(self._view, job, candidates, open_backends, now)
-        forced = not gated and (job.is_cold or job.overdue_at < now)
+        forced = not gated and (job.wait.is_cold or job.wait.overdue_at < now)
         allowed = options if forced else self._warmth.allowed(job, options, now)
         if options and not allowed:
-            job.held_by = "warm_contexts"
+            job.wait.held_by = "warm_contexts"
         for backend, cached in allowed:
             if not (held_by := self._what_holds(job, backend, cached, gated, now)):
                 return self._start(job, backend, cached, reason, now)
-            job.held_by = held_by
+            job.wait.held_by = held_by
         if options:
-            job.note_hold(job.held_by, now)
-        for backend, cached in allowed if gated and job.can_slice else ():
+            job.note_hold(job.wait.held_by, now)
+        for backend, cached in allowed if gated and job.slicing.may_go_on else ():
             if end := self._slice_end(job, backend, cached, now):
                 return self._start(job, backend, cached, reason, now, end)
         return None
@@ -159,7 +159,7 @@ class Dispatcher:
         return end if end and has_room(self._view, job, backend, yields=False) else None
 
     def _yields(self, job: Job) -> bool:
-        yields = job.slo.is_batch or job.tenant in self._view.shares.over_share
+        yields = job.slo.is_batch or job.spec.tenant in self._view.shares.over_share
         return yields and job not in self._floor.first
 
     def _start(
@@ -187,6 +187,6 @@ class Dispatcher:
 def _is_in_time(job: Job, backend: Backend, cached: int, now: float) -> bool:
     """One that could still meet its TTFT SLO elsewhere does not start where it would miss."""
     return (
-        job.demoted
+        job.wait.demoted
         or now + backend.wait(now) + backend.prefill_seconds(job, cached) <= job.deadline
     )

@@ -28,7 +28,7 @@ class Doomed:
         refused: list[Refuse] = []
         for queue in list(self._queues.by_tenant.values()):
             for job in queue.doomed(now, self._view.ledger.usable):
-                if job.latest_start >= job.arrived:
+                if job.wait.latest_start >= job.arrived:
                     self._floor.became_late()
                 if self._sheds(job):
                     refused.append(self._refuse(job, _SHED, now))
@@ -60,7 +60,9 @@ class Doomed:
     def _refuse(self, job: Job, why: tuple[str, str], now: float) -> Refuse:
         self._queues.remove(job, now, refused=True)
         code, message = why
-        return Refuse(job, Refusal(429, message, code, None, self.retry_after(job.tenant, now)))
+        return Refuse(
+            job, Refusal(429, message, code, None, self.retry_after(job.spec.tenant, now))
+        )
 
 
 def _times_out_at(job: Job) -> float:

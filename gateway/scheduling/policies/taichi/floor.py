@@ -47,7 +47,7 @@ class Floor:
         for tenant, queue in self._queues.by_tenant.items():
             over_share = tenant in self._view.shares.over_share
             if job := next((j for j in queue.late.jobs if j not in self.first), None):
-                found.append((over_share, job.overdue_at, job))
+                found.append((over_share, job.wait.overdue_at, job))
             if job := next((j for j in queue.batch.jobs if j not in self.first), None):
                 # A backlog of batch work is always old, so its wait counts from the last to go.
                 went = max([job.arrived, *queue.batch.departures])

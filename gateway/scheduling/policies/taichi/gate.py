@@ -26,8 +26,8 @@ class Gate:
         tightest = backend.tightest_guarded()
         for rank in backend.ranks:
             for job in rank.decodes:
-                timed = job.observed and not job.paused
-                if tightest < job.slo.tpot < inf and timed and job.tenant not in unguarded:
+                timed = job.spec.observed and not job.paused
+                if tightest < job.slo.tpot < inf and timed and job.spec.tenant not in unguarded:
                     self._guard(job, now)
 
     def _guard(self, job: Job, now: float) -> None:

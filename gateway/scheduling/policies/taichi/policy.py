@@ -52,19 +52,19 @@ class TaiChi(Policy):
 
     def enqueue(self, job: Job, now: float) -> None:
         view = self.view
-        holder = view.ledger.backends.get(job.sliced_on)
+        holder = view.ledger.backends.get(job.slicing.backend)
         backends = (
             [holder] if holder else view.sample(view.candidates(job), 2) + view.favourites(job)
         )
         quickest = min([b.prefill_seconds(job, view.will_have(job, b, now)) for b in backends])
-        job.latest_start = job.deadline - quickest
-        job.overdue_at = job.arrived + view.tuning.max_wait
+        job.wait.latest_start = job.deadline - quickest
+        job.wait.overdue_at = job.arrived + view.tuning.max_wait
         if job.slo.ttft == inf and not job.slo.is_batch:
-            job.latest_start = job.overdue_at
-        if not job.started and job.tenant not in view.shares.over_share:
+            job.wait.latest_start = job.wait.overdue_at
+        if not job.started and job.spec.tenant not in view.shares.over_share:
             self._floor.arrived()
             self._roles.arrived(born_late=quickest > job.ttft_slo)
-        job.is_cold = False  # Between two slices it is not.
+        job.wait.is_cold = False  # Between two slices it is not.
         self._note_ttft(job)
         self._doomed.queued(job)
         self._queues.add(job)
@@ -72,7 +72,8 @@ class TaiChi(Policy):
     def _note_ttft(self, job: Job) -> None:
         # Nothing is gained by hurrying for an SLO that even an idle backend would miss.
         can_be_met = (
-            job.latest_start >= job.arrived and job.tenant not in self.view.shares.over_share
+            job.wait.latest_start >= job.arrived
+            and job.spec.tenant not in self.view.shares.over_share
         )
         if job.slo.ttft <= self._tightest_ttft and can_be_met:
             self._tightest, self._tightest_ttft = job, job.slo.ttft

@@ -14,11 +14,11 @@ Place = tuple[float, int, str]
 
 
 def _by_slack(job: Job) -> Place:
-    return job.latest_start, job.id, job.owner
+    return job.wait.latest_start, job.id, job.owner
 
 
 def _by_wait(job: Job) -> Place:
-    return job.overdue_at, job.id, job.owner
+    return job.wait.overdue_at, job.id, job.owner
 
 
 class Line:
@@ -63,9 +63,9 @@ class PrefillQueue:
     def line_of(self, job: Job) -> Line:
         if job.slo.is_batch:
             return self.batch
-        if job.is_cold:
+        if job.wait.is_cold:
             return self.cold
-        return self.late_line(job) if job.demoted else self.on_time
+        return self.late_line(job) if job.wait.demoted else self.on_time
 
     def late_line(self, job: Job) -> Line:
         return self.late if job.slo.chosen else self.late_by_default
@@ -77,12 +77,12 @@ class PrefillQueue:
 
     def demote(self, job: Job) -> None:
         self.on_time.remove(job)
-        job.demoted = True
+        job.wait.demoted = True
         self.add(job)
 
     def make_cold(self, job: Job) -> None:
         self.late.remove(job)
-        job.is_cold = True
+        job.wait.is_cold = True
         self.add(job)
 
     def doomed(self, now: float, backends: list[Backend]) -> list[Job]:
@@ -100,9 +100,9 @@ class PrefillQueue:
         for place, job in enumerate(jobs[: tuned.HORIZON]):
             if job.deadline == inf:
                 continue
-            seconds = job.deadline - job.latest_start
+            seconds = job.deadline - job.wait.latest_start
             heappush(longest, (-seconds, place, job))
-            late = now + backlog / servers > job.latest_start
+            late = now + backlog / servers > job.wait.latest_start
             backlog += seconds
             if late and len(longest) > servers:
                 negative_seconds, _, victim = heappop(longest)
@@ -128,8 +128,8 @@ class TenantQueues:
         return all(queue.size == len(queue.batch.jobs) for queue in self.by_tenant.values())
 
     def add(self, job: Job) -> None:
-        if (queue := self.by_tenant.get(job.tenant)) is None:
-            queue = self.by_tenant[job.tenant] = PrefillQueue()
+        if (queue := self.by_tenant.get(job.spec.tenant)) is None:
+            queue = self.by_tenant[job.spec.tenant] = PrefillQueue()
         queue.add(job)
         queue.size += 1
         self.jobs[job] = None
@@ -140,11 +140,11 @@ class TenantQueues:
             return
         del self.jobs[job]
         self.ours -= not job.owner
-        queue = self.by_tenant[job.tenant]
+        queue = self.by_tenant[job.spec.tenant]
         queue.size -= 1
         line = queue.line_of(job)
         line.remove(job)
         if not (refused or job.started):
             line.departures.append(now)
         if not queue.size:
-            del self.by_tenant[job.tenant]
+            del self.by_tenant[job.spec.tenant]

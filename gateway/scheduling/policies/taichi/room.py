@@ -21,7 +21,7 @@ def watermark(backend: Backend) -> float:
 
 def has_room(view: FleetView, job: Job, backend: Backend, yields: bool) -> bool:
     """Work that `yields` leaves some for others."""
-    if job.sliced_on == backend.name:
+    if job.slicing.backend == backend.name:
         return True  # It was booked with its first slice.
     tokens = job.context
     if tokens > backend.kv_capacity:

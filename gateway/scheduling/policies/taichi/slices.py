@@ -25,19 +25,19 @@ class Slicer:
 
     def pays(self, job: Job, backend: Backend, now: float) -> bool:
         """A hand-off spares the streams altogether, where slices would only spend their slack."""
-        key = backend, job.can_hand_off
+        key = backend, job.spec.can_hand_off
         if key not in self._pays:
             self._pays[key] = backend.spec.caches_prefixes and (
                 any(stream.slo.stall < inf for stream in backend.decodes)
                 or bool(why_no_transfer(self._view, job, backend, now, capped=False))
             )
-        return self._pays[key] or bool(job.sliced)
+        return self._pays[key] or bool(job.slicing.tokens)
 
     def next_end(
         self, gate: Gate, job: Job, backend: Backend, cached: int, now: float
     ) -> int | None:
         """Where the job's next slice on this backend ends, if it should get one now."""
-        if not backend.decodes or not (job.sliced or _may_begin(job, backend)):
+        if not backend.decodes or not (job.slicing.tokens or _may_begin(job, backend)):
             return None
         latency, step = backend.latency, backend.decode_step()
         paid = latency.tokens_in_step(gate.affords(1, now), cached, backend.decode_sequences, step)
@@ -55,5 +55,7 @@ def _may_begin(job: Job, backend: Backend) -> bool:
         return False
     running = [other for other, prefill in backend.prefills.items() if prefill.slice_end]
     # A late request's slices do not keep out one that is on time.
-    others = [j for j in (*running, *backend.between_slices) if job.demoted or not j.demoted]
+    others = [
+        j for j in (*running, *backend.between_slices) if job.wait.demoted or not j.wait.demoted
+    ]
     return len(others) < tuned.SLICED_AT_ONCE

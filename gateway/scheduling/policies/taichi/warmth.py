@@ -28,17 +28,17 @@ class Warmth:
         view, self._oldest = self._view, inf
         for tenant, queue in self._queues.by_tenant.items():
             for job in queue.late.jobs[: tuned.LOOKAHEAD] if view.sessions.are_most_traffic else ():
-                if not (job.sliced or self._is_warm_somewhere(job, now)):
+                if not (job.slicing.tokens or self._is_warm_somewhere(job, now)):
                     queue.make_cold(job)
             if queue.cold.jobs and tenant not in view.shares.over_share:
                 self._oldest = min(self._oldest, queue.cold.jobs[0].arrived)
 
     def allowed(self, job: Job, options: list[Option], now: float) -> list[Option]:
-        if job.sliced or not (job.slo.is_batch or self._view.sessions.are_most_traffic):
+        if job.slicing.tokens or not (job.slo.is_batch or self._view.sessions.are_most_traffic):
             return options
         allowed = [option for option in options if self._allows(job, *option, now)]
         sessions = self._view.sessions
-        if len(allowed) > 1 and not job.is_later_turn and allowed[0][0].is_large(sessions.context):
+        if len(allowed) > 1 and not job.turn.is_later and allowed[0][0].is_large(sessions.context):
             # A new session will grow where it starts, so it goes where the others hold the least.
             allowed.sort(key=lambda o: sessions.tokens_on[o[0].name] / o[0].kv_capacity)
         return allowed
@@ -57,11 +57,11 @@ class Warmth:
         return backend.prefixes.room(now - protected) >= job.context - held
 
     def _has_its_turn(self, job: Job, pulls: bool, now: float) -> bool:
-        if job.is_cold or not job.is_later_turn:
+        if job.wait.is_cold or not job.turn.is_later:
             return True
         if self._is_warm_somewhere(job, now):
             # It leaves its context only when it has waited too long there, and KV is to spare.
-            return (job.demoted or pulls) and self._oldest == inf
+            return (job.wait.demoted or pulls) and self._oldest == inf
         return now - self._oldest < tuned.PASSED_FOR * self._view.tuning.max_wait
 
     def _is_warm_somewhere(self, job: Job, now: float) -> bool:

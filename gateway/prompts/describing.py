@@ -1,0 +1,52 @@
+"""Describes a request to the scheduler. Live and simulated requests both come through here."""
+
+from collections.abc import Sequence
+
+from gateway.prompts.body import CHUNKED, Body, Route
+from gateway.prompts.seams import SeamRules, Serving
+from gateway.prompts.text import PromptText
+from gateway.scheduling.job import JobSpec
+from gateway.scheduling.types import PrefixMark, Slo
+
+
+def describe(
+    body: Body,
+    text: PromptText,
+    rules: SeamRules,
+    model: Serving,
+    *,
+    tokens: int,
+    prefix: Sequence[PrefixMark],
+    slo: Slo,
+    tenant: str,
+    session: str = "",
+    bound: bool = False,
+) -> JobSpec:
+    # Slices and pulls are made of the prompt's ids, which vLLM's own /v1/messages never gives.
+    has_ids = model.dialect.has_seams and not rules.why_pinned
+    return JobSpec(
+        tokens,
+        slo,
+        prefix,
+        model.name,
+        tenant,
+        session,
+        sequences=_prompts(body, text) * body.choices,
+        is_adapter=bool(model.card.get("parent")),
+        bound=bound,
+        # An embedding's answer is the end of its prefill, which can be timed.
+        observed=not rules.in_one_piece or body.route is Route.EMBEDDINGS,
+        can_hand_off=not rules.why_pinned and body.token_limit != 1,
+        keeps_first_token=rules.reuses_first_token and model.keeps_export_token,
+        can_move=not rules.why_uncut,
+        can_slice=has_ids and body.route in CHUNKED,
+        can_pull=has_ids and (body.route in CHUNKED or body.route is Route.RESPONSES),
+    )
+
+
+def _prompts(body: Body, text: PromptText) -> int:
+    embedded = body.get("prompt_embeds") if body.route is Route.COMPLETIONS else None
+    if not embedded:
+        return text.prompts
+    written = text.prompts if body.get("prompt") else 0
+    return written + (len(embedded) if isinstance(embedded, list) else 1)
