@@ -10,18 +10,16 @@ from gateway.prompts.body import Body, Route
 from gateway.prompts.text import PromptText
 from gateway.scheduling.types import PrefixMark
 
-# About 256 tokens.
-_BYTES_PER_MARK = 1024
-# Replicas of different versions share these first marks, so their places must not change.
-_CLOSE_MARKS = 1024
-# After those, there are 2**7 marks each time that the text doubles, and the last messages' ends.
-_DOUBLING_BITS, _LAST_MESSAGES = 7, 32
+# About 256 tokens. A message's end that is this near the next mark takes its place.
+_NEAR = 1024
+# So many of the other ends are marks too, the last, so that a turn finds the one before it.
+_LAST_MESSAGES = 32
 # A prompt is counted only up to its model's context, and text beyond that is not worth hashing.
 _MOST_BYTES_PER_TOKEN = 16
 
 
 class PrefixHashes:
-    """Marks from a prompt's start to its end: at most about 2,400, for one of 64 MiB."""
+    """Marks from a prompt's start to its end: about 2,200, for one of 64 MiB."""
 
     def __init__(self, body: Body, cache: str) -> None:
         # vLLM keeps a separate cache for each salt, and for each LoRA adapter.
@@ -54,18 +52,15 @@ class PrefixHashes:
         return [(mark, tokens * place // size) for place, mark in marks]
 
     def _add(self, piece: bytes, most: int) -> None:
-        start, before = 0, self._hashed
-        while start < len(piece):
-            close = len(self._hashes) < _CLOSE_MARKS
-            if not close and self._hashed > most:
-                return
-            end = start + _BYTES_PER_MARK if close else _next_far_mark(self._hashed) - before
-            self._chain.update(piece[start:end])
-            start, self._hashed = end, before + min(end, len(piece))
-            mark = int.from_bytes(self._chain.digest())
-            if close or end <= len(piece):
+        start, before, places = 0, self._hashed, self._places
+        while start < len(piece) and self._hashed <= most:
+            due = (places[-1] if places else 0) + _spacing(len(places))
+            self._chain.update(piece[start : due - before])
+            self._hashed = min(due, before + len(piece))
+            start, mark = self._hashed - before, int.from_bytes(self._chain.digest())
+            if due - self._hashed < _NEAR:
                 self._hashes.append(mark)
-                self._places.append(self._hashed)
+                places.append(self._hashed)
             else:
                 self._last_ends = [*self._last_ends[1 - _LAST_MESSAGES :], (self._hashed, mark)]
 
@@ -82,7 +77,20 @@ def prefix_marks(body: Body, text: PromptText, tokens: int, cache: str = "") -> 
     return hash_prefixes(body, text, tokens, cache).marks(tokens)
 
 
-def _next_far_mark(offset: int) -> int:
-    """Its place depends on nothing that follows it, so a later turn has the same mark."""
-    stride = max(_BYTES_PER_MARK, 1 << max(offset.bit_length() - 1 - _DOUBLING_BITS, 0))
-    return (offset // stride + 1) * stride
+def marks_of_segments(segments: Iterable[tuple[int, int]]) -> list[PrefixMark]:
+    """For a prompt with no text: each message by a name and its tokens, of four bytes each."""
+    marks: list[PrefixMark] = []
+    other_ends, last, end = [], 0, 0
+    for name, length in segments:
+        base, end = name << 24, end + length
+        while (due := last + _spacing(len(marks)) // 4) - end < _NEAR // 4:
+            last = due if due < end else end
+            marks.append((base + last, last))
+        if last < end:
+            other_ends.append((base + end, end))
+    return sorted(marks + other_ends[-_LAST_MESSAGES:], key=lambda mark: mark[1])
+
+
+def _spacing(marks: int) -> int:
+    """The bytes to the next mark. Nothing after it matters, so a later turn has the same mark."""
+    return _NEAR << marks // 512 * 2

@@ -3,6 +3,7 @@
 import csv
 import json
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 
@@ -14,6 +15,7 @@ from gateway.lab.hardware.profile import A100
 from gateway.lab.outcomes import attainment
 from gateway.lab.progress import ProgressLine
 from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.simulation.samples import spec_of
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.traffic import ClosedLoop, Window
 from gateway.lab.workloads.coding_agents import coding_agents
@@ -21,6 +23,7 @@ from gateway.lab.workloads.files import read_workload
 from gateway.lab.workloads.sessions import scaled
 from gateway.relay import reporting
 from tests.support.collector import wait_for
+from tests.support.stack import chat, eventually
 
 
 def line(at, session, prefix, output=100, **more):
@@ -68,6 +71,32 @@ def test_a_turn_waits_for_the_one_before_and_a_subagent_does_not(tmp_path):
     ((after, subagent),) = session.subagents
     assert [turn.at for turn in session.turns] == [0, 5, 0]
     assert (after, subagent.turns[0].at, subagent.turns[0].prompt) == (1, 2, 300)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"stream": False},
+        {"tools": [{"type": "function", "function": {"name": "look"}}]},
+        {"tools": [{"type": "function", "function": {"name": "look"}}], "stream": False},
+        {"presence_penalty": 1},
+        {"n": 2, "stream": False},
+    ],
+)
+async def test_a_logged_request_is_replayed_under_the_limits_that_it_had(stack, tmp_path, kind):
+    await stack.fleet(request_log=str(path := tmp_path / "log"))
+    specs, admit = [], stack.only_fleet.admit
+    stack.only_fleet.admit = lambda job, request: (specs.append(job.spec), admit(job, request))
+    await stack.post(chat(max_tokens=4, ignore_eos=True, stream=True) | kind)
+    await eventually(lambda: path.exists() and path.read_text().endswith("\n"))
+    limits = attrgetter("observed", "can_hand_off", "keeps_first_token", "can_move", "can_slice")
+    assert limits(spec_of(read_workload(path).rows[0], "")) == limits(*specs)
+
+
+def test_a_line_that_gives_no_kind_is_a_streamed_chat(tmp_path):
+    old = read(tmp_path).rows[-1]
+    assert old.streamed and not (old.tool_call_tokens or old.has_media or old.has_schema)
 
 
 def test_a_log_saved_as_csv_reads_the_same(tmp_path):

@@ -1,13 +1,12 @@
 """A prefix is known to the end of any context."""
 
 import json
-from hashlib import sha256
 from random import Random
 
 import pytest
 
 from gateway.prompts.body import Body, Route
-from gateway.prompts.prefixes import prefix_marks
+from gateway.prompts.prefixes import marks_of_segments, prefix_marks
 from gateway.prompts.text import prompt_text
 from gateway.scheduling.types import Role, Slo
 from tests.scheduling.fleet import Fleet
@@ -59,9 +58,11 @@ def test_the_number_of_marks_has_a_bound(messages, size):
 
 def test_text_far_beyond_the_models_context_is_not_hashed():
     body = Body(Route.CHAT, json.dumps({"messages": conversation(1, 8 * 2**20)}).encode())
-    assert len(prefix_marks(body, prompt_text(body), tokens=32_768)) == 1024
+    assert len(prefix_marks(body, prompt_text(body), tokens=32_768)) < 520
 
 
-def test_the_first_marks_are_those_that_earlier_versions_share():
-    _, marks = sized(conversation(400, 10_000))
-    assert sha256(repr(marks[:1024]).encode()).hexdigest()[:16] == "261ae4371a630662"
+@pytest.mark.parametrize(("messages", "size"), [(40, 2500), (400, 9000), (3000, 400)])
+def test_a_simulated_prompt_has_its_marks_where_a_real_one_does(messages, size):
+    _, marks = sized([{"role": "user", "content": "x" * (size - len("user\n"))}] * messages)
+    simulated = marks_of_segments([(name, size // 4) for name in range(messages)])
+    assert [tokens for _, tokens in simulated] == [tokens for _, tokens in marks]

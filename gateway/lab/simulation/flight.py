@@ -2,18 +2,26 @@
 
 from math import inf
 
-from msgspec.structs import replace
-
 from gateway.lab.engine import Sequence
 from gateway.lab.outcomes import Outcome
+from gateway.lab.simulation.samples import spec_of
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.decisions import Start
-from gateway.scheduling.job import Job, JobSpec
-from gateway.scheduling.types import PrefixMark
+from gateway.scheduling.job import Job
 
 BLOCK_SIZE = 32
-# As in `prompts.prefixes`, at four bytes to a token and one message to a segment.
-_TOKENS_PER_MARK, _CLOSE_MARKS, _DOUBLING_BITS, _LAST_MESSAGES = 256, 1024, 7, 32
+
+
+class _InOnePiece(Outcome):
+    """The gateway sees only its end, and so judges its two SLOs as one sum."""
+
+    __slots__ = ()
+
+    @property
+    def met(self) -> bool:
+        later_tokens = self.request.output - 1
+        due = self.ttft_slo + (later_tokens and later_tokens * self.request.slo.tpot)
+        return not self.error and self.end_to_end <= due
 
 
 class Flight:
@@ -21,8 +29,10 @@ class Flight:
         self, index: int, request: Request, now: float, block_size: int, session: str
     ) -> None:
         self.index, self.request, self._block_size = index, request, block_size
-        self.job = Job(index, now, _describe(request, session))
-        self.output = request.output
+        self.job = Job(index, now, spec_of(request, session))
+        self.is_observed = self.job.spec.observed
+        # The tokens that its engines have yet to produce, and when they gave the first.
+        self.left, self.first_token = request.output, inf
         self.sequence: Sequence[Flight] | None = None
         # Where that leg was sent.
         self.backend = ""
@@ -31,18 +41,19 @@ class Flight:
         self.pulling: Start | None = None
         self.cached: int | None = None
         self.slice_end: int | None = None
+        self.was_sliced = False
         # The leg whose KV this one is importing, and the backend that holds it.
         self.lease: tuple[str, Sequence[Flight]] | None = None
         self._blocks: list[int] = []
 
     def outcome(self, now: float, error: str | None = None) -> Outcome:
-        job = self.job
-        outcome = Outcome(self.request, error=error, arrived=job.arrived, ended=now)
-        outcome.ttft, outcome.cached = inf if job.ttft is None else job.ttft, self.cached
+        job, kind = self.job, Outcome if self.is_observed else _InOnePiece
+        outcome = kind(self.request, error=error, arrived=job.arrived, ended=now)
+        outcome.ttft, outcome.cached = self.first_token - job.arrived, self.cached
         outcome.allowance = job.turn.allowance
         if not error:
-            outcome.tpot, outcome.stall = job.tpot or 0.0, job.stall
-            outcome.end_to_end = now - job.arrived
+            outcome.tpot = (now - self.first_token) / max(self.request.output - 1, 1)
+            outcome.stall, outcome.end_to_end = job.stall, now - job.arrived
         return outcome
 
     def found_cached(self, tokens: int | None) -> None:
@@ -70,29 +81,3 @@ class Flight:
             end += length
             names += range((name << 24) + len(names), (name << 24) + end // self._block_size)
         return names
-
-
-def _describe(request: Request, session: str) -> JobSpec:
-    plain = not request.tool_call_tokens
-    spec = JobSpec(request.prompt, request.slo, _marks(request), "", request.tenant, session)
-    return replace(spec, keeps_first_token=plain, can_slice=plain, can_pull=True)
-
-
-def _marks(request: Request) -> list[PrefixMark]:
-    """What the gateway would hash from this prompt's text."""
-    marks: list[PrefixMark] = []
-    last_ends, start = [], 0
-    for name, length in request.segments:
-        base, end = name << 24, start + length
-        if room := max(_CLOSE_MARKS - len(marks), 0):
-            close = [*range(start + _TOKENS_PER_MARK, end, _TOKENS_PER_MARK), end][:room]
-            marks += [(base + place, place) for place in close]
-            start = close[-1]
-        while start < end:
-            stride = max(_TOKENS_PER_MARK, 1 << max(start.bit_length() - 1 - _DOUBLING_BITS, 0))
-            if (start := (start // stride + 1) * stride) <= end:
-                marks.append((base + start, start))
-            else:
-                last_ends.append((base + end, end))
-        start = end
-    return sorted(marks + last_ends[-_LAST_MESSAGES:], key=lambda m: m[1]) if last_ends else marks

@@ -161,7 +161,8 @@ class Simulator:
 
     def _hang_up(self, flight: Flight) -> None:
         job, sequence, backend = flight.job, flight.sequence, flight.backend
-        if job.first_token is None and flight.index in self._flights:
+        has_a_token = flight.request.streamed and job.first_token is not None
+        if not has_a_token and flight.index in self._flights:
             self.scheduler.finished(job, self._time.now, completed=False)
             self._fail(flight, HUNG_UP)
             self._decide_at = self._time.now
@@ -229,7 +230,7 @@ class Simulator:
 
     def _move(self, flight: Flight, move: Move) -> None:
         job, sequence = flight.job, flight.sequence
-        if sequence is None or job.generated > flight.output - flight.request.tool_call_tokens:
+        if sequence is None or flight.left < flight.request.tool_call_tokens:
             self.scheduler.move_declined(job, movable=False)
             return
         self._run.seams[move.reason] += 1
@@ -255,6 +256,9 @@ class Simulator:
     def _finish(self, flight: Flight, engine: Engine[Flight], sequence: Sequence[Flight]) -> None:
         job, now = flight.job, self._time.now
         engine.remove(sequence)
+        if not flight.is_observed:
+            self._count_prompt(flight, sequence)
+            self.scheduler.tokens_came(job, flight.request.output, now)
         self.scheduler.finished(job, now, completed=True)
         flight.sequence = None
         del self._flights[flight.index]
@@ -303,9 +307,10 @@ class Simulator:
         prefilled, decoded, count = engine.end_step()
         for sequence in decoded:
             flight = sequence.owner
-            job = flight.job
-            left = flight.output - job.generated
-            tokens_came(job, count if count < left else left, now)
+            left = flight.left
+            flight.left = left - count
+            if flight.is_observed:
+                tokens_came(flight.job, count if count < left else left, now)
             if left <= count:
                 self._finish(flight, engine, sequence)
         for sequence in prefilled:
@@ -323,19 +328,27 @@ class Simulator:
 
     def _slice_returned(self, sequence: Sequence[Flight]) -> None:
         if (flight := sequence.owner).sequence is sequence:
-            flight.sequence = None
+            flight.sequence, flight.was_sliced = None, True
             self.scheduler.sliced(flight.job, sequence.cached, self._time.now)
             self._decide_at = self._time.now
 
     def _first_token(self, name: str, sequence: Sequence[Flight]) -> None:
         flight, engine = sequence.owner, self.engines[name]
-        job = flight.job
-        self.scheduler.prompt_counted(job, job.prompt_tokens, sequence.cached)
-        if job.spec.keeps_first_token or not flight.exporting:
-            self.scheduler.tokens_came(job, 1, self._time.now)
-        if job.generated >= flight.output:
+        now = self._time.now
+        if flight.is_observed or flight.exporting:
+            self._count_prompt(flight, sequence)
+        if flight.job.spec.keeps_first_token or not flight.exporting:
+            flight.left, flight.first_token = flight.left - 1, min(flight.first_token, now)
+            if flight.is_observed:
+                self.scheduler.tokens_came(flight.job, 1, now)
+        if flight.left <= 0:
             self._finish(flight, engine, sequence)
         elif flight.exporting:
             engine.remove(sequence, keep_kv=True)
             self._land(flight, name, sequence)
         self._decide_at = self._time.now
+
+    def _count_prompt(self, flight: Flight, sequence: Sequence[Flight]) -> None:
+        """After slices, what is cached is their work."""
+        cached = None if flight.was_sliced else sequence.cached
+        self.scheduler.prompt_counted(flight.job, flight.request.prompt, cached)

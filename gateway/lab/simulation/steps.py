@@ -83,7 +83,7 @@ class _Stretch:
     """
 
     def __init__(self, engine: Engine[Flight], start: float, step: float) -> None:
-        left = [s.owner.output - s.owner.job.generated for s in engine.decoding]
+        left = [s.owner.left for s in engine.decoding]
         self.steps = min(engine.like_steps(), _MOST_STEPS, *left)
         self._engine, self._start, self._step = engine, start, step
 
@@ -97,7 +97,9 @@ class _Stretch:
             self.steps -= done
             self._start += done * self._step
             for sequence in self._engine.decode(done):
-                job = sequence.owner.job
-                stall = job.stall
-                tokens_came(job, done, self._start)
-                job.stall = max(stall, self._step)
+                flight = sequence.owner
+                flight.left -= done
+                if flight.is_observed:
+                    stall = flight.job.stall
+                    tokens_came(flight.job, done, self._start)
+                    flight.job.stall = max(stall, self._step)

@@ -14,6 +14,8 @@ from gateway.scheduling.types import BUILT_IN_CLASSES, Slo
 
 # A run of tokens: a name that stands for it and everything before it, and its length.
 Segment = tuple[int, int]
+# The length of a tool call, where a workload does not give it.
+TOOL_CALL_TOKENS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +29,12 @@ class Request:
     # What its prompt shares with other requests, and the name under which its answer recurs.
     segments: tuple[Segment, ...] = ()
     answer_segment: int | None = None
-    # It carries tools: its first token is not reused, and it cannot be cut inside its last call.
+    # It offers tools, and its answer ends with a call of this length.
     tool_call_tokens: int = 0
+    # Its client asks for a stream; its prompt has an image; its answer follows a JSON schema.
+    streamed: bool = True
+    has_media: bool = False
+    has_schema: bool = False
     # Each phase has to meet its SLOs by itself.
     phase: int = 0
     tenant: str = ""

@@ -6,21 +6,20 @@ from itertools import count
 from math import log
 from random import Random
 
-from gateway.lab.workloads.base import Request, Segment, Session
+from gateway.lab.workloads.base import TOOL_CALL_TOKENS, Request, Segment, Session
 from gateway.lab.workloads.sessions import COMMON
 from gateway.scheduling.types import Slo
 
 SLO = Slo("coding-agent", 10.0, 0.050, chosen=True)
 # The start of a client's tools, which all of its sessions have.
 COMMON_TOKENS = 8192
-_TOOL_CALL_TOKENS = 60
 _SESSIONS = 300
 # A client compacts its context into a summary when it gets this long.
 _COMPACTS_AT = 240_000
 
 
 def agent_turn(segments: tuple[Segment, ...], output: int, think: float, added: int) -> Request:
-    prompt, call = sum([length for _, length in segments]), min(output, _TOOL_CALL_TOKENS)
+    prompt, call = sum([length for _, length in segments]), min(output, TOOL_CALL_TOKENS)
     return Request(
         prompt, output, think, slo=SLO, segments=segments, tool_call_tokens=call, added=added
     )

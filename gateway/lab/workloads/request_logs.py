@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from gateway.errors import UsageError
-from gateway.lab.workloads.base import Recorded, Request, Segment, Session
+from gateway.lab.workloads.base import TOOL_CALL_TOKENS, Recorded, Request, Segment, Session
 from gateway.lab.workloads.sessions import COMMON, leading
 
 MOST_MARKS, MOST_SEGMENTS = 256, 50_000_000
@@ -38,6 +38,26 @@ def read_prefix(value: Any) -> Sequence[int]:
         raise ValueError(
             f"prefix must be a list of up to {MOST_MARKS} pairs of whole numbers, [id, tokens]"
         ) from None
+
+
+def of_its_kind(request: Request, values: dict[str, Any]) -> Request:
+    """As the line's request could be treated. A line that does not say is a streamed chat.
+
+    An image stands for whatever barred a hand-off, tools for whatever made an answer come in one
+    piece, and a schema for whatever barred a cut.
+    """
+    tools, streamed, guarded, can_hand_off, resumable = (
+        str(values.get(name)).lower()
+        for name in ("hastools", "streamed", "guarded", "canhandoff", "resumable")
+    )
+    has_tools = tools == "true" or guarded == "false"
+    return replace(
+        request,
+        tool_call_tokens=min(request.output, TOOL_CALL_TOKENS) * has_tools,
+        streamed=streamed != "false",
+        has_media=can_hand_off == "false",
+        has_schema=resumable == "false",
+    )
 
 
 def linked(lines: Sequence[Line]) -> list[Request]:

@@ -9,6 +9,7 @@ from statistics import NormalDist, fmean
 
 from gateway.lab.hardware.profile import A100
 from gateway.lab.workloads.base import (
+    TOOL_CALL_TOKENS,
     Drawn,
     Request,
     Segment,
@@ -112,7 +113,7 @@ class Agents(Workload):
                     slo=self._slo,
                     segments=tuple(history),
                     answer_segment=answer,
-                    tool_call_tokens=min(output, 60) if self._tools else 0,
+                    tool_call_tokens=min(output, TOOL_CALL_TOKENS) if self._tools else 0,
                     added=self.TURN_TOKENS + history[-2][1] if conversation else None,
                 )
             )

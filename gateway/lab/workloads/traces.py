@@ -20,7 +20,7 @@ from gateway.lab.workloads.columns import (
     is_header,
 )
 from gateway.lab.workloads.numbers import Numbers
-from gateway.lab.workloads.request_logs import Line, linked, read_prefix
+from gateway.lab.workloads.request_logs import Line, linked, of_its_kind, read_prefix
 from gateway.lab.workloads.tables import Table, normalise, read_text
 from gateway.scheduling.types import Slo
 
@@ -131,7 +131,9 @@ def _logged(request: Request, values: dict[str, Any], numbers: Numbers) -> Line:
         raise ValueError(f"request log version {values['version']!r} needs a newer gateway")
     ttft, tpot = (_seconds(values.get(key), numbers) or inf for key in ("ttftsloms", "tpotsloms"))
     slo = Slo(str(values["sloclass"]), ttft, tpot, chosen=True)
-    line = Line(replace(request, slo=slo, tenant=str(values.get("tenant") or "")))
+    line = Line(
+        replace(of_its_kind(request, values), slo=slo, tenant=str(values.get("tenant") or ""))
+    )
     if values.get("session") or values.get("prefix"):
         took = _seconds(values.get("durationms"), numbers)
         line.request = replace(line.request, took=max(took, 0.0))
