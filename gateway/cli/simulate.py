@@ -25,9 +25,10 @@ _UNTUNED = (
     "stock is plain routing, and is not tuned. A tuned baseline can come much closer, or win: "
     "--policy all tunes each of them on every core, which takes minutes."
 )
-_ROUGH = (
-    "Goodput lies between a rate that passed and one up to 10% higher that failed. "
-    "--policy taichi,stock narrows that to 2%, and finds goodput with 99% in SLO."
+_SHARE_OF_BOUND = 0.8
+_ONE_RATE = (
+    f"This is one run at {_SHARE_OF_BOUND:.0%} of the bound, which is a heavy load. --rate sets "
+    "another, and --policy taichi,stock searches for the goodput of each."
 )
 _AT_THE_BOUND = (
     "A goodput that equals the bound was capped there, because its run was too short to show "
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         help="repeatable, or all; taichi and stock by default",
     )
-    add("--rate", type=values.positive, help="run at these requests/s, and do not search")
+    add("--rate", type=values.positive, help="requests/s; without it, --policy finds goodput")
     add("--requests", type=values.count, metavar="N", help="in a run, at least; default 2000")
     add("--duration", type=values.duration, metavar="TIME", help="with --sessions; default 40m")
     lab_flags.add_closed_loop(parser)
@@ -73,14 +74,13 @@ def _compare(arguments: argparse.Namespace, policies: list[str]) -> None:
 
     workload, progress = lab_flags.workload_from(arguments, arguments.shed), ProgressLine()
     trial = _trial(arguments, workload, progress.show)
-    load = workload.natural_rate if arguments.as_recorded else arguments.sessions or arguments.rate
-    is_default = not arguments.policy
-    comparison = Comparison(
-        trial, load, not arguments.no_connector, arguments.chunk_size, rough=is_default
-    )
     about = _about(workload.name, trial, is_closed=bool(arguments.sessions))
-    if is_default and not load:
-        about["notes"].append(_ROUGH)
+    load = workload.natural_rate if arguments.as_recorded else arguments.sessions or arguments.rate
+    # A search takes dozens of runs. JSON with no rate has to have its `goodput`.
+    if not (load or arguments.policy or arguments.json):
+        load = _SHARE_OF_BOUND * trial.bound
+        about["notes"].append(_ONE_RATE)
+    comparison = Comparison(trial, load, not arguments.no_connector, arguments.chunk_size)
     if set(policies) == {"taichi", "stock"}:
         about["notes"].append(_UNTUNED)
     elif arguments.chunk_size and policies != ["taichi"]:

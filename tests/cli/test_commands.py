@@ -95,7 +95,8 @@ def test_simulate_is_seeded_and_reports_and_draws(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "load", ["--workload code --requests 60", "--workload agents --sessions 3 --duration 8s"]
+    "load",
+    ["--workload code --requests 60 --rate 2", "--workload agents --sessions 3 --duration 8s"],
 )
 def test_simulate_compares_with_plain_routing_alone_and_says_that_it_is_untuned(run, load):
     report = json.loads(run(f"simulate {load} --backends 2 --json")[1])
@@ -103,12 +104,12 @@ def test_simulate_compares_with_plain_routing_alone_and_says_that_it_is_untuned(
     assert "not tuned" in report["notes"][-1] and "--policy all" in report["notes"][-1]
 
 
-def test_the_default_search_ends_near_the_fine_one_and_reports_a_run_that_passed(run):
-    line = "simulate --workload code --requests 150 --backends 2 --json"
-    rough, fine = (json.loads(run(line + more)[1])["results"] for more in ("", " --policy stock"))
-    assert rough[1]["goodput"] == pytest.approx(fine[0]["goodput"], rel=0.1)
-    for result in rough:
-        assert result["rate"] <= result["goodput"] and result["lasting"]["attainment"] >= 0.9
+def test_simulate_searches_for_goodput_only_if_it_is_asked_for_policies_or_json(run):
+    line = "simulate --workload code --requests 30 --backends 1"
+    said = run(line)[1]
+    assert "goodput, requests/s" not in said and "one run at 80% of the bound" in said
+    assert "goodput, requests/s" in run(f"{line} --policy stock")[1]
+    assert json.loads(run(f"{line} --json")[1])["results"][0]["goodput"] > 0
 
 
 def test_a_baseline_is_tuned_to_the_same_result_on_one_core_and_on_two(run, monkeypatch):

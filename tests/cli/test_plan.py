@@ -37,6 +37,7 @@ def short_runs(monkeypatch):
         "of_sessions._MOST_ROUNDS": 6,
         "of_sessions._LONGER": 2,
         "sizing._PRECISION": 0.15,
+        "sizing._ROUGHLY": 0.15,
     }.items():
         monkeypatch.setattr(f"gateway.lab.planning.{name}", value)
 

@@ -41,6 +41,7 @@ def traces(tmp_path, monkeypatch):
         lambda row, seed: replace(whole(replace(row, count=20), seed), lengths=(1,)),
     )
     monkeypatch.setattr(overload, "LOADS", (1, 2))
+    monkeypatch.setattr(overload, "PATIENCE", 3)
     return f"--traces {tmp_path}"
 
 
@@ -104,7 +105,7 @@ def test_sessions(run, monkeypatch):
     recorded = sessions.coding_agents()[:4]
     monkeypatch.setattr(sessions, "_recorded", lambda trace: recorded)
     line = "sessions --seconds 15 --seed 1 --seed 2"
-    results = json.loads(run(f"{line} --json")).get("results")
+    results = json.loads(run(f"{line} --json"))["results"]
     assert [result["name"] for result in results] == [*sessions.BASELINES, "taichi"]
     assert all(result["turns_per_s"] and result["batch_per_s"] for result in results)
     assert "turns/s" in run(f"{line} --policy sticky")

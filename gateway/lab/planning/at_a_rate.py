@@ -34,7 +34,7 @@ class AtARate(Demand):
         count = round(_TOKENS_PER_RUN / fmean(r.output for r in self.sample))
         return OpenLoop(self.workload, min(max(count, _FEWEST), _MOST))
 
-    def rough_goodput(self) -> float:
+    def first_guess(self) -> float:
         return 0.8 * self.workload.bound([self.profile], seed=self.seed)
 
     def most_backends(self, each: float) -> int:

@@ -89,8 +89,8 @@ class Demand(ABC):
         """Typical requests, with each session's turns in their order."""
 
     @abstractmethod
-    def rough_goodput(self) -> float:
-        """Of one backend, with no run."""
+    def first_guess(self) -> float:
+        """At the goodput of one backend, with no run."""
 
     @abstractmethod
     def most_backends(self, each: float) -> int:

@@ -47,7 +47,7 @@ class OfSessions(Demand):
     def sample(self) -> Sequence[Request]:
         return self.traffic.turns.rows
 
-    def rough_goodput(self) -> float:
+    def first_guess(self) -> float:
         by_time = 0.7 * self.traffic.round_seconds * self.traffic.turns.bound([self.profile])
         tokens = max(self.profile.kv_tokens, self.offload.tokens if self.offload else 0)
         # Some sessions are always away for long enough to do without their place in the cache.

@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
-from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE, find
+from gateway.lab.goodput import GOODPUT_SHARE, STRICT_SHARE
 from gateway.lab.kv_cache import Offload
 from gateway.lab.planning.demand import WORTH_IT, Demand
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.trial import Trial
 from gateway.lab.simulation.tuning import KNOBS, starting_point
 
 _PRECISION = 0.04
@@ -27,7 +26,7 @@ class Option:
 class Sizer:
     def __init__(self, demand: Demand) -> None:
         self._demand = demand
-        each = demand.rough_goodput()
+        each = demand.first_guess()
         self._set_fleet(each)
         self._untuned = self._measure(_TAICHI, each)
         # A lone backend says nothing of routing, nor of a connector.
@@ -38,21 +37,22 @@ class Sizer:
 
     def stock(self, plain: Option) -> Option:
         stock = Deployment("stock", connector=False)
-        return self._measure(stock, 0.8 * plain.each or self._guess, _ROUGHLY)
+        return self._measure(stock, 0.8 * plain.each or self._guess, roughly=True)
 
     def tuned_plain(self) -> Option:
         """The best routing that needs neither a queue nor a connector."""
         policy = "cache-aware" if any(r.segments for r in self._demand.sample) else "aggregated"
         start = replace(starting_point(self._trial, policy), connector=False)
         trial, best = self._trial, start
-        most = _goodput(trial, start, 0.9 * self._guess * self._backends)
+        most = trial.rough_goodput(start, 0.9 * self._guess * self._backends, _PRECISION)
         chunks = [max(32 * round(start.chunk_size * part / 32), 64) for part in (0.7, 0.4)]
         chunks.append(min(start.chunk_size * 3 // 2, 2048))
         changes: list[dict[str, Any]] = [{"chunk_size": chunk} for chunk in chunks]
         for change in changes + [{"knob": knob} for knob in KNOBS[policy]]:
             candidate, target = replace(best, **change), WORTH_IT * (most or 0.1 * trial.bound)
             if candidate != best and trial.score(candidate, target) >= GOODPUT_SHARE:
-                best, most = candidate, max(_goodput(trial, candidate, target), target)
+                best = candidate
+                most = max(trial.rough_goodput(best, target, _PRECISION), target)
         return Option(best, most / self._backends)
 
     def taichi(self, plain: Option) -> Option:
@@ -69,13 +69,13 @@ class Sizer:
 
     def with_tier(self, option: Option, tier: Offload | None) -> Option:
         other = replace(self._demand, offload=tier).trial(self._backends)
-        goodput = _goodput(other, option.deployment, option.each * self._backends, _ROUGHLY)
+        goodput = other.rough_goodput(option.deployment, option.each * self._backends, _ROUGHLY)
         return replace(option, each=goodput / self._backends)
 
     def strict(self, option: Option) -> float:
         """The load on a backend at which 99% are in SLO."""
         guess = 0.8 * option.each * self._backends
-        goodput = _goodput(self._trial, option.deployment, guess, _ROUGHLY, STRICT_SHARE)
+        goodput = self._trial.rough_goodput(option.deployment, guess, _ROUGHLY, STRICT_SHARE)
         return min(goodput / self._backends, option.each)
 
     def _set_fleet(self, each: float) -> None:
@@ -87,22 +87,7 @@ class Sizer:
         load = each * self._backends
         return load < self._trial.bound and (self._trial.score(deployment, load) >= GOODPUT_SHARE)
 
-    def _measure(self, deployment: Deployment, guess: float, precision: float = 0.0) -> Option:
-        goodput = _goodput(self._trial, deployment, guess * self._backends, precision)
+    def _measure(self, deployment: Deployment, guess: float, roughly: bool = False) -> Option:
+        precision = _ROUGHLY if roughly else _PRECISION
+        goodput = self._trial.rough_goodput(deployment, guess * self._backends, precision)
         return Option(deployment, goodput / self._backends)
-
-
-def _goodput(
-    trial: Trial,
-    deployment: Deployment,
-    guess: float,
-    precision: float = 0.0,
-    share: float = GOODPUT_SHARE,
-) -> float:
-    """In few runs, and none above the bound, since the long ones set the level afterwards."""
-    bound, precision = trial.bound, max(precision, _PRECISION)
-
-    def score(load: float) -> float:
-        return trial.score(deployment, min(load, bound), share)
-
-    return find(score, min(guess or bound, bound), bound, precision, 1 + 1.9 * precision, share)

@@ -15,7 +15,6 @@ from gateway.lab.traffic import OpenLoop
 
 # Baselines are tuned on other requests than those that they are measured on.
 TUNING_SEED_OFFSET = 1000
-ROUGH_PRECISION = 0.05
 _CURVE = (0.5, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0)
 
 
@@ -27,29 +26,19 @@ class Comparison:
     connector: bool = True
     # Fixed for every policy, and then none is tuned.
     chunk_size: int | None = None
-    # Searches for goodput in fewer runs, and not at all for goodput at 99%.
-    rough: bool = False
 
     def measure(self, policy: str) -> dict[str, Any]:
         trial, (deployment, guess) = self.trial, self._deployment(policy)
         if self.load:
             return trial.report(deployment, self.load)
-        if self.rough:
-            goodput, strict = trial.goodput(deployment, guess, ROUGH_PRECISION), None
-            rate = goodput or 0.1 * trial.bound
-            if trial.passed and trial.passed[0] <= goodput:
-                rate, run = trial.passed
-            else:
-                run = trial.run(deployment, rate)
-        else:
-            goodput = trial.goodput(deployment, guess)
-            rate = goodput or 0.1 * trial.bound
-            strict = min(trial.goodput(deployment, 0.8 * rate, 0.02, STRICT_SHARE), goodput)
+        goodput = trial.goodput(deployment, guess)
+        rate = goodput or 0.1 * trial.bound
+        strict = min(trial.goodput(deployment, 0.8 * rate, 0.02, STRICT_SHARE), goodput)
+        run = trial.settled_run(deployment, rate)
+        if goodput and judge(run.outcomes).score() < GOODPUT_SHARE:
+            # Goodput lies between a rate that passed and one that failed, up to 2% apart.
+            rate /= 1.02
             run = trial.settled_run(deployment, rate)
-            if goodput and judge(run.outcomes).score() < GOODPUT_SHARE:
-                # Goodput lies between a rate that passed and one that failed, up to 2% apart.
-                rate /= 1.02
-                run = trial.settled_run(deployment, rate)
         return trial.report(deployment, rate, run) | {"goodput": goodput, "goodput_99": strict}
 
     def _deployment(self, policy: str) -> tuple[Deployment, float | None]:

@@ -48,8 +48,6 @@ class Trial:
     lengths: Sequence[int] = LENGTHS
     # Told of every run before it starts, to show progress.
     on_run: Callable[[str], None] = lambda doing: None
-    # The latest run that `score` passed, with its load.
-    passed: tuple[float, Run] | None = field(default=None, init=False)
     _scores: dict[tuple[Deployment, float, float], float] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -130,8 +128,6 @@ class Trial:
                 self._scores[key] = attainment(run.outcomes)
             else:
                 self._scores[key] = self.traffic.judge(run.outcomes).score(share)
-            if self._scores[key] >= share:
-                self.passed = load, run
         return self._scores[key]
 
     def goodput(
@@ -148,3 +144,14 @@ class Trial:
         return find(
             lambda load: self.score(deployment, load, share), start, most, precision, stride, share
         )
+
+    def rough_goodput(
+        self, deployment: Deployment, guess: float, precision: float, share: float = GOODPUT_SHARE
+    ) -> float:
+        """In two runs if the guess is good, and with none above the bound."""
+
+        def score(load: float) -> float:
+            return self.score(deployment, min(load, self.bound), share)
+
+        start, stride = min(guess or self.bound, self.bound), 1 + 1.9 * precision
+        return find(score, start, self.bound, precision, stride, share)
