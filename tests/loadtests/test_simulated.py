@@ -41,7 +41,8 @@ def traces(tmp_path, monkeypatch):
         lambda row, seed: replace(whole(replace(row, count=20), seed), lengths=(1,)),
     )
     monkeypatch.setattr(overload, "LOADS", (1, 2))
-    monkeypatch.setattr(overload, "PATIENCE", 3)
+    # A surge lasts for minutes whatever its rate, so the rate has to be low.
+    monkeypatch.setattr(overload, "goodput", lambda *_: 0.4)
     return f"--traces {tmp_path}"
 
 
