@@ -14,11 +14,11 @@ from collections import Counter
 from tests.support.chaos import run_seed
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--runs", type=int, default=3000)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     logging.disable(logging.CRITICAL if args.runs > 1 else logging.NOTSET)
     tally = Counter()
     for seed in range(args.first, args.first + args.runs):

@@ -93,10 +93,10 @@ def cost(parse, data):
     return min(repeat(lambda: parse(data), number=1, repeat=5)), peak
 
 
-def main():
+def main(size=1000):
     rows = [["", "Time", "Memory"]]
     for name, (parse, make) in CASES.items():
-        usual, tenfold = (cost(parse, make(size).encode()) for size in (1000, 10_000))
+        usual, tenfold = (cost(parse, make(n).encode()) for n in (size, 10 * size))
         rows.append([name, *(f"{b / a:.1f}" for a, b in zip(usual, tenfold, strict=True))])
     print(table(rows))
 

@@ -5,6 +5,7 @@
 The gateway runs its default policy, with a real tokenizer, metrics and Redis.
 """
 
+import argparse
 import asyncio
 import sys
 from itertools import product
@@ -15,26 +16,22 @@ from uuid import uuid4
 import uvloop
 
 from gateway.http.client import WITH_HEADERS
-from gateway.lab.bench.prompts import Prompts
-from gateway.lab.bench.target import Calling, Target
 from gateway.lab.processes import free_port
 from gateway.lab.reports import table
-from gateway.lab.workloads.base import Request
 from loadtests import turns
-from loadtests.rig import Rig, metric, parser_with_router
+from loadtests.live.streams import prepared, prompt
+from loadtests.rig import TOKENIZER, Rig, metric
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS, TOKENS, ROUNDS = 200, 300, 3
-CLIENTS, REQUESTS = 25, 1000
+CLIENTS, REQUESTS, IDLE_REQUESTS = 25, 1000, 200
 # A turn's bytes, and the turns in a round.
 TURNS = ((450_000, 20), (4_500_000, 10))
 # Loose enough that no request is held back or handed off: this measures the relay.
 SLOS = {"x-slo-ttft-ms": "10000", "x-slo-tpot-ms": "10000"}
 
 
-async def call(target, prompt, output):
-    fields = Prompts(uuid4().hex, 0, chat=True).fields(0, Request(prompt, output))
-    stream = await target.call(fields, output, SLOS)
+async def call(target, tokens, output):
+    stream = await target.call(prompt(tokens), output, SLOS)
     if stream.error:
         raise RuntimeError(f"{target.url}: {stream.error}")
     return stream
@@ -67,13 +64,6 @@ async def short_requests(target, count):
     return count
 
 
-async def prepared(*urls):
-    targets = [Target(url, Calling(model="emulated")) for url in urls]
-    for target in targets:
-        await target.prepare()
-    return targets
-
-
 async def cpu_in_rounds(rig, urls, load, size, rounds):
     """Microseconds for each thing that `load` counts. The proxies take turns, so that a change in
     the machine's speed touches them all.
@@ -84,7 +74,7 @@ async def cpu_in_rounds(rig, urls, load, size, rounds):
         count = await load(target, size)
         return 1e6 * (rig.cpu_seconds(target.url) - before) / count
 
-    targets = await prepared(*urls)
+    targets = [await prepared(url) for url in urls]
     for target in targets:
         await load(target, size // 10)
     return [[await cost(target) for target in targets] for _ in range(rounds)]
@@ -92,8 +82,8 @@ async def cpu_in_rounds(rig, urls, load, size, rounds):
 
 async def added_ttft(*urls):
     """Each one's median TTFT over that of the first, in milliseconds, with nothing else running."""
-    times = {target: [] for target in await prepared(*urls)}
-    for _ in range(200):
+    times = {await prepared(url): [] for url in urls}
+    for _ in range(IDLE_REQUESTS):
         for target, each in times.items():
             stream = await call(target, 1000, 1)
             each.append(1e3 * (stream.first - stream.sent))
@@ -114,13 +104,12 @@ def row(label, rounds):
 
 def show(title, rows):
     headings = [title, "vllm-router", "gateway", "ratio", "earlier", "ratio"][: len(rows[0])]
-    rows = [each + [""] * (len(headings) - len(each)) for each in rows]
     print(table([headings, *rows]), end="\n\n", flush=True)
 
 
 def start_gateway(rig, backends, tokenizer, checkout=None):
     """With a Redis of its own, or it would take the other gateway for a replica."""
-    url = rig.gateway(backends, "--redis", rig.redis(), tokenizer=tokenizer, checkout=checkout)
+    url = rig.gateway(backends, checkout, redis=rig.redis(), tokenizer=tokenizer)
     if tokenizer != "none":
         rig.wait_for_tokenizer(url)
     return url
@@ -136,8 +125,7 @@ def measure_streams(rig, args):
     urls = start_proxies(rig, args, rig.emulators(2))
     costs = [
         ("an event of a chat", urls, chat_events, TOKENS),
-        # An earlier gateway may only forward messages, which is not the same work.
-        ("an event of a message", urls[:2], message_events, TOKENS),
+        ("an event of a message", urls, message_events, TOKENS),
         ("a short request", urls, short_requests, REQUESTS),
     ]
     rows = [row(name, uvloop.run(cpu_in_rounds(rig, *how, args.rounds))) for name, *how in costs]
@@ -179,13 +167,14 @@ def measure_turns(rig, args):
 PARTS = {"streams": measure_streams, "ttft": measure_ttft, "turns": measure_turns}
 
 
-def main():
-    parser = parser_with_router(__doc__)
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--router", default="vllm-router", help="the vllm-router command")
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--tokenizer", default=TOKENIZER)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--earlier", type=Path, help="a checkout whose gateway is measured too")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"{min(unknown)} is not one of {', '.join(PARTS)}")
     if args.earlier and not (args.earlier / "gateway" / "__main__.py").is_file():

@@ -1,38 +1,66 @@
-"""What the live benchmarks share: emulated fleets, the two proxies, and their metrics."""
+"""The processes of a live load test, all on loopback, and what can be read from them."""
 
-import argparse
+import json
+import re
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
+from signal import SIGKILL
+from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 import httpx
 import psutil
-import uvloop
 
 from gateway.backends.metrics_text import samples
-from gateway.lab.bench.runs import Bench
 from gateway.lab.processes import Processes, free_port
-from gateway.lab.progress import ProgressLine
-from gateway.lab.traffic import OpenLoop
 
-ADMIN = {"authorization": "Bearer admin"}
-
-
-def parser_with_router(description):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--router", default="vllm-router", help="the vllm-router command")
-    return parser
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For httpx. Loading certificates would take a tenth of a second.
+PLAIN_HTTP = {"trust_env": False, "verify": False, "timeout": 120}
 
 
 class Rig(Processes):
     def __init__(self):
         super().__init__(output=subprocess.DEVNULL)
+        self._folder, self._started_with = TemporaryDirectory(), {}
+        # The settings of each, by its URL.
+        self.gateways = {}
+
+    def __exit__(self, *raised):
+        super().__exit__(*raised)
+        self._folder.cleanup()
+
+    def path(self, text=None):
+        """A new one, which lasts as long as the rig. With `text` it is a file."""
+        path = Path(self._folder.name, uuid4().hex)
+        path.mkdir() if text is None else path.write_text(text)
+        return str(path)
+
+    def start_other(self, command, port, environment=None):
+        url = super().start_other(command, port, environment)
+        self._started_with[url] = command, port, environment
+        return url
+
+    def restart(self, url):
+        self.kill(url)
+        self.start_other(*self._started_with[url])
+
+    def family(self, url):
+        """The process and its children, such as vLLM has."""
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.children[url].pid)
+            return [process, *process.children(recursive=True)]
+        return []
+
+    def signal(self, url, number):
+        for process in self.family(url):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def kill(self, url):
-        """With its children, as vLLM has."""
-        with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.children[url].pid).children(recursive=True):
-                child.kill()
+        self.signal(url, SIGKILL)
         super().kill(url)
 
     def emulators(self, count, *flags):
@@ -40,22 +68,24 @@ class Rig(Processes):
         self.wait_until_up(*urls)
         return urls
 
-    def gateway(self, backends, *flags, tokenizer="none", checkout=None):
-        listed = [part for url in backends for part in ("--backend", url)]
-        flags = *listed, "--tokenizer", tokenizer, "--admin-key", "admin", *flags
+    def gateway(self, backends, checkout=None, **settings):
+        """`settings` are keys of its config. `checkout` has the code to run in place of ours."""
+        usual = {"version": 1, "backends": backends, "tokenizer": "none", "admin_key": "admin"}
         environment = checkout and {"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"}
-        url = self.start("serve", *flags, environment=environment)
+        config = self.path(json.dumps(usual | settings))
+        url = self.start("serve", "--config", config, environment=environment)
         self.wait_until_up(url, path="/ready")
+        self.gateways[url] = settings
         return url
 
     def wait_for_tokenizer(self, url):
         """It loads in the background, and a gateway that lacks it does less work."""
         body = {"model": "emulated", "prompt": "Hi", "max_tokens": 1}
-        for _ in range(120):
-            httpx.post(f"{url}/v1/completions", json=body, trust_env=False).raise_for_status()
+        for _ in range(300):
+            httpx.post(f"{url}/v1/completions", json=body, **PLAIN_HTTP).raise_for_status()
             if metric(url, "taichi_prompt_counts_total", method="tokenizer"):
                 return
-            time.sleep(0.5)
+            time.sleep(0.2)
         raise RuntimeError("the gateway did not load its tokenizer")
 
     def router(self, command, backends, policy="round_robin", *more):
@@ -67,29 +97,23 @@ class Rig(Processes):
         self.wait_until_up(url)
         return url
 
-    def redis(self, port=None):
-        port = port or free_port()
-        self.start_other(
-            ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port
-        )
+    def redis(self):
+        port = free_port()
+        flags = ["--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+        self.start_other(["redis-server", *flags], port)
         return f"redis://127.0.0.1:{port}"
 
     def memory(self, url):
-        return psutil.Process(self.children[url].pid).memory_info().rss
+        return self.family(url)[0].memory_info().rss
 
     def cpu_seconds(self, url):
-        process = psutil.Process(self.children[url].pid)
         # Linux's clock for a process, as clock_getcpuclockid gives it. /proc counts in 10 ms.
-        clocks = [~each.pid << 3 | 2 for each in (process, *process.children(recursive=True))]
-        return sum(map(time.clock_gettime, clocks))
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self.family(url))
 
 
 def metric(url, name, **labels):
-    found = samples(httpx.get(f"{url}/metrics", trust_env=False).text, name)
-    return sum(value for have, value in found if labels.items() <= have.items())
-
-
-def bench(name, url, workload, rate, count, **options):
-    run = Bench(OpenLoop(workload, count), rate, **options)
-    uvloop.run(run.run([url], ProgressLine()))
-    return run.results[0] | {"name": name}
+    """The sum of its series. A name that has gone must not read as 0."""
+    text = httpx.get(f"{url}/metrics", **PLAIN_HTTP).text
+    if re.sub("_(bucket|count|sum)$", "", name) not in text:
+        raise LookupError(f"{url} has no metric {name}")
+    return sum(value for have, value in samples(text, name) if labels.items() <= have.items())

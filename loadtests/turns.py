@@ -115,7 +115,7 @@ def longest_hold_up(rig, url, path, size):
         talking.start()
         for _ in reply.iter_raw():
             marks.append((int(stats.read_text().split()[0]) / 1e6, 1e3 * time.monotonic()))
-            if not talking.is_alive():
+            if len(marks) > 1 and not talking.is_alive():
                 break
     talking.join()
     if talking.exitcode:

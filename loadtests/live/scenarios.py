@@ -1,0 +1,147 @@
+"""Every live load test. docs/benchmarks.md has their results."""
+
+from dataclasses import replace
+from functools import partial
+
+from gateway.lab.hardware.profile import A100
+from gateway.lab.traffic import OpenLoop
+from loadtests.live import measures, streams, traffic
+from loadtests.live.fleets import Emulators, Engines, Running
+from loadtests.live.fronts import ROUTER_POLICIES
+from loadtests.live.mocker import Mockers
+from loadtests.live.runner import Scenario
+from loadtests.live.soak import soak
+from loadtests.rig import TOKENIZER
+
+RIVALS = ["simulated", "taichi", *ROUTER_POLICIES]
+NO_CONNECTOR = ("--no-connector",)
+AS_DEPLOYED = {"redis": True, "tokenizer": TOKENIZER}
+LONG_CONTEXT = Emulators(1, 500, replace(A100, max_model_len=200_000), ("--model", "long"))
+
+# Unless a row says otherwise, `taichi` runs on four emulated A100s.
+SCENARIOS = {
+    "trace": Scenario(
+        "The start of --trace", traffic.start_of_trace, loads=[4], fronts=["aggregated", "taichi"]
+    ),
+    "too-slow": Scenario(
+        "Backends that cannot meet the default SLO",
+        OpenLoop(traffic.DEFAULT_SLOS, 200),
+        loads=[2],
+        fleet=Emulators(4, speed=0.15),
+        fronts=["aggregated", "taichi"],
+    ),
+    "mixed": Scenario("The mixed workload", OpenLoop(traffic.MIXED, 700), [7.5], fronts=RIVALS),
+    "agents": Scenario("The agents workload", OpenLoop(traffic.AGENTS, 800), [14], fronts=RIVALS),
+    "sessions": Scenario(
+        "Coding agents' sessions at twice the KV",
+        traffic.coding_sessions,
+        loads=[traffic.SESSIONS.live],
+        fleet=Emulators(4, flags=NO_CONNECTOR),
+        fronts=["taichi", "program-scheduling"],
+        measure=measures.sessions,
+        seeds=[1],
+        seconds=210,
+        settings={"request_log": True},
+    ),
+    "real-vllm": Scenario(
+        "Long and short prompts on the servers that --backend names",
+        OpenLoop(traffic.long_and_short(6, 350), 80),
+        loads=[0.55, 0.9],
+        fleet=Running(),
+        fronts=["taichi", "cache_aware"],
+        measure=measures.predictions,
+        settings={"tokenizer": "auto"},
+    ),
+    "one-server": Scenario(
+        "Long and short prompts on one --engine",
+        OpenLoop(traffic.long_and_short(5, 200), 100),
+        loads=[0.3],
+        fleet=Engines(1),
+        fronts=["direct", "taichi"],
+        measure=partial(measures.latency, settling=15),
+    ),
+    "mocker": Scenario(
+        "Dynamo's mocker, with the best set-up of each kind",
+        OpenLoop(traffic.MIXED, 500),
+        loads=[4, 6, 8],
+        fleet=Mockers(),
+        fronts=["taichi", "dynamo-least-loaded", "dynamo-2p2d-queue"],
+        seeds=[7, 8, 9],
+    ),
+    "flowing": Scenario(
+        "Long answers and too little KV",
+        OpenLoop(traffic.LONG_ANSWERS, 350),
+        loads=[2.3],
+        fleet=Emulators(4, speed=2, profile=replace(A100, kv_tokens=16_000)),
+        fronts=["aggregated", "not-flowing", "taichi"],
+        measure=measures.moves,
+    ),
+    "replicas": Scenario(
+        "Two replicas against one gateway",
+        OpenLoop(traffic.MIXED, 700),
+        loads=[7.5, 8, 8.5, 9, 9.5],
+        fronts=["taichi", "two-workers"],
+        settings={"redis": True},
+    ),
+    "pause": Scenario(
+        "The pause of a drain that moves KV",
+        traffic.of_sizes([2000], 250, times=40),
+        fleet=Emulators(2),
+        fronts=["aggregated"],
+        measure=streams.pause_of_a_drain,
+        seconds=1,
+    ),
+    "200-streams": Scenario(
+        "What 200 streams cost one process",
+        traffic.of_sizes([100], 600, times=200),
+        fleet=Emulators(2, speed=0.8),
+        measure=streams.cost_of_streams,
+        seconds=10,
+        settings=AS_DEPLOYED,
+    ),
+    "long-prompts": Scenario(
+        "Other streams' gaps while prompts of 128,000 tokens are admitted",
+        traffic.of_sizes([128_000], 4, times=10),
+        fleet=Emulators(1, beside=LONG_CONTEXT),
+        measure=streams.gaps_beside_prompts,
+        seconds=8,
+        settings=AS_DEPLOYED,
+    ),
+    "soak": Scenario(
+        "Two replicas in overload, while backends and Redis are killed and frozen",
+        OpenLoop(traffic.MIXED, 150),
+        loads=[9.6],
+        measure=soak,
+        seconds=900,
+        settings={"redis": True},
+    ),
+}
+SCENARIOS |= {
+    "mocker-simulated": replace(
+        SCENARIOS["mocker"],
+        about="Our simulator's forecast of the runs on Dynamo's mocker",
+        fronts=["simulated-no-connector", "simulated-stock", "simulated-split", "simulated-8192"],
+    ),
+    "pause-recompute": replace(
+        SCENARIOS["pause"],
+        about="The pause of a drain with no connector",
+        fleet=Emulators(2, flags=NO_CONNECTOR),
+    ),
+    # They are slower than the 200, so that both relay about as many events a second.
+    "2000-streams": replace(
+        SCENARIOS["200-streams"],
+        about="What 2,000 streams cost one process",
+        fleet=Emulators(10, speed=0.2),
+        traffic=traffic.of_sizes([100], 300, times=2000),
+    ),
+    # So light a load would pin everything, so one replica always hands off.
+    "real-soak": replace(
+        SCENARIOS["soak"],
+        about="The soak on two of --engine",
+        fleet=Engines(2),
+        traffic=traffic.of_sizes([20, 30, 50, 80, 120, 300], 24),
+        loads=[0.5],
+        measure=partial(soak, second_policy="disaggregated"),
+        seconds=300,
+    ),
+}
