@@ -62,5 +62,5 @@ def comparison(results: Sequence[Result]) -> str:
 
 def _queue(lasting: dict[str, Any]) -> str:
     if lasting["queue_grows"]:
-        return "grows"
+        return "grows so far" if lasting["too_short"] else "grows"
     return "settled" if lasting["settled"] else "too soon to say"

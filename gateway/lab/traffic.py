@@ -83,7 +83,7 @@ class OpenLoop(Traffic):
         ended = [o for o in outcomes if o.error != UNFINISHED]
         verdict = judge(ended)
         lasting = {"attainment": attainment(steady(ended)), "queue_grows": verdict.queue_grows}
-        lasting["settled"] = verdict.settled
+        lasting |= {"settled": verdict.settled, "too_short": verdict.too_short}
         return {"rate": load} | summarise(ended) | {"lasting": lasting}
 
     def warnings(self, longest: float) -> list[str]:

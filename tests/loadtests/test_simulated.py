@@ -59,7 +59,7 @@ def test_every_row_of_the_goodput_suite_has_every_baseline_tuned(tmp_path):
 
 @pytest.mark.parametrize("name", table.NAMES)
 def test_a_table_of_the_goodput_suite(run, traces, tmp_path, monkeypatch, name):
-    row = replace(next(row for row in rows.rows(tmp_path) if row.name == CODE), near=3)
+    row = replace(next(row for row in rows.rows(tmp_path) if row.name == CODE), count=20, near=3)
     # Each of these tables is of some rows only.
     label = "mixed classes, no connector" if name == "limits" else "mixed classes"
     row = replace(row, name=label, connector=name != "limits")
