@@ -43,17 +43,13 @@ class Edits(msgspec.Struct):
         return self.by_name != before
 
 
-class _Version1(msgspec.Struct):
-    by_name: dict[str, dict[str, Any]]
-
-
 def read_edits(record: bytes) -> Edits:
     """Of either version. Raises `msgspec.DecodeError`."""
     edits = msgspec.json.decode(record, type=Edits)
     if edits.version != 1:
         return edits
-    # It had a drain of new sessions under a name of its own, which any later edit ended.
-    old, by_name = msgspec.json.decode(record, type=_Version1).by_name, {}
+    # Version 1 kept a drain of new sessions under a name of its own, and any later edit ended it.
+    old, by_name = msgspec.json.decode(record).get("by_name"), {}
     for name, edit in edits.by_name.items():
         if (partial := edits.by_name.get(f"{name} new sessions", edit)).stamp > edit.stamp:
             by_name[name] = replace(edit, stamp=partial.stamp, drain="new_sessions")
