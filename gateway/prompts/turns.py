@@ -23,10 +23,10 @@ _CONVERSATIONS: dict[str, str] = {
 
 
 @dataclass(slots=True)
-class Turn:
-    """A conversation up to the end of its last message."""
+class Conversation:
+    """Up to the end of its last message."""
 
-    # Turns are grouped by the checksum of their first 2**n bytes, for the largest n that they have.
+    # They are grouped by the checksum of their first 2**n bytes, for the largest n that they have.
     group: int
     length: int
     checksum: int
@@ -38,15 +38,15 @@ class Turn:
 
 @dataclass(slots=True)
 class Sighting:
-    turn: Turn
-    earlier: Turn | None = None
+    turn: Conversation
+    earlier: Conversation | None = None
     # The messages that `earlier` lacks, as a JSON list.
     added: bytes = b"[]"
 
 
 class Turns:
     def __init__(self) -> None:
-        self._groups: OrderedDict[int, list[Turn]] = OrderedDict()
+        self._groups: OrderedDict[int, list[Conversation]] = OrderedDict()
 
     def look_up(self, body: Body, cache: str) -> Sighting | None:
         raw = body.fields.get(_CONVERSATIONS.get(body.route, ""), b"")
@@ -60,7 +60,7 @@ class Turns:
         while (end := 2 * start or _SHORTEST) <= length:
             starts.append((end, checksum := crc32(data[start:end], checksum)))
             start = end
-        sighting = Sighting(Turn(checksum, length, crc32(data[start:length], checksum)))
+        sighting = Sighting(Conversation(checksum, length, crc32(data[start:length], checksum)))
         for start, group in reversed(starts):
             for turn in reversed(self._groups.get(group, ())):
                 if (

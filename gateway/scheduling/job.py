@@ -56,6 +56,8 @@ class Turn:
     # Whether it continues an earlier turn, and the backend on which that one ended.
     is_later: bool = False
     home: str = ""
+    # How many of its prefix's marks that one had.
+    repeated_marks: int = 0
     # Its session is likely to come back for its context.
     is_expected_back: bool = False
     # The tokens that it adds to its session, and the time that those add to its TTFT SLO.

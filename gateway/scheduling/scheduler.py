@@ -77,11 +77,7 @@ class Scheduler:
     def arrived(self, job: Job, now: float, waits: bool = True) -> None:
         """Another replica's job may have started already, and then does not wait."""
         job.peers = self.view.outputs(job.slo)
-        sessions = self.view.sessions
-        sessions.arrived(job, now)
-        job.turn.is_expected_back = not job.slo.is_batch and (
-            job.turn.is_later or bool(job.spec.session) or sessions.are_most_traffic
-        )
+        self.view.sessions.arrived(job, now)
         if not job.owner:
             job.turn.allowance = job.slo.ttft_per_1k * job.turn.added_tokens / 1000
         self.ledger.add(job)

@@ -101,8 +101,6 @@ MOVES_PRICED = 4
 RELIEF_MARGIN = 0.01
 # A stream may fill this share of the gap between two backends' KV, or the fuller would only change.
 GAP_FILLED, URGENT_GAP_FILLED = 0.6, 0.85
-# A stream on too slow a step is moved once it has banked fewer than this many tokens' time.
-LOW_SLACK_TOKENS = 10
 # A stream that declined to leave a drain, as inside held-back text, is asked again after this.
 ASK_AGAIN = 0.5
 # A drain's recomputes queue on their target up to this long, for a stream is silent meanwhile.

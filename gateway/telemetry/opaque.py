@@ -1,21 +1,16 @@
 """Ids for sessions and prefixes, from which nobody who lacks the secret can confirm a guess."""
 
 import secrets
-from collections import OrderedDict
 from hashlib import blake2b
 from time import time
 
 from gateway.scheduling.job import Job
-
-ENDS_KEPT = 16_384
 
 
 class OpaqueIds:
     def __init__(self) -> None:
         # The eldest sorts first.
         self.secret = f"{int(time()):08x}{secrets.token_hex(16)}".encode()
-        # The last marks of the latest prompts.
-        self._ends: OrderedDict[int, None] = OrderedDict()
 
     def session(self, tenant: str, name: str) -> str:
         return blake2b(f"{tenant} {name}".encode(), digest_size=8, key=self.secret).hexdigest()
@@ -25,13 +20,8 @@ class OpaqueIds:
         marks, scale = job.spec.prefix, prompt_tokens / max(job.spec.prompt_tokens, 1)
         if not marks:
             return []
-        places, ends = _ladder(len(marks)), self._ends
         # Where an earlier turn ended, so that what a turn repeats is known exactly.
-        places.add(next((n for n in range(len(marks), 0, -1) if marks[n - 1][0] in ends), 1))
-        ends[marks[-1][0]] = None
-        ends.move_to_end(marks[-1][0])
-        if len(ends) > ENDS_KEPT:
-            ends.popitem(last=False)
+        places = _ladder(len(marks)) | {job.turn.repeated_marks or 1}
         kept = [marks[place - 1] for place in sorted(places)]
         return [(self._hidden(mark), round(tokens * scale)) for mark, tokens in kept]
 

@@ -29,8 +29,8 @@ def _first_come_first_served():
         yield
 
 
-def _place_only(dispatcher, job, gated, now):
-    return dispatcher._place(job, gated, "waited_longest", now)
+def _place_only(dispatcher, job, now):
+    return dispatcher._place(job, "waited_longest", now)
 
 
 def _always(owner, name, value):
@@ -47,7 +47,6 @@ WITHOUT = {
     "floor": partial(patch.object, thresholds, "FLOOR", 0.0),
     "reserving a backend": partial(patch.object, Dispatcher, "_place_or_reserve", _place_only),
     "moves off a prefiller": _always(flowing, "_clear_the_way", None),
-    "moves to a faster step": _always(flowing, "_rescue_pace", None),
     "slices": _always(slices.Slicer, "pays", False),
 }
 # The rows on which each rule is tried.

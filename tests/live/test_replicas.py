@@ -8,7 +8,6 @@ import pytest
 from redis.asyncio import Redis
 
 from gateway.live.peers import Message, Peers
-from gateway.scheduling.replicas.reports import JobNews
 from tests.support.stack import ADMIN, chat, eventually, streamed
 
 ENDLESS = streamed(chat("Go on " * 300, ignore_eos=True))
@@ -160,15 +159,14 @@ async def test_a_later_releases_message_is_read_and_rubbish_is_ignored(stack, st
         True,
         "decoding",
         backend.name,
-        False,
         9,
         0.5,
         0.0,
         False,
         [],
+        *(False, 1, None, "", False, 0.0, None),
     ]
-    since_added = [field.default for field in msgspec.structs.fields(JobNews)[len(job) :]]
-    report = {"jobs": [[*job, *since_added, "a later field"]], "later": 1}
+    report = {"jobs": [[*job, "a later field"]], "later": 1}
     message = {"replica": "z", "number": 1, "reports": {"vllm/emulated": report}, "later": [2]}
     assert msgspec.convert(message, Message).replica == "z"
     async with Redis.from_url(url) as redis, asyncio.timeout(20):

@@ -4,8 +4,7 @@ from random import Random
 
 import pytest
 
-from gateway.scheduling.fleet import sessions
-from gateway.scheduling.predict import prefixes
+from gateway.scheduling.prefixes import cache, index
 from gateway.scheduling.types import Slo
 from tests.scheduling.sessions import AGENT, Agents, marks
 
@@ -102,11 +101,12 @@ def test_memory_has_a_bound_where_the_kv_is_unknown():
     fleet = Agents(kv=None)
     for session in range(1, 200):
         fleet.serve(session, session, 200_000)
-    assert prefixes.MOST_MARKS / 2 < len(fleet.backends["a"].prefixes) <= prefixes.MOST_MARKS
+    assert cache.MOST_MARKS / 2 < len(fleet.backends["a"].prefixes) <= cache.MOST_MARKS
 
 
 def test_the_oldest_session_is_forgotten_at_the_bound(monkeypatch):
-    monkeypatch.setattr(sessions, "MOST_MARKS", 10)
+    monkeypatch.setattr(index, "MOST_MARKS", 10)
+    monkeypatch.setattr(index, "MARKS_PER_BACKEND", 1)
     fleet = Agents()
     for session in range(1, 12):
         fleet.serve(session, session, 2000)

@@ -152,13 +152,17 @@ def test_near_full_kv_the_stream_with_most_slack_flows_away_and_does_not_bounce(
     assert not fleet.decide(0.2, Move)
 
 
-def test_a_stream_short_of_slack_flows_to_a_faster_backend():
-    fleet = Fleet(Role.PREFILL, Role.DECODE, kv=2_000_000)
-    fleet.stream(0, 400_000, BUILT_IN_CLASSES["batch"])
-    slow = fleet.stream(0, generated=40)
-    fleet.scheduler.tokens_came(slow, 1, 1.9)
-    (move,) = fleet.decide(1.9, Move)
-    assert (move.job, move.target, move.reason) == (slow, "b", "tpot_slack")
+@pytest.mark.parametrize("prefill_waits", [True, False])
+def test_a_stream_short_of_slack_leaves_a_prefiller_whose_gate_it_holds_shut(prefill_waits):
+    fleet = Fleet(Role.PREFILL, Role.DECODE, decode_share=0.5)
+    slow = fleet.stream(0)
+    for _ in range(50):
+        fleet.scheduler.view.outputs(CHOSEN).add(200)
+    slow.peers = fleet.scheduler.view.outputs(CHOSEN)
+    if prefill_waits:
+        fleet.arrive(0, 4000)
+    moves = [(move.job, move.target, move.reason) for move in fleet.decide(0, Move)]
+    assert moves == [(slow, "b", "tpot_slack")] * prefill_waits
 
 
 def test_a_drain_stays_under_the_transfer_cap():

@@ -10,6 +10,7 @@ from gateway.scheduling.replicas.mirror import Mirror
 from gateway.scheduling.replicas.reports import Report
 from gateway.scheduling.types import Role
 from tests.scheduling.fleet import CHOSEN, Fleet
+from tests.scheduling.sessions import Agents
 
 PATIENT = replace(CHOSEN, ttft=30)
 VOICE = replace(PATIENT, stall=0.1)
@@ -45,6 +46,15 @@ def test_with_no_stall_limit_only_a_prefill_that_cannot_hand_off_is_sliced(expor
         fleet.stream(0, on=name)
     fleet.arrive(0, 4000, PATIENT, can_slice=True)
     assert [bool(start.slice_end) for start in fleet.decide(0)] == [True] * sliced
+
+
+@pytest.mark.parametrize(("stream", "sliced"), [(CHOSEN, False), (VOICE, True)])
+def test_a_later_turn_is_sliced_only_for_a_stall_limit(stream, sliced):
+    fleet = Agents()
+    fleet.serve(0, 1, 2000)
+    fleet.stream(1, slo=stream)
+    fleet.turn(1, 1, 6000, can_slice=True)
+    assert [bool(start.slice_end) for start in fleet.decide(1)] == [True] * sliced
 
 
 @pytest.mark.parametrize("cause", ["declined", "evicted"])

@@ -16,7 +16,7 @@ COMMON = 0
 LONGEST_THINK = 300.0
 
 
-class Sessions(Workload):
+class SessionWorkload(Workload):
     """Its rate follows from how many are alive and how fast they are served."""
 
     def __init__(self, name: str, sessions: Sequence[Session]) -> None:

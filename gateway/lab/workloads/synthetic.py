@@ -20,7 +20,7 @@ from gateway.lab.workloads.base import (
     poisson,
 )
 from gateway.lab.workloads.coding_agents import coding_agents
-from gateway.lab.workloads.sessions import Sessions
+from gateway.lab.workloads.sessions import SessionWorkload
 from gateway.scheduling.types import Slo
 
 Lengths = Callable[[Random], int]
@@ -135,7 +135,7 @@ BUILT_IN: dict[str, Callable[[], Workload]] = {
     "code": code,
     "agents": Agents,
     "tool-agents": lambda: Agents(tools=True),
-    "coding-agents": lambda: Sessions("coding-agents", coding_agents()),
+    "coding-agents": lambda: SessionWorkload("coding-agents", coding_agents()),
     "reasoning": reasoning,
     "long-prompts": long_prompts,
     "mixed": _mixed,

@@ -6,9 +6,7 @@ from math import inf
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Start
 from gateway.scheduling.fleet.pulls import pullable
-from gateway.scheduling.fleet.reuse import Reuse
 from gateway.scheduling.fleet.sampling import Sampler
-from gateway.scheduling.fleet.sessions import Sessions
 from gateway.scheduling.fleet.shares import Shares
 from gateway.scheduling.fleet.warming import WarmUp
 from gateway.scheduling.job import Job
@@ -17,11 +15,14 @@ from gateway.scheduling.load.ledger import Ledger
 from gateway.scheduling.load.links import Links
 from gateway.scheduling.predict.capacity import Capacity
 from gateway.scheduling.predict.outputs import OutputLengths
+from gateway.scheduling.prefixes import index
+from gateway.scheduling.prefixes.sessions import RecentShare, Sessions
 from gateway.scheduling.types import Role, Slo, Tuning
 
 # Clients can ask for any SLO, so only the most recently used are remembered.
 _MOST_SLOS = 128
 _MOST_CACHED_LISTS = 1024
+_MOST_HOLDERS = 3
 
 
 class FleetView:
@@ -32,8 +33,11 @@ class FleetView:
         self.sample = self.sampler.sample
         self.links = Links()
         self.shares = Shares()
-        self.sessions = Sessions()
-        self._reuse = Reuse()
+        self._prefixes = index.PrefixIndex()
+        self.sessions = Sessions(self._prefixes)
+        # Of prompt tokens: those found cached in large contexts. It also sees turns that are not
+        # known as such, as when each prompt rewrites the end of the one before.
+        self._reused = RecentShare(tuned.REUSE_MEMORY)
         self._all_take_new_sessions = True
         self.capacity = Capacity(self.ledger)
         self.warm_up = WarmUp(self.ledger)
@@ -46,6 +50,8 @@ class FleetView:
 
     def fleet_changed(self) -> None:
         self._usable.clear()
+        marks = index.MARKS_PER_BACKEND * len(self.ledger.backends)
+        self._prefixes.size = max(marks, index.MOST_MARKS)
         self._all_take_new_sessions = all(b.spec.takes_new_sessions for b in self.ledger.usable)
         self.shares.weights = self.tuning.weights
         cap = self.tuning.transfer_cap_tokens
@@ -68,10 +74,9 @@ class FleetView:
             job.hit.tokens, job.hit.was_pulled = max(cached, pulled), bool(pulled)
             job.hit.why_cold = self._why_cold(job)
             if not job.slo.is_batch:
-                self._reuse.started(
-                    job.prompt_tokens, job.hit.tokens * backend.is_large(job.hit.tokens)
-                )
-        self.ledger.start_prefill(job, backend, max(cached, pulled), now, not why_pinned, slice_end)
+                found = job.hit.tokens * backend.is_large(job.hit.tokens)
+                self._reused.add(found, job.prompt_tokens)
+        self.ledger.start_prefill(job, backend, max(cached, pulled), now, slice_end)
         self.started(job)
         seconds = wait + backend.prefills[job].seconds
         placement = why_pinned or "policy"
@@ -100,7 +105,7 @@ class FleetView:
 
     def copy_would_evict(self, job: Job, backend: Backend) -> bool:
         """Whether the copy that a move leaves behind would take the place of another session's."""
-        is_reused = self.sessions.are_most_traffic or self._reuse.is_common
+        is_reused = self.sessions.are_most_traffic or self._reused.exceeds(tuned.COMMON_REUSE)
         return is_reused and backend.is_large(job.context)
 
     def _why_cold(self, job: Job) -> str:
@@ -118,6 +123,8 @@ class FleetView:
             job.started = True
             self.capacity.started(job)
             self.shares.started(job)
+            if self.sampler.is_large:
+                self.sessions.started(job)
 
     def outputs(self, slo: Slo) -> OutputLengths:
         key = slo.name, slo.tpot  # A client may well give each request a TTFT SLO of its own.
@@ -170,9 +177,9 @@ class FleetView:
         candidates = self.candidates(job)
         if len(candidates) <= tuned.FEW:
             return candidates
-        return [
-            b for b in self.ledger.holders.of(job.spec.prefix) if b.usable and job.may_use(b.name)
-        ]
+        names = dict.fromkeys([job.turn.home, *self._prefixes.holders(job.spec.prefix)])
+        holders = filter(None, map(self.ledger.backends.get, names))
+        return [b for b in holders if b.usable and job.may_use(b.name)][:_MOST_HOLDERS]
 
     def choices(
         self, job: Job, open_backends: list[Backend], limit: float, now: float

@@ -1,19 +1,37 @@
 """One backend's booked load, and what it predicts. Only the ledger changes the load."""
 
 from collections import Counter, deque
+from dataclasses import dataclass
 from math import inf
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.adapters import Adapters
 from gateway.scheduling.load.sequences import SequenceLimit
-from gateway.scheduling.predict.latency import LatencyModel
-from gateway.scheduling.predict.prefixes import PrefixCache
-from gateway.scheduling.predict.timing import STEPS_TO_LAND, Prefill, Stopwatch
+from gateway.scheduling.predict.latency import LatencyModel, Work
+from gateway.scheduling.prefixes.cache import PrefixCache
 from gateway.scheduling.types import BackendSpec, Load, Role
 
 # A backend's own count is stale, so only an excess that lasts this many reports is believed.
 _REPORTS = 3
+# An import waits for the running step, then one to start the transfer and one to decode.
+STEPS_TO_LAND = 2.5
+
+
+@dataclass(slots=True)
+class Prefill:
+    """A prefill that was sent and has not produced its token yet."""
+
+    tokens: int
+    cached: int
+    seconds: float
+    work: Work
+    # A reused cache is hard to predict, and would teach the latency model the wrong speed.
+    instructive: bool
+    sent: float
+    slice_end: int | None = None
+    # It exports a running stream, which is quick only if the prefix cache has its context.
+    exports_stream: bool = False
 
 
 class Backend:
@@ -24,7 +42,6 @@ class Backend:
         self.up = False
         self.draining = False
         self.latency = LatencyModel(spec.chunk_size)
-        self.stopwatch = Stopwatch(self)
         self.prefixes = PrefixCache()
         self.sequence_limit = SequenceLimit()
         self.adapters = Adapters()

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Move
 from gateway.scheduling.job import Job, Stage
-from gateway.scheduling.load.backend import Backend
-from gateway.scheduling.load.holders import Holders
+from gateway.scheduling.load.backend import Backend, Prefill
 from gateway.scheduling.load.sequences import SequenceLimit
-from gateway.scheduling.predict.timing import Prefill
+from gateway.scheduling.load.stopwatch import Stopwatch
 from gateway.scheduling.types import BackendSpec, Load
 
 # Looking up a member of an enum shows in the cost of a token.
@@ -28,12 +26,12 @@ class Ledger:
     def __init__(self) -> None:
         self.backends: dict[str, Backend] = {}
         self.usable: list[Backend] = []
+        self._stopwatches: dict[str, Stopwatch] = {}
         self.jobs: dict[Job, None] = {}
         self.transfers: dict[Job, Transfer] = {}
         # Moves that were ordered and have not reached their target, with the KV reserved there.
         self.moves: dict[Job, tuple[Move, int]] = {}
         self.kv_in_transfer = 0
-        self.holders = Holders()
         # The backend in whose cache each job that has started is using KV.
         self._kv_on: dict[Job, Backend] = {}
         # Backends whose prefills have changed, and our own jobs whose stage has (while other
@@ -47,6 +45,7 @@ class Ledger:
         backend = self.backends.get(spec.name)
         if backend is None:
             backend = self.backends[spec.name] = Backend(spec)
+            self._stopwatches[spec.name] = Stopwatch(backend)
         if not up:
             backend.prefixes.clear()
             backend.kv_correction, backend.foreign = 0.0, 0
@@ -69,6 +68,7 @@ class Ledger:
         for job in list(self.backends[name].between_slices):
             self.forget_slices(job)
         self.stirred.pop(self.backends.pop(name), None)
+        del self._stopwatches[name]
         self._list_usable()
 
     def _list_usable(self) -> None:
@@ -93,7 +93,6 @@ class Ledger:
         backend: Backend,
         cached: int,
         now: float,
-        hands_off: bool = False,
         slice_end: int | None = None,
     ) -> None:
         self._take_off_backend(job, now)
@@ -105,14 +104,12 @@ class Ledger:
             backend.behind_head += seconds
         else:
             backend.head_due = now + backend.wait(now) + seconds
-            backend.stopwatch.became_busy(now)
+            self._stopwatches[backend.name].became_busy(now)
         instructive = job.spec.observed and not job.generated and not cached
         backend.adapters.add(job)
         # The time that it waits for an adapter's slot is no part of its prefill.
         instructive = instructive and not backend.adapters.too_many
-        backend.prefills[job] = Prefill(
-            tokens, cached, seconds, work, instructive, now, hands_off, slice_end
-        )
+        backend.prefills[job] = Prefill(tokens, cached, seconds, work, instructive, now, slice_end)
         backend.prefill_sequences += job.spec.sequences
         backend.prefill_tokens += tokens
         backend.prefill_kv += job.context
@@ -178,7 +175,7 @@ class Ledger:
             self._end_prefill(job, backend, now, completed=True)
             self._join_decodes(job, backend)
         elif transfer := self._end_transfer(job):
-            backend.stopwatch.landed(transfer.kv_tokens, transfer.sent, now)
+            self._stopwatches[backend.name].landed(transfer.kv_tokens, transfer.sent, now)
         job.stage = Stage.DECODING
         self._note_change(job)
 
@@ -198,9 +195,8 @@ class Ledger:
             job.stall = now - job.last_token
         job.last_token = now
         job.generated += count
-        backend = self.backends[job.backend]
-        backend.decode_kv += count
-        stopwatch = backend.stopwatch
+        stopwatch = self._stopwatches[job.backend]
+        stopwatch.backend.decode_kv += count
         if stopwatch.witness is job:
             stopwatch.witness_stepped(now, count)
         elif (
@@ -272,8 +268,6 @@ class Ledger:
             self._release_kv(job, now, moves_on=True)
             self._kv_on[job] = backend
             backend.prefixes.hold(job)
-            if len(self.usable) > tuned.FEW:
-                self.holders.remember(job.spec.prefix, backend)
 
     def _release_kv(self, job: Job, now: float, moves_on: bool = False) -> None:
         if backend := self._kv_on.pop(job, None):
@@ -299,9 +293,9 @@ class Ledger:
         self._dismiss_witness(job)
 
     def _dismiss_witness(self, job: Job) -> None:
-        backend = self.backends.get(job.backend)
-        if backend and backend.stopwatch.witness is job:
-            backend.stopwatch.choose_witness(None)
+        stopwatch = self._stopwatches.get(job.backend)
+        if stopwatch and stopwatch.witness is job:
+            stopwatch.choose_witness(None)
 
     def _join_decodes(self, job: Job, backend: Backend) -> None:
         backend.decodes[job] = None
@@ -324,7 +318,7 @@ class Ledger:
         backend.behind_head = max(backend.behind_head - gone, 0.0) if several else 0.0
         if head and was_head:
             backend.head_due = now + head.seconds
-        backend.stopwatch.prefill_ended(prefill, now, completed)
+        self._stopwatches[backend.name].prefill_ended(prefill, now, completed)
 
     def _end_transfer(self, job: Job) -> Transfer | None:
         transfer = self.transfers.pop(job, None)

@@ -104,13 +104,12 @@ class Mirror:
             job.spec.observed,
             job.stage,
             job.backend,
-            bool(prefill and prefill.hands_off),
             job.generated,
             None if job.first_token is None else now - job.first_token,
             now - job.last_token,
             job.completed,
             prefix,
-            job.spec.model if job.spec.is_adapter else "",
+            job.spec.is_adapter,
             job.spec.sequences,
             prefill.slice_end if prefill else None,
             job.turn.session,
@@ -159,7 +158,7 @@ class Mirror:
             news.tenant,
             news.session if news.is_named else "",
             max(news.sequences, 1),
-            is_adapter=bool(news.adapter),
+            is_adapter=news.is_adapter,
             observed=news.observed,
             can_move=False,
         )
@@ -189,7 +188,7 @@ class Mirror:
             ledger.requeue(job, now)
         elif news.stage is Stage.PREFILLING:
             cached = min(backend.cached_tokens(job), (news.slice_end or job.context) - 1)
-            ledger.start_prefill(job, backend, cached, now, news.hands_off, news.slice_end)
+            ledger.start_prefill(job, backend, cached, now, news.slice_end)
         elif job.backend == news.backend:
             ledger.start_decode(job, now)
         elif news.stage is Stage.LANDING and job.backend:

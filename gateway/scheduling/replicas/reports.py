@@ -1,7 +1,6 @@
-"""What replicas tell each other, version 1.
+"""What replicas tell each other. Times are ages in seconds, so that clocks may differ.
 
-Times are ages in seconds, so that clocks may differ. A later release may add fields at the end,
-each with a default; a reader ignores those that it does not know.
+A reader ignores fields that it does not know, so one with a default may be added at the end.
 """
 
 import msgspec
@@ -21,25 +20,22 @@ class JobNews(msgspec.Struct, array_like=True):
     observed: bool
     stage: Stage
     backend: str
-    # Only replicas of 0.1.0 act on it.
-    hands_off: bool
     generated: int
     first_token_age: float | None
     last_token_age: float
     completed: bool
     # Sent only the first time.
     prefix: list[PrefixMark]
-    # The LoRA adapter that it runs with, if any.
-    adapter: str = ""
-    sequences: int = 1
+    is_adapter: bool
+    sequences: int
     # Where its running slice ends, if it has one.
-    slice_end: int | None = None
+    slice_end: int | None
     # Its session's opaque id, and whether its client named that session.
-    session: str = ""
-    is_named: bool = False
-    allowance: float = 0.0
+    session: str
+    is_named: bool
+    allowance: float
     # What its backend reported as cached.
-    cached: int | None = None
+    cached: int | None
 
 
 class Lesson(msgspec.Struct, array_like=True):

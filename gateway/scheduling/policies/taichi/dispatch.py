@@ -44,12 +44,12 @@ class Dispatcher:
         for queue, over_share in tenants.in_turn(self._view, self._queues.by_tenant, self._open):
             self._gates.begin_pass(over_share)
             if start := (
-                self._overdue_by_default(queue, over_share, now)
+                self._overdue_by_default(queue, now)
                 or self._cold_at_its_bound(queue, now)
-                or self._first_of(queue.on_time.jobs, True, "least_slack", now)
-                or self._late(queue.late_by_default.jobs, over_share, now)
-                or self._late(queue.late.jobs, True, now)
-                or self._first_of(queue.cold.jobs[:1], True, "cold_turn", now)
+                or self._first_of(queue.on_time.jobs, "least_slack", now)
+                or self._late(queue.late_by_default.jobs, now)
+                or self._late(queue.late.jobs, now)
+                or self._first_of(queue.cold.jobs[:1], "cold_turn", now)
                 or self._batch(queue, now)
             ):
                 return start
@@ -67,46 +67,44 @@ class Dispatcher:
         for job in self._floor.first:
             if job in self._queues.jobs:
                 self._gates.begin_pass(job.spec.tenant in self._view.shares.over_share)
-                if start := self._place_or_reserve(job, True, now):
+                if start := self._place_or_reserve(job, now):
                     return start
         return None
 
-    def _overdue_by_default(
-        self, queue: PrefillQueue, over_share: bool, now: float
-    ) -> Start | None:
+    def _overdue_by_default(self, queue: PrefillQueue, now: float) -> Start | None:
         """Do no harm: for an SLO that nobody chose, no request waits much past `max_wait`."""
         line = queue.late_by_default.jobs
         if line and line[0].wait.overdue_at < now:
-            return self._place_or_reserve(line[0], over_share, now)
+            return self._place_or_reserve(line[0], now)
         return None
 
     def _cold_at_its_bound(self, queue: PrefillQueue, now: float) -> Start | None:
         """Well before it would time out, a cold turn starts whatever it evicts or slows."""
         line = queue.cold.jobs
         if line and is_at_its_bound(line[0], now):
-            return self._place_or_reserve(line[0], False, now)
+            return self._place_or_reserve(line[0], now)
         return None
 
-    def _late(self, line: list[Job], gated: bool, now: float) -> Start | None:
+    def _late(self, line: list[Job], now: float) -> Start | None:
         if len(self._view.ledger.usable) == 1:
             # With nowhere else to go, a short prompt would otherwise sit out every long one.
             line = sorted(line[: tuned.LOOKAHEAD], key=lambda job: job.prompt_tokens)
-        return self._first_of(line, gated, "demoted", now)
+        return self._first_of(line, "demoted", now)
 
     def _batch(self, queue: PrefillQueue, now: float) -> Start | None:
         if queue.batch.jobs and self._queues.only_batch:
-            return self._place(queue.batch.jobs[0], True, "batch", now)
+            return self._place(queue.batch.jobs[0], "batch", now)
         return None
 
-    def _first_of(self, line: list[Job], gated: bool, reason: str, now: float) -> Start | None:
+    def _first_of(self, line: list[Job], reason: str, now: float) -> Start | None:
         for job in line[: tuned.LOOKAHEAD]:
-            if start := self._place(job, gated, reason, now):
+            if start := self._place(job, reason, now):
                 return start
         return None
 
-    def _place_or_reserve(self, job: Job, gated: bool, now: float) -> Start | None:
+    def _place_or_reserve(self, job: Job, now: float) -> Start | None:
         """It needs room and slack, which others must not keep taking. One backend's is enough."""
-        if start := self._place(job, gated, "batch" if job.slo.is_batch else "waited_longest", now):
+        if start := self._place(job, "batch" if job.slo.is_batch else "waited_longest", now):
             return start
         if job.wait.held_by == "warm_contexts":
             return None  # An empty backend would not help it.
@@ -119,17 +117,18 @@ class Dispatcher:
 
     # Where it goes
 
-    def _place(self, job: Job, gated: bool, reason: str, now: float) -> Start | None:
+    def _place(self, job: Job, reason: str, now: float) -> Start | None:
         if now < job.wait.passed_over_until or not self._open:
             return None
         candidates, open_backends = self._view.choices(job, self._open, self._limit, now)
         options = affinity.worth_trying(self._view, job, candidates, open_backends, now)
+        gated = self._is_gated(job, now)
         forced = not gated and (job.wait.is_cold or job.wait.overdue_at < now)
         allowed = options if forced else self._warmth.allowed(job, options, now)
         if options and not allowed:
             job.wait.held_by = "warm_contexts"
         for backend, cached in allowed:
-            if not (held_by := self._what_holds(job, backend, cached, gated, now)):
+            if not (held_by := self._what_holds(job, backend, cached, now)):
                 return self._start(job, backend, cached, reason, now)
             job.wait.held_by = held_by
         if options:
@@ -139,9 +138,17 @@ class Dispatcher:
                 return self._start(job, backend, cached, reason, now, end)
         return None
 
-    def _what_holds(self, job: Job, backend: Backend, cached: int, gated: bool, now: float) -> str:
+    def _is_gated(self, job: Job, now: float) -> bool:
+        """All are but a cold turn at its bound, and one that is late for an SLO nobody chose."""
+        if job.wait.is_cold:
+            return not is_at_its_bound(job, now)
+        is_excused = job.wait.demoted and not job.slo.chosen
+        return not is_excused or job.spec.tenant in self._view.shares.over_share
+
+    def _what_holds(self, job: Job, backend: Backend, cached: int, now: float) -> str:
         if backend in self._reserved:
             return "queue"
+        gated = self._is_gated(job, now)
         if gated and not backend.spec.opaque and not self._gates.admit(job, backend, cached, now):
             return "gate"
         if not has_room(self._view, job, backend, gated and self._yields(job)):

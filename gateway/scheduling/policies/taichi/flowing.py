@@ -1,4 +1,4 @@
-"""Flowing decode: streams move away from KV that is running out, and toward a faster step."""
+"""Flowing decode: streams move away from KV that is running out, and out of the way of prefills."""
 
 from itertools import islice
 
@@ -20,7 +20,7 @@ def flow(view: FleetView, now: float, prefills_wait: bool) -> list[Move]:
         # One at a time from each backend: every move changes the case for the next.
         if not source.decodes or source.name in leaving:
             continue
-        move = _relieve_kv(view, source, now) or _rescue_pace(view, source, now)
+        move = _relieve_kv(view, source, now)
         if not move and prefills_wait and source.role is Role.PREFILL:
             move = _clear_the_way(view, source, now)
         if move and view.may_transfer(move.job.context):
@@ -59,30 +59,6 @@ def _relieve_onto(
             move = price_move(view, job, target, "kv_pressure", now)
             pause = move.predicted_pause
             if pause <= longest_pause(job) and (urgent or pause <= job.tpot_slack(now)):
-                return move
-    return None
-
-
-def _rescue_pace(view: FleetView, source: Backend, now: float) -> Move | None:
-    """The gate can stop prefills, but only a move helps when the decodes alone are too slow."""
-    step = source.decode_step()
-    if step < source.tightest_tpot() * tuned.PACE_MARGIN:
-        return None
-    jobs = [j for j in _settled(view, source, now) if j.met_ttft and j.pace < step]
-    jobs = [j for j in jobs if j.tpot_slack(now) < tuned.LOW_SLACK_TOKENS * j.pace]
-    jobs.sort(key=lambda j: j.tpot_slack(now), reverse=True)
-    for job in jobs[: tuned.MOVES_PRICED]:
-        sample = view.sample(view.candidates(job))
-        targets = [b for b in sample if b is not source and b.has_room(job.context)]
-        steps = {
-            b: b.latency.decode_step(b.decode_sequences + 1, b.decode_kv + job.context)
-            for b in targets
-        }
-        fast = [b for b in targets if steps[b] < job.pace]
-        to_come = job.peers.remaining(job.generated, 0.5) or job.generated
-        for target in sorted(fast, key=lambda b: (b.role is not Role.DECODE, steps[b])):
-            move = price_move(view, job, target, "tpot_slack", now)
-            if move.predicted_pause < min((step - steps[target]) * to_come, longest_pause(job)):
                 return move
     return None
 

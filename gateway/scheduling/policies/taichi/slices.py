@@ -17,21 +17,28 @@ from gateway.scheduling.policies.taichi.gate import Gate
 class Slicer:
     def __init__(self, view: FleetView) -> None:
         self._view = view
-        # By backend and by whether the job can hand off. It is dear to find out for every job.
-        self._pays: dict[tuple[Backend, bool], bool] = {}
+        # By backend: whether a stream there has a stall limit, and whether KV cannot leave it.
+        # They are dear to find out for every job.
+        self._needs: dict[tuple[Backend, bool], tuple[bool, bool]] = {}
 
     def forget(self) -> None:
-        self._pays.clear()
+        self._needs.clear()
 
     def pays(self, job: Job, backend: Backend, now: float) -> bool:
         """A hand-off spares the streams altogether, where slices would only spend their slack."""
+        if job.slicing.tokens:
+            return True
+        if not backend.spec.caches_prefixes:
+            return False
         key = backend, job.spec.can_hand_off
-        if key not in self._pays:
-            self._pays[key] = backend.spec.caches_prefixes and (
-                any(stream.slo.stall < inf for stream in backend.decodes)
-                or bool(why_no_transfer(self._view, job, backend, now, capped=False))
+        if key not in self._needs:
+            self._needs[key] = (
+                any(stream.slo.stall < inf for stream in backend.decodes),
+                bool(why_no_transfer(self._view, job, backend, now, capped=False)),
             )
-        return self._pays[key] or bool(job.slicing.tokens)
+        limits_stalls, cannot_hand_off = self._needs[key]
+        # Slices would let a later turn begin away from its context, and compute all of it again.
+        return limits_stalls or (cannot_hand_off and not job.turn.is_later)
 
     def next_end(
         self, gate: Gate, job: Job, backend: Backend, cached: int, now: float

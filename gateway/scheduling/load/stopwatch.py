@@ -1,47 +1,22 @@
 """Turns one backend's token times into samples for its latency model."""
 
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from gateway.scheduling.job import Job
-from gateway.scheduling.predict.latency import Work
+from gateway.scheduling.load.backend import STEPS_TO_LAND, Backend, Prefill
 
-if TYPE_CHECKING:
-    from gateway.scheduling.load.backend import Backend
-
-# An import waits for the running step, then one to start the transfer and one to decode.
-STEPS_TO_LAND = 2.5
 # Prefills that overlap share steps, so they are timed together, up to this many tokens' worth.
 _CHUNKS_PER_SAMPLE = 8
 _SAMPLE_EVERY = 8
 _MOST_STEPS = 4096
 
 
-@dataclass(slots=True)
-class Prefill:
-    """A prefill that was sent and has not produced its token yet."""
-
-    tokens: int
-    cached: int
-    seconds: float
-    work: Work
-    # A reused cache is hard to predict, and would teach the latency model the wrong speed.
-    instructive: bool
-    sent: float
-    # For the other replicas.
-    hands_off: bool = False
-    slice_end: int | None = None
-    # It exports a running stream, which is quick only if the prefix cache has its context.
-    exports_stream: bool = False
-
-
 class Stopwatch:
     """Every decode gets a token in every step, so one of them, the witness, counts the steps."""
 
-    def __init__(self, backend: "Backend") -> None:
+    def __init__(self, backend: Backend) -> None:
         self.witness: Job | None = None
-        self._backend = backend
+        self.backend = backend
         self._quiet_steps = 0
         self._quiet_since = 0.0
         self._busy_since = self._prefill_ended = 0.0
@@ -57,7 +32,7 @@ class Stopwatch:
         self._same_witness = False
 
     def witness_stepped(self, now: float, tokens: int) -> None:
-        backend = self._backend
+        backend = self.backend
         if backend.prefills:
             if len(self._step_ends) < _MOST_STEPS:
                 self._step_ends.append(now)
@@ -74,7 +49,7 @@ class Stopwatch:
             self._sample_decode(now)
 
     def _sample_decode(self, now: float) -> None:
-        backend = self._backend
+        backend = self.backend
         seconds = (now - self._quiet_since) / self._quiet_steps
         backend.latency.saw_decode_step(*backend.step_load(), seconds)
         self._quiet_steps, self._quiet_since = 0, now
@@ -82,7 +57,7 @@ class Stopwatch:
     def became_busy(self, now: float) -> None:
         if self._quiet_steps > 0 and self.witness is not None:
             self._sample_decode(self.witness.last_token)
-        backend = self._backend
+        backend = self.backend
         self._begin(now + (backend.decode_step() / 2 if backend.decodes else 0.0))
 
     def _begin(self, now: float) -> None:
@@ -94,7 +69,7 @@ class Stopwatch:
         self._same_witness = self.witness is not None and not self.witness.owner
 
     def prefill_ended(self, prefill: Prefill, now: float, completed: bool) -> None:
-        backend, timed = self._backend, self._timed
+        backend, timed = self.backend, self._timed
         # The witness's next token may come from the step that ended this prefill.
         self._quiet_steps, self._prefill_ended = -2, now
         self._spoiled |= not (completed and prefill.instructive)
@@ -112,7 +87,7 @@ class Stopwatch:
         self._begin(now)
 
     def _lone_prefill_ended(self, prefill: Prefill, now: float) -> None:
-        backend = self._backend
+        backend = self.backend
         decodes, step = backend.decode_sequences, backend.decode_step()
         if prefill.exports_stream:
             context = prefill.tokens + prefill.cached
@@ -123,7 +98,7 @@ class Stopwatch:
 
     def landed(self, kv_tokens: int, sent: float, now: float) -> None:
         """Only an import that no prefill delayed says how fast the link is."""
-        backend = self._backend
+        backend = self.backend
         if not backend.prefills and self._busy_since < sent:
             steps = STEPS_TO_LAND if len(backend.decodes) > 1 else 1.0
             backend.latency.saw_transfer(kv_tokens, now - sent - steps * backend.decode_step())
