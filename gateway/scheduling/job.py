@@ -119,13 +119,15 @@ class Job:
         *("id", "arrived", "spec", "slo", "owner", "turn", "hit", "wait", "slicing", "stage"),
         *("backend", "eligible", "failed_on", "movable", "last_moved", "started", "paused"),
         *("completed", "prompt_tokens", "generated", "first_token", "last_token", "stall"),
-        *("peers", "could_meet_slo", "prepaid"),
+        *("peers", "could_meet_slo", "prepaid", "deadline", "pace"),
     )
 
     def __init__(
         self, id: int, arrived: float, spec: JobSpec, eligible: Container[str] | None = None
     ) -> None:
         self.id, self.arrived, self.spec, self.slo = id, arrived, spec, spec.slo
+        # When its first token is due, and the time that the gate allows for each later one.
+        self.deadline, self.pace = arrived + spec.slo.ttft, spec.slo.tpot * tuned.PACE_MARGIN
         # The replica that relays it, if that is not this one.
         self.owner = ""
         self.turn, self.hit, self.wait = Turn(spec.session), CacheHit(), Wait()
@@ -161,14 +163,6 @@ class Job:
     @property
     def ttft_slo(self) -> float:
         return self.slo.ttft + self.turn.allowance
-
-    @property
-    def deadline(self) -> float:
-        return self.arrived + self.slo.ttft + self.turn.allowance
-
-    @property
-    def pace(self) -> float:
-        return self.slo.tpot * tuned.PACE_MARGIN
 
     @property
     def ttft(self) -> float | None:

@@ -80,6 +80,7 @@ class Scheduler:
         self.view.sessions.arrived(job, now)
         if not job.owner:
             job.turn.allowance = job.slo.ttft_per_1k * job.turn.added_tokens / 1000
+        job.deadline += job.turn.allowance
         self.ledger.add(job)
         self.view.shares.arrived(job, now)
         self.view.capacity.arrived(job)
