@@ -56,3 +56,11 @@ def no_backend() -> Refusal:
 
 def our_failure() -> Refusal:
     return Refusal(500, "The gateway failed on this request.", "internal")
+
+
+def shutting_down() -> Refusal:
+    return Refusal(503, "The gateway is shutting down.", "shutting_down", retry_after=1)
+
+
+def slow_reader() -> Refusal:
+    return Refusal(408, "The client stopped reading.", "slow_reader")

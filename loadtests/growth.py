@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from timeit import repeat
 
+from gateway.apis import CHAT
+from gateway.apis.body import Body
 from gateway.backends.continuation import Continuation, Defaults
 from gateway.backends.metrics_text import samples
 from gateway.config import load_settings
@@ -19,7 +21,6 @@ from gateway.http.sse import SseParser
 from gateway.http.transport import Exchange, Pool, _Connection
 from gateway.lab.reports import table
 from gateway.lab.workloads.traces import read_trace
-from gateway.prompts.body import Body, Route
 from gateway.prompts.prefixes import prefix_marks
 from gateway.prompts.seams import seam_rules
 from gateway.prompts.text import prompt_text
@@ -39,7 +40,7 @@ def http_response(data):
 
 
 def request_body(data):
-    body = Body(Route.CHAT, data)
+    body = Body(CHAT, data)
     text = prompt_text(body)
     prefix_marks(body, text, 1000)
     seam_rules(body, text, Continuation(Defaults()), None, False)

@@ -15,7 +15,6 @@ from uuid import uuid4
 
 import uvloop
 
-from gateway.http.client import WITH_HEADERS
 from gateway.lab.processes import free_port
 from gateway.lab.reports import table
 from loadtests import turns
@@ -46,8 +45,8 @@ async def message_events(target, tokens):
     async def events():
         body = {"model": "emulated", "messages": [{"role": "user", "content": uuid4().hex}]}
         body |= {"stream": True, "max_tokens": tokens, "min_tokens": tokens}
-        slos = {WITH_HEADERS: SLOS}
-        reply = await target.client.post("/v1/messages", json=body, extensions=slos, timeout=120)
+        slos = SLOS
+        reply = await target.client.post("/v1/messages", json=body, headers=slos, timeout=120)
         if b"event: message_stop" not in reply.content:
             raise RuntimeError(f"{target.url}: {reply.status_code} {reply.text[-300:]}")
         return reply.content.count(b"event: content_block_delta")

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 
-from gateway.api.calls import ApiState
 from gateway.api.replies import json_response
+from gateway.api.shared import ApiState
 from gateway.config import parse_duration
 from gateway.errors import Refusal, bad_request
 from gateway.http.uploads import declared_size, read_upload

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from gateway.prompts.body import Body, Route
-from gateway.prompts.fields import read_json
+from gateway.apis.body import Body
+from gateway.apis.fields import read_json
 from gateway.scheduling.types import PrefixMark
 
 LONGEST_USER = 128
@@ -15,7 +15,7 @@ _SESSION_HEADERS = (
     *("x-session-id", "x-session-affinity"),
 )
 _AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id")
-_FIELDS = ("user", "safety_identifier", "metadata", "prompt_cache_key")
+_FIELDS = ("user", "safety_identifier", "metadata")
 
 
 class Caller(NamedTuple):
@@ -38,18 +38,17 @@ UNKNOWN = Caller()
 
 
 def read_caller(headers: Mapping[str, str], body: Body) -> Caller:
-    if headers.keys().isdisjoint(_SESSION_HEADERS) and body.fields.keys().isdisjoint(_FIELDS):
+    fields = _FIELDS + body.api.session_fields
+    if headers.keys().isdisjoint(_SESSION_HEADERS) and body.fields.keys().isdisjoint(fields):
         return UNKNOWN
-    user, identifier, metadata, cache_key = (_small(body.fields.get(name)) for name in _FIELDS)
+    user, identifier, metadata = (_small(body.fields.get(name)) for name in _FIELDS)
     user_id = _member(metadata, "user_id")
     sessions: list[Any] = [headers.get(name) for name in _SESSION_HEADERS]
     # Claude Code's is JSON, which names a session and no user.
     if isinstance(user_id, str) and user_id.startswith("{"):
         sessions.append(_member(_small(user_id.encode()), "session_id"))
         user_id = None
-    # Codex's. On chat, programs give one key to all the conversations that share a system prompt.
-    if body.route is Route.RESPONSES:
-        sessions.append(cache_key)
+    sessions += [_small(body.fields.get(name)) for name in body.api.session_fields]
     return Caller(_first_text([user, identifier, user_id]), _first_text(sessions))
 
 

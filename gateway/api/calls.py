@@ -1,146 +1,114 @@
-"""One call from a client, from its key to the line that records it."""
+"""One call from a client, from its key to the line that records it. It needs no socket."""
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Mapping, Sequence
 from time import monotonic, time
-
-from opentelemetry.trace import Tracer
-from starlette.types import Receive, Scope, Send
 
 from gateway.api import headers as from_headers
 from gateway.api.callers import LONGEST_USER, UNKNOWN, read_caller
 from gateway.api.multipart import MultipartBody
-from gateway.api.outages import Outages
 from gateway.api.responder import Responder
-from gateway.api.waiting import Held, WaitingBodies
-from gateway.errors import CLIENT_LEFT, Refusal
+from gateway.api.shared import ApiState
+from gateway.api.waiting import Held
+from gateway.apis import SCHEDULED, form_of
+from gateway.apis.body import Body
+from gateway.backends.bugs import report_bug
+from gateway.errors import CLIENT_LEFT, Refusal, our_failure, shutting_down, slow_reader
 from gateway.http.descriptors import most_calls
-from gateway.http.uploads import declared_size, hung_up, read_upload
-from gateway.http.wire import WIRE, Wire
+from gateway.http.sink import Sink
+from gateway.http.uploads import hung_up
 from gateway.live.catalog import ServedModel
-from gateway.prompts.body import Body, Route
+from gateway.relay.driver import Driver
 from gateway.relay.misses import Miss, cause_of_refusal
-from gateway.relay.services import Services
 from gateway.scheduling.job import Job
 from gateway.scheduling.types import BUILT_IN_CLASSES
-from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.opaque import OpaqueIds
 from gateway.telemetry.record import RequestRecord, milliseconds
 from gateway.telemetry.spans import RequestTrace
-from gateway.tenants.keys import Key, Keys
-from gateway.tenants.limits import Limiter, Pass, limit_headers
+from gateway.tenants.keys import Key
+from gateway.tenants.limits import Pass, limit_headers
 from gateway.tenants.tenant import Tenant
 
 # With these, SGLang, MLX and llama.cpp run weights other than those of the request's `model`.
 _OTHER_MODELS = ("lora_path", "adapters", "draft_model", "lora")
 _CODE = re.compile(r"[\w.-]{1,64}", re.ASCII)
-_SCHEDULED = frozenset(Route)
 _LONGEST_MODEL = 200
 
 
-@dataclass
-class ApiState:
-    """What every call needs. A reload replaces `keys`."""
-
-    services: Services
-    keys: Keys
-    limiter: Limiter
-    metrics: Metrics
-    tracer: Tracer | None
-    on_record: Callable[[RequestRecord, RequestTrace, str], None]
-    accepting: bool = True
-    calls: set["Call"] = field(default_factory=set)
-    waiting: WaitingBodies = field(default_factory=WaitingBodies)
-    outages: Outages = field(default_factory=Outages)
-    ids: OpaqueIds = field(default_factory=OpaqueIds)
-
-    def model_names(self, tenant: Tenant) -> list[str]:
-        by_name = self.services.cluster.catalog.by_name
-        if tenant.settings.models is None:
-            return list(by_name)
-        return [
-            n for n, (model, *_) in by_name.items() if tenant.may_use(model.name, *model.aliases)
-        ]
-
-    def require_open(self) -> None:
-        if not self.accepting:
-            raise shutting_down()
-
-
 class Call:
-    def __init__(
-        self, api: ApiState, route: str, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        self.arrived, self.route = monotonic(), route
-        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        self.request_id = from_headers.request_id(self.headers)
-        self.responder = Responder(scope, send, api.services.settings, api.outages, self.request_id)
-        self.trace = RequestTrace(api.tracer, self.headers, route)
+    def __init__(self, api: ApiState, route: str, headers: Mapping[str, str], sink: Sink) -> None:
+        self.arrived, self.route, self.headers, self._sink = monotonic(), route, headers, sink
+        self.request_id = from_headers.request_id(headers)
+        keep_alive = api.services.settings.timeouts.keep_alive
+        self.responder = Responder(sink, form_of(route), keep_alive, api.outages, self.request_id)
+        self.trace = RequestTrace(api.tracer, headers, route)
         self.caller = UNKNOWN
         self.held = Held()
         self.slo_class = ""
         self.job: Job | None = None
-        # Ends it with an error, whatever it is doing.
-        self.abort: Callable[[Refusal], object] = _too_late
-        self._api, self._receive = api, receive
-        self._wire: Wire = scope[WIRE]
+        self.driver: Driver | None = None
+        self._api = api
+        self._admitting: asyncio.Task[None] | None = None
         self._key: Key | None = None
         self._model: ServedModel | None = None
         self._requested_model = ""
         self._passes: Sequence[Pass] = ()
-        self._has_ended = self._found_gateway_full = False
+        self._has_ended = self._found_gateway_full = self._has_lagged = False
 
-    async def serve(self, admit: Awaitable[Callable[[], None]]) -> None:
-        """`admit` starts the answer, and returns what to call when the client has gone."""
-        api, task = self._api, asyncio.current_task(self._wire.loop)
+    async def run(self, admit: Awaitable[None]) -> None:
+        """`admit` gives it a driver, answers it, or raises. This returns once it is delivered."""
+        api, self._admitting = self._api, asyncio.current_task()
         api.calls.add(self)
-        self.abort = lambda _: task and task.cancel()
         try:
-            try:
-                client_left = await admit
-            except Refusal as refusal:
-                self._refuse(refusal)
-            except asyncio.CancelledError:
-                self._refuse(shutting_down())
-            except Exception:
-                self._refuse(internal_error())
-                await self.responder.run()
-                raise
-            else:
-                return await self._answer(client_left)
-            await self.responder.run()
+            await admit
+        except Refusal as refusal:
+            self._refuse(refusal)
+        except asyncio.CancelledError:
+            self._refuse(shutting_down())
+        except Exception as error:
+            report_bug("A request could not be admitted", error)
+            self._refuse(our_failure())
+        self._admitting = None
+        try:
+            await self._sink.deliver(self)
         finally:
+            self.client_left(False)
+            self.driver = None
             api.calls.discard(self)
             api.waiting.release(self.held)
-            self._wire.on_hang_up, self.abort = None, _too_late
 
-    def identify(self) -> Tenant:
-        api = self._api
-        self._key = key = api.keys.find(self.headers)
-        self.held.tenant = key.tenant.name
-        api.require_open()
-        if len(api.calls) > (most := most_calls()):
+    def abort(self, refusal: Refusal) -> None:
+        """Ends it with an error, whatever it is doing."""
+        if self.driver:
+            self.driver.give_up(refusal)
+        elif self._admitting:
+            self._admitting.cancel()
+
+    def client_left(self, was_too_slow: bool) -> None:
+        if self.driver:
+            self.driver.give_up(slow_reader()) if was_too_slow else self.driver.client_left()
+
+    def client_lags(self, lagging: bool) -> None:
+        self._has_lagged = True
+        if self.driver:
+            self.driver.client_lags(lagging)
+
+    def identify(self, key: Key) -> Tenant:
+        self._key, self.held.tenant = key, key.tenant.name
+        self._api.require_open()
+        if len(self._api.calls) > (most := most_calls()):
             self._found_gateway_full = True
             message = f"The gateway is full: its limit on open files allows {most} requests."
             raise Refusal(429, message, "overloaded")
         return key.tenant
 
-    async def read_body(self) -> bytes:
-        settings = self._api.services.settings
-        limit, patience = settings.limits.body_bytes, settings.timeouts.request_body
-        # Only what has come is held against others, since a size costs nothing to declare.
-        if declared := declared_size(self.headers, limit):
-            self._api.waiting.require_room(self.held, declared, settings.limits.queue_bytes)
-        return await read_upload(self._receive, self._wire, limit, patience, self._hold)
-
-    def _hold(self, size: int) -> None:
+    def hold(self, size: int) -> None:
+        """Counts that much more of its body as waiting."""
         if size:
             self._api.waiting.add(self.held, size, self._api.services.settings.limits.queue_bytes)
 
     def require_client(self) -> None:
-        if self._wire.is_closing():
+        if self._sink.is_gone():
             raise hung_up()
 
     async def choose_model(self, tenant: Tenant, body: Body | MultipartBody) -> ServedModel:
@@ -167,26 +135,9 @@ class Call:
         if (key := self._key) and key.accounts and not self._passes:
             weighed = key.tenant.weighed(tokens, cached)
             self._passes = await self._api.limiter.admit(key, weighed, is_stream)
-            self.responder.extra_headers = limit_headers(self._passes)
-
-    async def _answer(self, client_left: Callable[[], None]) -> None:
-        """Runs until the answer has been sent, or the client has gone."""
-
-        def closed() -> None:
-            if self._wire.flow.gave_up:
-                self.abort(Refusal(408, "The client stopped reading.", "slow_reader"))
-            client_left()
-
-        self._wire.on_hang_up = closed
-        if self._wire.is_closing():
-            client_left()
-        try:
-            await self.responder.run()
-        finally:
-            client_left()
+            self.responder.headers |= limit_headers(self._passes)
 
     def _refuse(self, refusal: Refusal) -> None:
-        self.abort = _too_late
         if refusal.code == "overloaded" and refusal.retry_after is None:
             # Its model is not known yet, and room comes when any queue moves.
             fleets, now = self._api.services.cluster.fleets.values(), monotonic()
@@ -196,7 +147,7 @@ class Call:
         self.responder.end(None, refusal)
         record = self.plain_record(refusal.status)
         is_ours = refusal.code == "overloaded" or refusal.status >= 500
-        if is_ours and self._key and self.route in _SCHEDULED:
+        if is_ours and self._key and self.route in SCHEDULED:
             record.outcome = "failed"
             record.slo_class = self.slo_class or self._class_asked_for(self._key.tenant)
         self.ended(record)
@@ -278,18 +229,6 @@ class Call:
     def _explain(self, record: RequestRecord) -> None:
         if (job := self.job) and self._model:
             idle = self._model.fleet.scheduler.idle_times(job)
-            Miss(record, job, self.trace.phases, idle, self.responder.has_lagged).explain()
+            Miss(record, job, self.trace.phases, idle, self._has_lagged).explain()
         else:
             record.cause = "gateway" if self._found_gateway_full else cause_of_refusal(record)
-
-
-def internal_error() -> Refusal:
-    return Refusal(500, "The gateway could not take this request.", "internal")
-
-
-def shutting_down() -> Refusal:
-    return Refusal(503, "The gateway is shutting down.", "shutting_down", retry_after=1)
-
-
-def _too_late(refusal: Refusal) -> None:
-    """There is nothing to abort."""

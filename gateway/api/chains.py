@@ -1,9 +1,9 @@
 """Finds a stored response for a request that reads it or continues it."""
 
-from gateway.api.calls import ApiState
+from gateway.api.shared import ApiState
+from gateway.apis.body import Body
 from gateway.errors import Refusal
 from gateway.live.catalog import ServedModel
-from gateway.prompts.body import Body
 from gateway.state.responses import Stored
 from gateway.tenants.tenant import Tenant
 
@@ -26,7 +26,7 @@ async def follow_chain(
 ) -> tuple[Stored | None, ServedModel]:
     """The response that the request continues, and the model on the backend that has it."""
     cluster = api.services.cluster
-    stored = await api.services.responses.find(str(body.get("previous_response_id")))
+    stored = await api.services.responses.find(str(body.get(body.api.previous_field)))
     # With several tenants, an id that we cannot place could be another's.
     may_try = stored is None and not api.keys.has_several_tenants
     if stored is None and not (may_try and len(cluster.servers) == 1):

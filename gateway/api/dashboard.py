@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from gateway.api.calls import ApiState
 from gateway.api.replies import json_response
+from gateway.api.shared import ApiState
 from gateway.dashboard.drains import drains
 from gateway.dashboard.entries import Result
 from gateway.dashboard.gathering import Gathering

@@ -2,13 +2,13 @@
 
 import asyncio
 
-from gateway.api.calls import ApiState
 from gateway.api.multipart import MultipartBody
+from gateway.api.shared import ApiState
+from gateway.apis.body import Body
 from gateway.backends.dialects.base import Json
 from gateway.backends.salts import own_cache
 from gateway.errors import Refusal, no_backend
 from gateway.live.catalog import ServedModel
-from gateway.prompts.body import Body
 from gateway.prompts.scoping import scope_ids
 from gateway.prompts.threads import off_the_loop
 from gateway.tenants.tenant import Tenant

@@ -13,14 +13,16 @@ from typing import Generic, TypeVar
 
 import httpx
 
+from gateway.apis import MESSAGES
+from gateway.apis.body import Body
+from gateway.apis.messages.habits import OF_ANY_ENGINE, Finding, Samples
+from gateway.apis.messages.to_chat import Habits, Untranslatable, as_chat
+from gateway.backends.calling import call_each
 from gateway.backends.server import Server
 from gateway.errors import bad_request, no_backend
 from gateway.live.catalog import ServedModel
-from gateway.prompts.body import Body, Route
-from gateway.prompts.habits import OF_ANY_ENGINE, Finding, Samples
 from gateway.prompts.text import prompt_text
 from gateway.prompts.threads import off_the_loop
-from gateway.prompts.translation import Habits, Untranslatable, as_chat
 from gateway.scheduling.scheduler import RESCUE_WAIT
 
 Found = TypeVar("Found")
@@ -52,14 +54,15 @@ class MessagesRoute:
             return None
         if (await self._finding(model)).counts_tokens:
             return None
-        message = Body(Route.MESSAGES, body.fields)
+        message = Body(MESSAGES, body.fields)
         message.set("max_tokens", 2**30)
         chat = await self._for_another_engine(message, model)
         text = await off_the_loop(lambda: prompt_text(chat), chat.size)
         # To render media, the backend would fetch it.
-        for name in () if text.media_parts else model.fleet.least_loaded(model.name)[:1]:
-            client = self._servers[name].client
-            if ids := await model.dialect.prompt_ids(client, model.name, chat.get):
+        can_ask = model.dialect.replays and not text.media_parts
+        for name in model.fleet.least_loaded(model.name)[:1] if can_ask else ():
+            asking = model.dialect.prompt_ids(model.name, chat.get)
+            if ids := await call_each(self._servers[name].client, asking):
                 return len(ids)
         return (await model.counter.count(chat, text, cache)).tokens
 

@@ -10,8 +10,8 @@ from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
 from typing import Any, NamedTuple
 
+from gateway.apis.body import OURS_ALONE
 from gateway.errors import bad_request
-from gateway.prompts.body import OURS_ALONE
 
 MOST_FIELDS, MOST_HEAD_BYTES, MOST_SETTING_BYTES = 256, 2048, 64 * 1024
 _BOUNDARY = re.compile(r"[\w'()+,./:=? -]{1,200}", re.ASCII)

@@ -6,22 +6,24 @@ A route that changes a server, or that takes an engine's inner settings, must ne
 import re
 from collections.abc import Callable
 from functools import partial
-from urllib.parse import quote
 
-from gateway.api.calls import ApiState, Call
+from gateway.api.calls import Call
 from gateway.api.chains import find_stored
 from gateway.api.isolation import keep_cache_apart, keep_ids_apart
 from gateway.api.messages import MessagesRoute
 from gateway.api.multipart import MultipartBody
+from gateway.api.shared import ApiState
+from gateway.apis import Api
+from gateway.apis.body import Body
+from gateway.apis.fields import require_few_parts
+from gateway.apis.messages.api import COUNT_TOKENS
+from gateway.backends.legs import Leg, Purpose
 from gateway.live.catalog import ServedModel
-from gateway.prompts.body import Body
-from gateway.prompts.fields import require_few_parts
-from gateway.prompts.habits import COUNT_TOKENS
 from gateway.prompts.text import prompt_text
-from gateway.relay.commands import End, OpenLeg
+from gateway.relay.commands import End
 from gateway.relay.direct import DirectDriver
 from gateway.relay.forwarded.raw import RawAnswer
-from gateway.relay.forwarded.stored import StoredAnswer
+from gateway.relay.stored.reading import StoredAnswer
 from gateway.tenants.tenant import Tenant
 
 ABOUT_THE_SERVER = ("/version", "/tokenizer_info")
@@ -33,40 +35,35 @@ POSTED = (
     *("/classify", "/pooling", "/v1/chat/completions/batch"),
     *("/generative_scoring", "/v1/decisions", "/v1/systemone"),
 )
-STORED = re.compile(r"/v1/responses/(\w[\w-]{0,199})(/cancel|/input_items)?", re.ASCII)
-STORED_ROUTE = "/v1/responses/{id}"
 
 _BYTES_PER_TOKEN, _AUDIO_BYTES_PER_TOKEN = 4, 1275
 _PRINTABLE = re.compile(rb"[!-~][ -~]*")
 # An answer can be too large to decode for the sake of its usage. In a string a quote is escaped.
 _USAGE = re.compile(rb'"(?:(prompt|input)|completion|output)_tokens":\s*(\d{1,9})\b')
 
-ClientLeft = Callable[[], None]
-
 
 class Passthrough:
     def __init__(self, api: ApiState, messages: MessagesRoute) -> None:
         self._api, self._cluster, self._messages = api, api.services.cluster, messages
 
-    async def to_any_backend(self, call: Call) -> ClientLeft:
-        tenant, data = call.identify(), await call.read_body()
+    async def to_any_backend(self, call: Call, tenant: Tenant, data: bytes) -> None:
         if call.route in ABOUT_THE_SERVER:
-            model = await call.choose_model(tenant, Body(call.route, b"{}"))
+            model = await call.choose_model(tenant, Body(Api(call.route), b"{}"))
             await call.charge(0)
-            leg = OpenLeg("", call.route, b"", False, call.trace.headers(), method="GET")
+            leg = Leg(Purpose.ANSWER, call.route, headers=call.trace.headers(), method="GET")
             return self._forward(call, partial(self._least_loaded, model), RawAnswer(leg))
         if not (is_form := call.route in _AUDIO):
             require_few_parts(data)
         body = (
             MultipartBody(call.headers.get("content-type", ""), data)
             if is_form
-            else Body(call.route, data)
+            else Body(Api(call.route), data)
         )
         return await self.post(call, tenant, body, await call.choose_model(tenant, body))
 
     async def post(
         self, call: Call, tenant: Tenant, body: Body | MultipartBody, model: ServedModel
-    ) -> ClientLeft:
+    ) -> None:
         await keep_ids_apart(self._api, body, tenant)
         if call.route not in _FREE:
             await keep_cache_apart(self._api, call.route, body, tenant, model)
@@ -78,26 +75,20 @@ class Passthrough:
             and (count := await self._messages.count(body, model, tenant.cache))
         ):
             call.responder.end(b'{"input_tokens":%d}' % count, None)
-            call.ended(call.plain_record(200))
-            return lambda: None
+            return call.ended(call.plain_record(200))
         headers = call.trace.headers()
         if isinstance(body, MultipartBody):
             headers = headers | {"content-type": body.content_type}
-        leg = OpenLeg("", call.route, body.encoded(), False, headers)
+        leg = Leg(Purpose.ANSWER, call.route, body.encoded(), headers=headers)
         return self._forward(call, partial(self._least_loaded, model), RawAnswer(leg), tokens)
 
-    async def to_its_backend(
-        self, call: Call, method: str, path: re.Match[str], query: bytes
-    ) -> ClientLeft:
-        tenant = call.identify()
-        await call.read_body()
-        stored = await find_stored(self._api, path[1], tenant)
+    async def to_its_backend(self, call: Call, tenant: Tenant, method: str, path: str) -> None:
+        stored = await find_stored(self._api, re.split("[/?]", path)[3], tenant)
         call.responder.model = stored.model
         # A background response may hold its tenant's last stream, and has to be read or cancelled.
         await call.charge(0, is_stream=False)
-        target = path[0] + (f"?{quote(query, safe='=&%[]')}" if query else "")
-        leg = OpenLeg("", target, b"", False, call.trace.headers(), method=method)
-        answer = StoredAnswer(leg, stored, self._cluster.end_tokens)
+        leg = Leg(Purpose.ANSWER, path, headers=call.trace.headers(), method=method)
+        answer = StoredAnswer(leg, stored, self._cluster.facts_of(stored.backend).end_tokens)
         return self._forward(
             call, lambda: [*self._cluster.servers.keys() & {stored.backend}], answer
         )
@@ -111,15 +102,15 @@ class Passthrough:
 
     def _forward(
         self, call: Call, backends: Callable[[], list[str]], answer: RawAnswer, tokens: int = 0
-    ) -> ClientLeft:
+    ) -> None:
         def ended(driver: DirectDriver, status: int, end: End) -> None:
             _, content_type, metadata = driver.head
             responder.whole_status = 200 if end.body is None else status
             if _PRINTABLE.fullmatch(content_type):
                 responder.whole_type = content_type.decode()
             if end.body is not None and _PRINTABLE.fullmatch(metadata):
-                responder.extra_headers["metadata"] = metadata.decode()
-            responder.streamed = answer.sent
+                responder.headers["metadata"] = metadata.decode()
+            responder.streamed = answer.commit.is_sent
             responder.end(end.body, end.refusal)
             record = call.plain_record(status)
             record.legs, record.input_tokens = driver.legs, tokens
@@ -133,9 +124,8 @@ class Passthrough:
 
         services, responder = self._api.services, call.responder
         driver = DirectDriver(services, responder.model, backends, answer, responder, ended)
-        call.abort, responder.on_lag = driver.give_up, driver.client_lags
+        call.driver = driver
         driver.start()
-        return driver.client_left
 
 
 def _estimate(route: str, body: Body | MultipartBody) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from gateway.apis import form_of
 from gateway.errors import Refusal
-from gateway.relay.forms import form_of
 
 
 def refusal_headers(refusal: Refusal) -> dict[str, str]:

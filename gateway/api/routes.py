@@ -1,8 +1,11 @@
 """The whole HTTP surface. A path that is not listed here never reaches a backend."""
 
 import asyncio
+import re
+from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -11,25 +14,28 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api import passthrough
-from gateway.api.admission import ScheduledRoutes
-from gateway.api.calls import ApiState, Call, internal_error, shutting_down
-from gateway.api.messages import MessagesRoute
+from gateway.api.admission import Admission
+from gateway.api.calls import Call
 from gateway.api.replies import json_response, refusal_response
+from gateway.api.shared import ApiState
+from gateway.apis import SCHEDULED
 from gateway.dashboard.routes import page_routes
-from gateway.errors import Refusal, no_backend
+from gateway.errors import Refusal, no_backend, our_failure, shutting_down
 from gateway.http.server import DECLINED_UPGRADE
+from gateway.http.sink import SocketSink
+from gateway.http.uploads import declared_size, read_upload
 from gateway.http.wire import WIRE
 from gateway.live.gauges import note_own_load, read_gauges
 from gateway.live.membership import Membership
 from gateway.live.status import Status
-from gateway.prompts.body import Route
 
-_SCHEDULED = {route.value: route for route in Route}
 _METHODS = {
-    **dict.fromkeys((*_SCHEDULED, *passthrough.POSTED), "POST"),
+    **dict.fromkeys((*SCHEDULED, *passthrough.POSTED), "POST"),
     **dict.fromkeys(passthrough.ABOUT_THE_SERVER, "GET"),
 }
 _PATH_AS_GIVEN = "taichi.path"
+_STORED = re.compile(r"/v1/responses/\w[\w-]{0,199}(/cancel|/input_items)?", re.ASCII)
+_STORED_ROUTE = "/v1/responses/{id}"
 _STORED_METHODS = {None: ("GET", "DELETE"), "/cancel": ("POST",), "/input_items": ("GET",)}
 _SHOWN_TO_PAGES = [
     *("x-request-id", "request-id", "server-timing", "retry-after", "metadata"),
@@ -41,14 +47,18 @@ _SHOWN_TO_PAGES = [
 ]
 
 
-class Api:
+class Routes:
+    """Those that reach a backend are plain ASGI, since FastAPI would cost more than the relay."""
+
     def __init__(
-        self, api: ApiState, status: Status, membership: Membership, admin: APIRouter
+        self,
+        api: ApiState,
+        admission: Admission,
+        status: Status,
+        membership: Membership,
+        admin: APIRouter,
     ) -> None:
-        self._api = api
-        messages = MessagesRoute(api.services.cluster.servers)
-        self._passthrough = passthrough.Passthrough(api, messages)
-        self._scheduled = ScheduledRoutes(api, self._passthrough, messages)
+        self._api, self._admission = api, admission
         self._others = _other_routes(api, status, membership)
         self._others.include_router(admin)
         self._others.include_router(page_routes())
@@ -74,18 +84,11 @@ class Api:
         if wanted := _METHODS.get(path):
             if method != wanted:
                 return await refusal_response(_not_taken(scope, wanted), path)(scope, receive, send)
-            call, route = Call(self._api, path, scope, receive, send), _SCHEDULED.get(path)
-            await call.serve(
-                self._scheduled.admit(route, call)
-                if route
-                else self._passthrough.to_any_backend(call)
-            )
-        elif (stored := passthrough.STORED.fullmatch(path)) and method in _STORED_METHODS[
-            stored[2]
-        ]:
-            call = Call(self._api, passthrough.STORED_ROUTE, scope, receive, send)
-            query = scope["query_string"]
-            await call.serve(self._passthrough.to_its_backend(call, method, stored, query))
+            await self._submit(path, scope, receive, send)
+        elif (stored := _STORED.fullmatch(path)) and method in _STORED_METHODS[stored[1]]:
+            query = quote(scope["query_string"], safe="=&%[]")
+            target = method, f"{path}?{query}" if query else path
+            await self._submit(_STORED_ROUTE, scope, receive, send, target)
         else:
             try:
                 await self._others(scope, receive, send)
@@ -93,6 +96,26 @@ class Api:
                 if scope[WIRE].has_answered:
                     raise
                 await refusal_response(shutting_down())(scope, receive, send)
+
+    def _submit(
+        self,
+        route: str,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        target: tuple[str, str] | None = None,
+    ) -> Awaitable[None]:
+        def upload(call: Call) -> Awaitable[bytes]:
+            # Only what has come is held against others, since a size costs nothing to declare.
+            if declared := declared_size(headers, limits.body_bytes):
+                self._api.waiting.require_room(call.held, declared, limits.queue_bytes)
+            seconds = settings.timeouts.request_body
+            return read_upload(receive, scope[WIRE], limits.body_bytes, seconds, call.hold)
+
+        limits = (settings := self._api.services.settings).limits
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        sink = SocketSink(scope[WIRE], send, limits.reader_buffer_bytes)
+        return self._admission.submit(route, upload, sink, headers, target=target)
 
 
 def _not_taken(scope: Scope, method: str) -> Refusal:
@@ -128,7 +151,7 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
 
     @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:
-        return refusal_response(internal_error())
+        return refusal_response(our_failure())
 
     @app.exception_handler(HTTPException)
     async def not_routed(request: Request, error: HTTPException) -> Response:

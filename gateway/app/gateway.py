@@ -10,11 +10,13 @@ from time import monotonic, time
 from opentelemetry.sdk.trace import TracerProvider
 
 from gateway.api.admin import admin_routes
-from gateway.api.calls import ApiState, shutting_down
+from gateway.api.admission import Admission
 from gateway.api.dashboard import dashboard_routes, running_calls
-from gateway.api.routes import Api
+from gateway.api.routes import Routes
+from gateway.api.shared import ApiState
 from gateway.config import Settings
 from gateway.dashboard.history import History
+from gateway.errors import shutting_down
 from gateway.live.background import repeat
 from gateway.live.cluster import Cluster
 from gateway.live.gauges import note_own_load
@@ -67,7 +69,8 @@ class Gateway:
         )
         admin = admin_routes(self.api, self.status, self.membership, self.request_log.add)
         admin.include_router(dashboard_routes(self.api, self.status, history, self.peers, store))
-        self.asgi = Api(self.api, self.status, self.membership, admin)
+        self.admission = Admission(self.api)
+        self.asgi = Routes(self.api, self.admission, self.status, self.membership, admin)
         self.asgi.allow_origins(settings.cors.origins)
 
     @property

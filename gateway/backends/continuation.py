@@ -5,11 +5,12 @@ No route reports its parsers or its sampling defaults, and a model's name says n
 
 import asyncio
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx
 
+from gateway.backends.calling import call_each
 from gateway.backends.forcing import Forced, detokenize, force
 from gateway.http.client import FIRST_EVENT_ONLY, is_unclear, json_of
 
@@ -55,6 +56,8 @@ class Continuation:
     word: tuple[int, str] = (0, "")
     # False while a probe has had no clear answer, and so has to be made again.
     settled: bool = True
+    # Our legs get this only after their last token, which must not wait for it.
+    fingerprint: object = field(default=None, compare=False)
 
 
 class _Unclear(Exception):
@@ -154,6 +157,7 @@ class _Probe:
             differs_when_whole=differs,
             parses_reasoning=parses_reasoning,
             word=tokens[0],
+            fingerprint=forced[0].fingerprint,
         )
 
     async def _differs(self, prompt: list[int], streamed: Forced) -> bool:
@@ -177,7 +181,7 @@ class _Probe:
         if not (isinstance(ids, list) and ids and type(token := ids[-1]) is int):
             return None
         once, twice = await _all(
-            *(detokenize(self._client, self._model, [token] * n) for n in (1, 2))
+            *(call_each(self._client, detokenize(self._model, [token] * n)) for n in (1, 2))
         )
         if once is None or twice is None:
             raise _Unclear
@@ -186,7 +190,7 @@ class _Probe:
     async def _force(self, prompt: list[int], token: int, tools: bool) -> Forced:
         body: Json = {"model": self._model, "messages": [{"role": "user", "content": "Hi"}]}
         body |= {"tools": _TOOLS} if tools else {}
-        forced = await force(self._client, body, prompt, [token, token], _TIMEOUT)
+        forced = await call_each(self._client, force(body, prompt, [token, token], _TIMEOUT))
         if forced is None:
             raise _Unclear
         return forced

@@ -137,9 +137,16 @@ class Server:
             takes_new_sessions=self.takes_new_sessions,
         )
 
-    def exported(self, lease: Lease | None) -> None:
+    def can_send_kv(self, target: "Server", model: str) -> bool:
+        one, other = self.spec, target.spec
+        fits = one.exports and other.imports and one.kv_group == other.kv_group
+        # One name can be another adapter on each.
+        is_same = self.weights.get(model) == target.weights.get(model)
+        return fits and is_same and self.up and self is not target
+
+    def exported(self, lease: Lease) -> None:
         """Only a lease shows that NIXL is in push mode."""
-        if lease and pushes(lease.params) and not isinstance(self.facts.connector, NixlPush):
+        if pushes(lease.params) and not isinstance(self.facts.connector, NixlPush):
             self.facts.connector = NixlPush()
             self._on_change(self)
 

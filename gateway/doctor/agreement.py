@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 import msgspec
 
+from gateway.apis import CHAT
+from gateway.apis.body import Body
 from gateway.config import Settings
 from gateway.doctor.findings import Finding
 from gateway.doctor.reached import CallFailed, Reached
-from gateway.prompts.body import Body, Route
 from gateway.prompts.counting import load_tokenizer
 
 _SAMPLE = [{"role": "user", "content": "Héllo,  wörld! 12345\n\tdef f(x): return 날씨 ☔"}]
@@ -93,7 +94,7 @@ async def _tokenizers(settings: Settings, fleet: list[Reached]) -> Finding:
         return Finding(
             "ok", "tokenizer", model, "the backends agree; the gateway is set to load none"
         )
-    ours = await _own_count(source, Body(Route.CHAT, msgspec.json.encode(body)))
+    ours = await _own_count(source, Body(CHAT, msgspec.json.encode(body)))
     if ours == len(ids[0]):
         return Finding("ok", "tokenizer", model, "the backends and the gateway agree")
     detail = f"counts {ours} tokens, not {len(ids[0])}" if ours else "cannot be loaded"

@@ -2,13 +2,13 @@
 
 from urllib.parse import urlsplit
 
+from gateway.apis import CHAT
 from gateway.backends.salts import own_cache
 from gateway.config import Settings
 from gateway.config.values import is_loopback
 from gateway.doctor.findings import Finding
 from gateway.doctor.reached import Reached
 from gateway.errors import Refusal
-from gateway.prompts.body import Route
 
 _GIVE_A_KEY = "Give --api-key, or list tenants."
 
@@ -59,7 +59,7 @@ async def _caches(settings: Settings, reached: Reached) -> list[Finding]:
     if len(caches) < 2:
         return []
     try:
-        if await own_cache(reached.server, model, Route.CHAT, "salt") is not None:
+        if await own_cache(reached.server, model, CHAT.path, "salt") is not None:
             return []
     except Refusal:
         return [Finding("skipped", "exposure", model, "the probe for a cache salt got no answer")]

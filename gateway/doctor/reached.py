@@ -14,7 +14,7 @@ import msgspec
 from gateway.backends.server import Server
 from gateway.http.client import json_of
 from gateway.http.sse import DONE, SseParser
-from gateway.http.transport import Break, Pool
+from gateway.http.transport import Break, Pool, Receiver
 
 PATIENCE = 120.0
 _GZIP = b"\x1f\x8b"
@@ -32,7 +32,7 @@ class TimedOut(CallFailed):
         super().__init__(f"nothing came for {PATIENCE:g} s")
 
 
-class Stream:
+class Stream(Receiver):
     """Notes when each event of one streamed call arrives."""
 
     def __init__(

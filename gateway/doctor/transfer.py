@@ -17,7 +17,6 @@ from gateway.backends.metrics_text import samples
 from gateway.config import Settings
 from gateway.doctor.findings import Finding
 from gateway.doctor.reached import CallFailed, Reached
-from gateway.http.client import WITH_HEADERS
 
 _NIXL = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'"""
 _NIXL_AND_OFFLOAD = (
@@ -144,7 +143,7 @@ async def _hand_off(source: Reached, target: Reached) -> tuple[_Moved, float]:
     """Also gives the seconds that the prefill took."""
     body = source.completion(min(_PROMPT_TOKENS, source.context // 2, target.context // 2), 1)
     connector, leg_id = source.server.facts.connector, uuid4().hex
-    same_id = {"extensions": {WITH_HEADERS: {"x-request-id": leg_id}}}
+    same_id = {"headers": {"x-request-id": leg_id}}
     before, began = await _totals(source, target), monotonic()
     params = connector.export_params(leg_id) if connector else {}
     answer = await source.post("/v1/completions", body | {"kv_transfer_params": params}, **same_id)

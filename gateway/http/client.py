@@ -8,13 +8,13 @@ import httpx
 import msgspec
 
 from gateway.http.patience import patience
-from gateway.http.transport import Break, Pool
+from gateway.http.transport import Break, Pool, Receiver
 
 MAX_ANSWER_BYTES = 64 * 2**20
-# A request extension: headers to send beside the pool's own. httpx's are not sent.
-WITH_HEADERS = "taichi.headers"
-# Another: hang up after a stream's first event.
-FIRST_EVENT_ONLY = "taichi.first_event_only"
+# Request extensions: hang up after a stream's first event; and never send it a second time.
+FIRST_EVENT_ONLY, SEND_ONCE = "taichi.first_event_only", "taichi.send_once"
+# The pool writes these itself.
+_OF_THE_POOL = ("host", "content-length")
 
 
 class NoResources(httpx.ConnectError):
@@ -28,9 +28,11 @@ def is_unclear(status: int) -> bool:
 
 def http_client(pool: Pool, timeout: float) -> httpx.AsyncClient:
     # The pool knows the address; httpx only needs some base for its paths.
-    return _Client(
+    client = _Client(
         transport=_PoolTransport(pool), base_url="http://backend", timeout=timeout, trust_env=False
     )
+    client.headers.clear()
+    return client
 
 
 def json_of(response: httpx.Response) -> dict[str, Any]:
@@ -46,16 +48,9 @@ async def get_json(client: httpx.AsyncClient, path: str) -> dict[str, Any]:
     return json_of(await client.get(path))
 
 
-async def try_post(client: httpx.AsyncClient, path: str, **arguments: Any) -> dict[str, Any]:
-    try:
-        return json_of(await client.post(path, **arguments))
-    except httpx.HTTPError:
-        return {}
-
-
 async def fetch(pool: Pool, path: str, timeout: float) -> tuple[int, bytearray]:
     """A GET without httpx's cost, for the probes of a large fleet. It raises as httpx does."""
-    return await _call(pool, "GET", path, b"", None, timeout)
+    return await _call(pool, "GET", path, b"", None, timeout, {})
 
 
 async def _call(
@@ -65,10 +60,10 @@ async def _call(
     body: bytes,
     headers: Mapping[str, str] | None,
     timeout: float,
-    first_event_only: bool = False,
+    options: Mapping[str, object],
 ) -> tuple[int, bytearray]:
-    collector = _Collector(first_event_only)
-    exchange = pool.request(method, path, body, collector, headers)
+    collector = _Collector(FIRST_EVENT_ONLY in options)
+    exchange = pool.request(method, path, body, collector, headers, not options.get(SEND_ONCE))
     try:
         async with patience(timeout):
             await collector.done.wait()
@@ -98,16 +93,16 @@ class _PoolTransport(httpx.AsyncBaseTransport):
         self._pool = pool
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        path, headers = request.url.raw_path.decode(), request.extensions.get(WITH_HEADERS)
-        timeout = request.extensions["timeout"]["read"]
-        brief = FIRST_EVENT_ONLY in request.extensions
+        path, options = request.url.raw_path.decode(), request.extensions
+        headers = {name: v for name, v in request.headers.items() if name not in _OF_THE_POOL}
+        timeout = options["timeout"]["read"]
         status, body = await _call(
-            self._pool, request.method, path, request.content, headers, timeout, brief
+            self._pool, request.method, path, request.content, headers, timeout, options
         )
         return httpx.Response(status, content=bytes(body))
 
 
-class _Collector:
+class _Collector(Receiver):
     def __init__(self, first_event_only: bool) -> None:
         self._first_event_only = first_event_only
         self.done = asyncio.Event()

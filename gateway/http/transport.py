@@ -7,7 +7,7 @@ connection on each request. Legs call this directly; other calls reach it throug
 import asyncio
 import ssl
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from enum import StrEnum
 from time import monotonic, time
@@ -40,6 +40,10 @@ class Receiver(Protocol):
     def body_came(self, data: bytes) -> None: ...
     def ended(self) -> None: ...
     def broke(self, how: Break) -> None: ...
+
+    def lone_chunk_came(self, data: bytes) -> None:
+        """A part of the body that was all of its read, so that nothing follows it at once."""
+        self.body_came(data)
 
 
 class Pool:
@@ -151,8 +155,6 @@ class Exchange:
 
     def __init__(self, pool: Pool, message: bytes, receiver: Receiver) -> None:
         self.receiver: Receiver | None = receiver
-        # Tried first with each whole chunk of the body. It says whether it has taken it.
-        self.lane: Callable[[bytes], bool] | None = None
         # The response's Retry-After in seconds, once its head has come.
         self.retry_after: float | None = None
         # The header in which vLLM says how to read embeddings that come as bytes.
@@ -265,11 +267,11 @@ class _Connection(asyncio.Protocol):
         exchange = self.exchange
         if exchange is None:
             return self.close()
-        if self._between_chunks and (lane := exchange.lane):
+        if self._between_chunks and (receiver := exchange.receiver):
             # One whole chunk leaves the parser as it found it, so the parser need not see it.
             size, _, rest = data.partition(b"\r\n")
-            if size == b"%x" % (len(rest) - 2) and rest[-2:] == b"\r\n" and lane(rest[:-2]):
-                return
+            if (chunk := rest[:-2]) and size == b"%x" % len(chunk) and rest[-2:] == b"\r\n":
+                return receiver.lone_chunk_came(chunk)
         self._ends_a_chunk = False
         if not self._in_body:
             exchange.answered()

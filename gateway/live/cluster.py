@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from time import monotonic
 
+from gateway.backends.dialects.base import Facts
 from gateway.backends.server import Server
 from gateway.config import BackendSettings, Settings
 from gateway.live.background import Background
@@ -62,8 +63,8 @@ class Cluster:
     def backend(self, name: str) -> BackendSnapshot:
         return self._homes[name].scheduler.backend(name)
 
-    def end_tokens(self, backend: str) -> set[int]:
-        return self.servers[backend].facts.end_tokens
+    def facts_of(self, backend: str) -> Facts:
+        return self.servers[backend].facts
 
     def leg_opened(self, backend: str) -> None:
         """One that no scheduler books there. A drain waits for it."""

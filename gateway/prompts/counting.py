@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from gateway.prompts.body import CHUNKED, Body
+from gateway.apis.body import Body
 from gateway.prompts.text import PromptText
 from gateway.prompts.threads import off_the_loop
 from gateway.prompts.tokenizer import ModelTokenizer
@@ -98,7 +98,7 @@ class TokenCounter:
             return estimate
         # Many messages with little text take time too.
         size = max(size, body.size // 4)
-        if text.media_parts or body.route not in CHUNKED:
+        if text.media_parts or not body.api.has_choices:
             # Only the backend can render these, and it would fetch their media to do so.
             tokens = tokenizer and await _run(
                 lambda: tokenizer.count_text(text.pieces, cache), size

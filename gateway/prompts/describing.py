@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from gateway.prompts.body import CHUNKED, Body, Route
+from gateway.apis import COMPLETIONS
+from gateway.apis.body import Body
 from gateway.prompts.seams import SeamRules, Serving
 from gateway.prompts.text import PromptText
 from gateway.scheduling.job import JobSpec
@@ -35,17 +36,17 @@ def describe(
         is_adapter=bool(model.card.get("parent")),
         bound=bound,
         # An embedding's answer is the end of its prefill, which can be timed.
-        observed=not rules.in_one_piece or body.route is Route.EMBEDDINGS,
+        observed=not rules.in_one_piece or not body.api.generates,
         can_hand_off=not rules.why_pinned and body.token_limit != 1,
         keeps_first_token=rules.reuses_first_token and model.keeps_export_token,
         can_move=not rules.why_uncut,
-        can_slice=has_ids and body.route in CHUNKED,
-        can_pull=has_ids and (body.route in CHUNKED or body.route is Route.RESPONSES),
+        can_slice=has_ids and body.api.has_choices,
+        can_pull=has_ids and (body.api.has_choices or bool(body.api.asks_for_prompt_ids)),
     )
 
 
 def _prompts(body: Body, text: PromptText) -> int:
-    embedded = body.get("prompt_embeds") if body.route is Route.COMPLETIONS else None
+    embedded = body.get("prompt_embeds") if body.api is COMPLETIONS else None
     if not embedded:
         return text.prompts
     written = text.prompts if body.get("prompt") else 0

@@ -6,7 +6,7 @@ from contextlib import suppress
 from copy import copy
 from hashlib import blake2b
 
-from gateway.prompts.body import Body, Route
+from gateway.apis.body import Body
 from gateway.prompts.text import PromptText
 from gateway.scheduling.types import PrefixMark
 
@@ -67,7 +67,7 @@ class PrefixHashes:
 
 def hash_prefixes(body: Body, text: PromptText, tokens: int, cache: str) -> PrefixHashes:
     hashes = PrefixHashes(body, cache)
-    if text.prompts <= 1 and body.route is not Route.EMBEDDINGS:
+    if text.prompts <= 1 and body.api.generates:
         with suppress(TypeError, OverflowError):  # What should be token ids is not.
             hashes.extend(text, tokens)
     return hashes

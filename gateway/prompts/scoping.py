@@ -8,9 +8,9 @@ import re
 from hashlib import sha256
 from typing import Any
 
+from gateway.apis.body import Body
+from gateway.apis.fields import require_few_parts
 from gateway.errors import bad_request
-from gateway.prompts.body import Body
-from gateway.prompts.fields import require_few_parts
 from gateway.prompts.text import media_kind
 
 # A name can be written with escapes, so any escaped letter is a reason to look closer.

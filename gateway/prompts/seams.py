@@ -1,7 +1,7 @@
 """The one place that decides whether a request may be handed off or cut.
 
 A seam starts a new request on another backend, from the token ids so far. Whatever vLLM keeps
-outside those ids is either carried over exactly (see `relay.legs`), or is a reason to stay.
+outside those ids is either carried over exactly (see `relay.resume`), or is a reason to stay.
 """
 
 import re
@@ -9,9 +9,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gateway.apis.body import Body
 from gateway.backends.continuation import Continuation, Defaults
 from gateway.backends.dialects.base import Dialect
-from gateway.prompts.body import CHUNKED, Body, Route
 from gateway.prompts.text import PromptText
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
@@ -59,8 +59,6 @@ TURNED_OFF = "the model's cuts setting is false"
 UNTOLD_DEFAULTS = "the backends do not tell their sampling defaults"
 _ODD_VALUES = "values that only the backend can judge"
 _STRICT = re.compile(rb'"strict"\s*:\s*true').search
-# The only tools that vLLM runs itself, and then only if it has a tool server.
-_SERVERS_TOOLS = ("web_search_preview", "code_interpreter", "container", "mcp")
 _SAMPLING_WORDS = re.compile(
     "sampl|penalt|guid|gramm|regex|schema|logit|stop|decod|repet|constrain|watermark|think|budget"
 )
@@ -98,7 +96,7 @@ class SeamRules:
 
 def rules_for(body: Body, text: PromptText, model: Serving) -> SeamRules:
     turned_off = None if model.cuts else TURNED_OFF
-    if not (model.dialect.has_seams and body.route in CHUNKED):
+    if not (model.dialect.has_seams and body.api.has_choices):
         return forwarding_rules(body, text, model.dialect, turned_off)
     server, why_not = common_continuation(model.continuations)
     return seam_rules(body, text, server, turned_off or why_not, model.speculative)
@@ -153,27 +151,13 @@ def forwarding_rules(
     body: Body, text: PromptText, dialect: Dialect, why_not: str | None
 ) -> SeamRules:
     """For a request whose events are passed on as they come, rather than stitched together."""
-    why_pinned: str | None = "its route or its engine has no hand-off"
-    if dialect.has_seams and body.route in (Route.RESPONSES, Route.MESSAGES):
-        why_pinned = "multimodal input" if text.media_parts else _why_bound(body)
-    why_uncut: str | None = f"{body.route} on {dialect.name} cannot go on from token ids"
-    if dialect.replays and body.route in CHUNKED:
+    why_pinned: str | None = "its engine has no hand-off"
+    if dialect.has_seams:
+        why_pinned = "multimodal input" if text.media_parts else body.api.why_pinned(body)
+    why_uncut: str | None = f"{body.api.path} on {dialect.name} cannot go on from token ids"
+    if dialect.replays and body.api.has_choices:
         why_uncut = why_not or _why_not_replayed(body, text)
     return SeamRules(why_pinned, why_uncut, False, (), in_one_piece=not body.streamed)
-
-
-def _why_bound(body: Body) -> str | None:
-    tools = body.get("tools")
-    # A tool that the server runs itself makes several engine requests, with the same parameters.
-    if body.route is Route.RESPONSES and any(
-        not isinstance(tool, dict) or str(tool.get("type")).startswith(_SERVERS_TOOLS)
-        for tool in (tools if isinstance(tools, list) else ())
-    ):
-        return "built-in tools"
-    limit = body.get("max_tokens" if body.route is Route.MESSAGES else "max_output_tokens")
-    if limit is not None and (type(limit) is not int or limit < 2):
-        return "its token limit"
-    return body.first_set(("previous_response_id", "background", "conversation"))
 
 
 def _why_not_replayed(body: Body, text: PromptText) -> str | None:
@@ -192,7 +176,7 @@ def _why_pinned(body: Body, text: PromptText) -> str | None:
         return "multimodal input"
     if text.prompts > 1:
         return "a list of prompts"
-    if body.fields.keys() <= _COMMON and body.route is Route.CHAT:
+    if body.fields.keys() <= _COMMON and body.is_chat:
         limit = body.token_limit
         return None if limit is None or (type(limit) is int and limit > 0) else _ODD_VALUES
     for name in ("n", "best_of"):

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from gateway.prompts.body import Body
+from gateway.apis.body import Body
 from gateway.prompts.counting import Count, TokenCounter
 from gateway.prompts.prefixes import PrefixHashes, hash_prefixes
 from gateway.prompts.text import PromptText, added_text, prompt_text

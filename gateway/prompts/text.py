@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
 
-from gateway.prompts.body import Body, Route, decode_value
+from gateway.apis.body import Body, decode_value
 
 # Media is never fetched or decoded, so these are only typical.
 TOKENS_PER_IMAGE = 576
@@ -41,12 +41,8 @@ class PromptText:
 
 def prompt_text(body: Body) -> PromptText:
     """Anything malformed is passed over: it is the backend that says what is wrong with it."""
-    text, route = PromptText(), body.route
-    has_input = route in (Route.RESPONSES, Route.EMBEDDINGS) and "input" in body.fields
-    turns = body.get(
-        "prompt" if route is Route.COMPLETIONS else "input" if has_input else "messages"
-    )
-    if route is Route.COMPLETIONS or (route is Route.EMBEDDINGS and not _has_messages(turns)):
+    text, (turns, is_conversation) = PromptText(), body.api.prompt(body)
+    if not is_conversation:
         _read_prompt(turns, text)
         return text
     if isinstance(turns, list) and turns and isinstance(turns[0], list):
@@ -54,7 +50,7 @@ def prompt_text(body: Body) -> PromptText:
     for name in ("tools", "documents"):
         if name in body.fields:
             text.pieces.append(bytes(body.fields[name]))
-    system = body.get("instructions" if route is Route.RESPONSES else "system")
+    system = body.get(body.api.system_field)
     if isinstance(turns, list):
         turns = [turn for turn in turns if type(turn) is dict or type(turn) is list]
     for turn in (system, *turns) if isinstance(turns, list) else (system, turns):
@@ -70,12 +66,6 @@ def added_text(messages: bytes, media_parts: int) -> PromptText:
         if isinstance(turn, dict) and (strings := _strings(turn, text, _DEEPEST)):
             text.pieces.append(_encode("\n".join(strings)))
     return text
-
-
-def _has_messages(value: Any) -> bool:
-    while isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, dict)
 
 
 def _read_prompt(prompt: Any, text: PromptText) -> None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gateway.prompts.body import Body
+from gateway.apis.body import Body
 
 _WORTH_SPLITTING = 1000
 _COUNTS_KEPT = 100_000

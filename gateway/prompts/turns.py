@@ -7,7 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from zlib import crc32
 
-from gateway.prompts.body import Body, Route
+from gateway.apis.body import Body
 from gateway.prompts.prefixes import PrefixHashes
 
 # A shorter conversation is quicker to read again.
@@ -15,11 +15,6 @@ _SHORTEST = 16 * 1024
 # A turn takes up to 25 KB.
 _MOST_GROUPS, _MOST_IN_A_GROUP = 4096, 4
 _BEFORE_THE_MESSAGES = ("tools", "documents", "system", "instructions", "chat_template_kwargs")
-_CONVERSATIONS: dict[str, str] = {
-    Route.CHAT: "messages",
-    Route.MESSAGES: "messages",
-    Route.RESPONSES: "input",
-}
 
 
 @dataclass(slots=True)
@@ -49,11 +44,11 @@ class Turns:
         self._groups: OrderedDict[int, list[Conversation]] = OrderedDict()
 
     def look_up(self, body: Body, cache: str) -> Sighting | None:
-        raw = body.fields.get(_CONVERSATIONS.get(body.route, ""), b"")
+        raw = body.fields.get(body.api.prompt_field, b"") if body.api.has_turns else b""
         if len(raw) <= _SHORTEST + 64 or (data := memoryview(raw))[0] != ord("["):
             return None
         length = len(data) - 64 + len(bytes(data[-64:-1]).rstrip())
-        checksum = crc32(ascii((body.route, body.model, cache, body.get("cache_salt"))).encode())
+        checksum = crc32(ascii((body.api.path, body.model, cache, body.get("cache_salt"))).encode())
         for name in _BEFORE_THE_MESSAGES:
             checksum = crc32(body.fields.get(name, b"-"), checksum)
         starts, start = [], 0

@@ -1,27 +1,15 @@
-"""What a life cycle asks of its driver, as plain data. They are carried out in order."""
+"""What a life cycle asks of its driver, as plain data. They are carried out in order.
 
-from collections.abc import Awaitable, Callable, Mapping
+A `Leg` is a command too. A request has at most one open leg that is read as it comes, and one whose
+reply is awaited. A new one of those, or the other's closing, drops that one.
+"""
+
 from dataclasses import dataclass
-from typing import Any
-
-import httpx
 
 from gateway.backends.connectors.base import Lease
+from gateway.backends.faults import Fault
+from gateway.backends.legs import Leg
 from gateway.errors import Refusal
-from gateway.relay.faults import Fault
-
-
-@dataclass(slots=True)
-class OpenLeg:
-    backend: str
-    path: str
-    body: bytes
-    streamed: bool
-    headers: Mapping[str, str]
-    exports: bool = False
-    # A leg that claims a lease must never be sent twice.
-    claims_lease: bool = False
-    method: str = "POST"
 
 
 @dataclass(slots=True)
@@ -35,18 +23,8 @@ class FreeLease:
 
 
 @dataclass(slots=True)
-class Ask:
-    """Answered by `ANSWERED`. A new question, or a leg's closing, drops the one before."""
-
-    backend: str
-    question: Callable[[httpx.AsyncClient], Awaitable[Any]]
-    # The running leg's events wait for the answer.
-    holds_leg: bool = False
-
-
-@dataclass(slots=True)
 class Retry:
-    """Answered by `STARTED`, or by `GAVE_UP`."""
+    """Answered by `Started`, or by `GaveUp`."""
 
     cause: Fault | Refusal
     kept_tokens: int
@@ -65,7 +43,7 @@ class End:
     refusal: Refusal | None = None
 
 
-# The rest tell the scheduler.
+# The rest are only for a request that is scheduled.
 
 
 @dataclass(slots=True)
@@ -85,10 +63,22 @@ class Rewind:
 
 
 @dataclass(slots=True)
-class ChooseDecoder:
-    """Answered by `LANDED`."""
+class CheckWeights:
+    """Answered by `WeightsChecked`."""
 
-    lease: Lease | None
+    backend: str
+
+
+@dataclass(slots=True)
+class NoteLease:
+    lease: Lease
+
+
+@dataclass(slots=True)
+class ChooseDecoder:
+    """Answered by `Landed`."""
+
+    has_lease: bool
 
 
 @dataclass(slots=True)
@@ -100,7 +90,7 @@ class EndMove:
 
 @dataclass(slots=True)
 class EndSlice:
-    """Answered by `STARTED` or `SLICE_ORDERED`. `cached` is what its backend already had."""
+    """Answered by `Started` or `SliceOrdered`. `cached` is what its backend already had."""
 
     cached: int | None
     declined: bool = False
@@ -108,7 +98,7 @@ class EndSlice:
 
 @dataclass(slots=True)
 class EndPull:
-    """Answered, however it went, by the `STARTED` or `SLICE_ORDERED` that it came before."""
+    """Answered, however it went, by the `Started` or `SliceOrdered` that it came before."""
 
     outcome: str
 
@@ -120,5 +110,7 @@ class Remember:
     response_id: str
 
 
-News = CountPrompt | CountTokens | Rewind | ChooseDecoder | EndMove | EndSlice | EndPull | Remember
-Command = OpenLeg | CloseLeg | FreeLease | Ask | Retry | Send | End | News
+News = (CountPrompt | CountTokens | Rewind | CheckWeights | NoteLease | ChooseDecoder) | (
+    EndMove | EndSlice | EndPull | Remember
+)
+Command = Leg | CloseLeg | FreeLease | Retry | Send | End | News

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from math import inf
 from time import monotonic
 
+from gateway.backends.legs import Leg
 from gateway.errors import no_backend
 from gateway.relay import commands
 from gateway.relay.driver import Client, Driver
+from gateway.relay.events import Started
 from gateway.relay.forwarded.raw import RawAnswer
-from gateway.relay.lifecycle import Event
 from gateway.relay.reader import LegReader, RawReader
 from gateway.relay.retries import Retries
 from gateway.relay.services import Services
@@ -40,7 +41,7 @@ class DirectDriver(Driver):
 
     def _requeue(self, kept_tokens: int) -> None:
         if backends := self._backends():
-            self.feed(Event.STARTED, min(backends, key=self.legs.count), False)
+            self.feed(Started(min(backends, key=self.legs.count)))
         elif monotonic() < self._went_down_at() + RESCUE_WAIT:
             self._wait_for(asyncio.sleep(_LOOK_AGAIN, kept_tokens), self._requeue)
         else:
@@ -50,7 +51,7 @@ class DirectDriver(Driver):
         serving = [s for s in self._servers.values() if self._model in s.facts.models]
         return max([server.went_down_at for server in serving], default=-inf)
 
-    def _new_reader(self, leg: commands.OpenLeg) -> LegReader:
+    def _new_reader(self, leg: Leg) -> LegReader:
         self._services.cluster.leg_opened(leg.backend)
         return RawReader(self.feed, False, self._services.settings.limits.event_bytes)
 

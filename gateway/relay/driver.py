@@ -6,18 +6,22 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, Protocol
 
+from gateway.apis.form import Form
 from gateway.backends.bugs import report_bug
+from gateway.backends.calling import call
+from gateway.backends.faults import Fault
+from gateway.backends.legs import Leg, Purpose, Reply
 from gateway.backends.server import Server
-from gateway.errors import CLIENT_LEFT, Refusal, our_failure
+from gateway.errors import CLIENT_LEFT, Refusal, our_failure, slow_reader
 from gateway.http.transport import Exchange
-from gateway.relay import commands
+from gateway.relay import commands, events
 from gateway.relay.answer import Answer
-from gateway.relay.faults import Fault
-from gateway.relay.forms import Form
-from gateway.relay.lifecycle import Event, Lifecycle, State
+from gateway.relay.lifecycle import Lifecycle
 from gateway.relay.reader import LegReader
+from gateway.relay.request import Request
 from gateway.relay.retries import Retries
 from gateway.relay.services import Services
+from gateway.relay.states import State
 
 # A backend that fails its probes may only be busy; a leg there is given up once it is silent too.
 _SILENT_WHILE_DOWN = 1.0
@@ -25,9 +29,9 @@ _SILENT_WHILE_DOWN = 1.0
 
 class Client(Protocol):
     form: Form
+    write_token: Callable[[bytes], None]
 
     def write(self, events: bytes) -> None: ...
-    def write_token(self, event: bytes) -> None: ...
     def keep_alive(self, now: float) -> None: ...
     def end(self, body: bytes | None, refusal: Refusal | None) -> None: ...
 
@@ -44,15 +48,13 @@ class Driver(ABC):
         answer: Answer,
         client: Client,
         retries: Retries,
-        ask_if_same_weights: Callable[[str], commands.Ask] | None = None,
+        request: Request | None = None,
     ) -> None:
         self.legs: list[str] = []
         self._services, self._client, self._retries = services, client, retries
-        self._servers = servers = services.cluster.servers
-        self._life = Lifecycle(
-            answer, lambda name: servers[name].facts.connector, ask_if_same_weights
-        )
-        self._leg: commands.OpenLeg | None = None
+        self._servers = services.cluster.servers
+        self._life = Lifecycle(answer, services.cluster.facts_of, request)
+        self._leg: Leg | None = None
         self._reader: LegReader | None = None
         self._exchange: Exchange | None = None
         self._waiting: asyncio.Future[Any] | None = None
@@ -62,7 +64,7 @@ class Driver(ABC):
         self._leg_has_tokens = self._client_lags = self._has_ended = False
 
     @abstractmethod
-    def _new_reader(self, leg: commands.OpenLeg) -> LegReader: ...
+    def _new_reader(self, leg: Leg) -> LegReader: ...
 
     @abstractmethod
     def _tell(self, news: commands.News) -> None: ...
@@ -85,11 +87,11 @@ class Driver(ABC):
         """How long ago a token took the shortcut, and the extra time that the leg may be silent."""
         return now, 0.0
 
-    def feed(self, event: Event, *details: Any) -> None:
+    def feed(self, event: events.Event) -> None:
         if self._has_ended:
             return
         try:
-            for command in self._life.handle(event, *details):
+            for command in self._life.handle(event):
                 self._carry_out(command)
             if self._reader:
                 self._reader.offer(self._life.shortcut())
@@ -97,10 +99,10 @@ class Driver(ABC):
             self._fail_by_our_fault(error)
 
     def give_up(self, refusal: Refusal) -> None:
-        self.feed(Event.GAVE_UP, refusal)
+        self.feed(events.GaveUp(refusal))
 
     def client_left(self) -> None:
-        self.feed(Event.HUNG_UP)
+        self.feed(events.HungUp())
 
     def client_lags(self, lagging: bool) -> None:
         self._heard, self._client_lags = monotonic(), lagging
@@ -109,7 +111,7 @@ class Driver(ABC):
     def check_clocks(self, now: float, paused: float) -> None:
         """This process has just been `paused` for that long, which is nobody else's silence."""
         self._client.keep_alive(now)
-        if not (self._leg or self._life.state is State.PREPARING):
+        if not (self._leg or self._life.state in (State.FILLING, State.PREPARING)):
             return
         since_token, extra = self._grace(now)
         if paused:
@@ -117,13 +119,13 @@ class Driver(ABC):
         timeouts, silence = self._services.settings.timeouts, now - self._heard
         if self._client_lags:
             if silence > timeouts.slow_reader:
-                self.give_up(Refusal(408, "The client stopped reading.", "slow_reader"))
+                self.give_up(slow_reader())
             return
         limit = timeouts.between_tokens if self._leg_has_tokens else timeouts.first_token + extra
         if not self._server.up:
             limit = min(limit, _SILENT_WHILE_DOWN)
         if min(silence, since_token) > limit:
-            self.feed(Event.LEG_FAILED, Fault.TIMEOUT)
+            self.feed(events.LegFailed(Fault.TIMEOUT))
 
     def _carry_out(self, command: commands.Command) -> None:
         match command:
@@ -131,28 +133,29 @@ class Driver(ABC):
                 self._client.write(command.events)
             case commands.CountTokens():
                 self._count_tokens(command)
-            case commands.OpenLeg():
+            case Leg(purpose=Purpose.ANSWER | Purpose.EXPORT):
                 self._open_leg(command)
+            case Leg():
+                self._ask(command)
             case commands.CloseLeg():
                 self._close_leg(command.ran_to_its_end)
             case commands.End():
                 self._end(command)
             case commands.FreeLease():
                 self._services.cluster.leases.free(command.lease)
-            case commands.Ask():
-                self._ask(command)
             case commands.Retry():
                 self._retry(command)
             case _:
                 self._tell(command)
 
-    def _open_leg(self, leg: commands.OpenLeg) -> None:
+    def _open_leg(self, leg: Leg) -> None:
         self.legs.append(leg.backend)
-        self._leg, self._server, self._heard = leg, self._servers[leg.backend], monotonic()
+        self._leg = leg
+        self._turn_to(leg.backend)
         self._reader, pool = self._new_reader(leg), self._server.pool
         headers, resend = {**leg.headers, **self._headers()}, not leg.claims_lease
         self._exchange = pool.request(leg.method, leg.path, leg.body, self._reader, headers, resend)
-        leg.body, self._exchange.lane = b"", self._reader.take_token
+        leg.body = b""
 
     def _close_leg(self, ran_to_its_end: bool) -> None:
         self._stop_waiting()
@@ -172,14 +175,29 @@ class Driver(ABC):
             self._heard = monotonic()
 
     def _pause_leg(self) -> None:
-        if self._exchange and self._leg and not self._leg.exports:
+        if self._exchange and self._leg and self._leg.purpose is Purpose.ANSWER:
             self._exchange.pause(self._client_lags)
 
-    def _ask(self, ask: commands.Ask) -> None:
-        if not self._leg:
-            self._server, self._heard = self._servers[ask.backend], monotonic()
-        answer = ask.question(self._server.client)
-        self._wait_for(answer, lambda result: self.feed(Event.ANSWERED, result))
+    def _turn_to(self, backend: str) -> None:
+        self._server, self._heard = self._servers[backend], monotonic()
+
+    def _ask(self, leg: Leg) -> None:
+        leg.headers = {**leg.headers, **self._headers()}
+        if leg.purpose is Purpose.PULL_EXPORT:
+            reply = self._call_unbooked(leg)
+        else:
+            reply = call(self._server.client, leg)
+        self._wait_for(reply, lambda reply: self.feed(events.Replied(reply)))
+
+    async def _call_unbooked(self, leg: Leg) -> Reply:
+        """The scheduler has the request on another backend, and a drain must wait for this."""
+        if (server := self._servers.get(leg.backend)) is None:
+            return Reply(fault=Fault.UNREACHABLE)
+        self._services.cluster.leg_opened(leg.backend)
+        try:
+            return await call(server.client, leg)
+        finally:
+            self._services.cluster.leg_closed(leg.backend)
 
     def _retry(self, retry: commands.Retry) -> None:
         def waited(refusal: Refusal | None) -> None:

@@ -1,336 +1,307 @@
-"""The life of every request, as one table: events in, commands out. It does no I/O.
+"""The life of every request: events in, commands out. It does no I/O.
 
-Every way of moving is the same two steps. An *export* leg asks the backend that has the KV for one
-more token and a lease. The next leg *imports* that lease elsewhere, and goes on from there. A
-hand-off exports straight after the prefill; a migration first cuts the running leg; a failover, or
-a move by recompute, has no export and no lease.
+`states` gives the state that an event leads to. The event's step then runs, and may return a
+further event, which is its outcome.
 
-To add a state, give it a row in `TRANSITIONS`, at the end of this file. An event that its state's
-row does not list is a bug, and raises.
+A hand-off exports straight after the prefill. A migration first cuts the running leg. A failover,
+or a migration by recompute, has no export and no lease.
 """
 
 from collections.abc import Callable
-from enum import IntEnum, auto
 from typing import Any
 
-from gateway.backends.connectors.base import Connector
+from gateway.backends.dialects.base import Facts
+from gateway.backends.faults import MALFORMED, Fault
+from gateway.backends.legs import Asking, Purpose, Reply
 from gateway.errors import Refusal
-from gateway.relay.answer import Answer, Check, Json, LegFailed
-from gateway.relay.commands import (
-    Ask,
-    ChooseDecoder,
-    CloseLeg,
-    Command,
-    End,
-    EndMove,
-    EndPull,
-    EndSlice,
-    FreeLease,
-    Retry,
-)
-from gateway.relay.faults import MALFORMED, Fault
+from gateway.relay import cache_fills, commands, events
+from gateway.relay.answer import Answer, Shortcut
+from gateway.relay.events import Event
+from gateway.relay.request import Request
+from gateway.relay.resume.base import Check
+from gateway.relay.states import NEXT, OF_A_LEG, State
 
-
-class State(IntEnum):
-    QUEUED = auto()  # for the scheduler to name a backend
-    PREPARING = auto()  # asking that backend what its leg needs, or for a pull or a slice
-    EXPORTING = auto()
-    CHOOSING = auto()  # for the scheduler to name a decoder
-    RUNNING = auto()
-    CHECKING = auto()  # the running leg's events wait for a backend's answer
-    DONE = auto()
-
-
-class Event(IntEnum):
-    STARTED = auto()  # backend, hand_off
-    SLICE_ORDERED = auto()  # the check that prefills it
-    PULL_ORDERED = auto()  # the check that fetches it
-    LANDED = auto()  # backend
-    MOVE_ORDERED = auto()  # target, with_kv
-    CHUNK_CAME = auto()  # chunk, data
-    WHOLE_CAME = auto()  # data
-    LEG_ENDED = auto()
-    LEG_FAILED = auto()  # cause
-    ANSWERED = auto()  # result
-    HUNG_UP = auto()  # linger
-    GAVE_UP = auto()  # refusal
+Outcome = Event | None
 
 
 class Lifecycle:
     def __init__(
         self,
         answer: Answer,
-        connector_of: Callable[[str], Connector | None],
-        ask_if_same_weights: Callable[[str], Ask] | None = None,
+        facts_of: Callable[[str], Facts],
+        request: Request | None = None,
     ) -> None:
-        self.state, self.answer, self._ask_if_same_weights = (
-            State.QUEUED,
-            answer,
-            ask_if_same_weights,
-        )
+        """A route that passes through has no `request`."""
+        self.state, self.answer, self._request = State.QUEUED, answer, request
         self.client_left = False
         # Why its last move was declined. A later one may yet be made.
         self.why_not_moved: str | None = None
-        self._connector_of, self._emit = connector_of, answer.commands.append
-        self._backend, self._leg_is_open, self._hand_off = "", False, False
-        self._move: tuple[str, bool] | None = None
-        # The answer's check that is under way, and the method that is given its result.
-        self._check: tuple[Check[Any], Callable[[Lifecycle, Any], None]] | None = None
+        self._facts_of, self._emit = facts_of, answer.commands.append
+        self._backend = ""
+        self._leg_is_open = self._hands_off = self._is_moving = False
+        # The steps that are under way, and whether they wait for a chunk rather than a reply.
+        self._check: Check[Outcome] | None = None
         self._check_awaits_chunk = False
-        self._held: list[tuple[Event, tuple[Any, ...]]] = []
+        # The running leg's events that came while it was being checked.
+        self._waiting: list[Event] = []
 
-    def handle(self, event: Event, *details: Any) -> list[Command]:
-        self._dispatch(event, details)
-        commands = self.answer.commands.copy()
+    def handle(self, event: Outcome) -> list[commands.Command]:
+        while event is not None:
+            kind = type(event)
+            try:
+                self.state = NEXT[self.state][kind]
+            except KeyError:
+                raise RuntimeError(f"{kind.__name__} cannot come while {self.state.name}") from None
+            if self.state is State.CHECKING and kind in OF_A_LEG:
+                self._waiting.append(event)
+                break
+            event = _STEPS[kind](self, event)
+            if event is None and self._waiting and self.state is State.RUNNING:
+                event = self._waiting.pop(0)
+        due = self.answer.commands.copy()
         self.answer.commands.clear()
-        return commands
+        return due
 
-    def shortcut(self) -> Callable[[bytes], bytes | None] | None:
+    def shortcut(self) -> Shortcut | None:
         """The way past all this for a token in mid-leg. It is good until the next event."""
         is_steady = self.state is State.RUNNING and not self._check
         return self.answer.shortcut() if is_steady else None
 
-    def _dispatch(self, event: Event, details: tuple[Any, ...]) -> None:
-        try:
-            step = TRANSITIONS[self.state][event]
-        except KeyError:
-            raise RuntimeError(f"{event.name} cannot come while {self.state.name}") from None
-        step(self, *details) if step else self._held.append((event, details))
+    # Before a leg
 
-    # Opening a leg
+    def _fill_cache(self, order: events.SliceOrdered | events.PullOrdered) -> Outcome:
+        def fill(request: Request) -> Check[Outcome]:
+            if isinstance(order, events.SliceOrdered):
+                return events.CacheFilled(
+                    (yield from cache_fills.prefill_slice(request, order.end))
+                )
+            hand_off, connector = self.answer.hand_off, self._facts_of(order.source).connector
+            news = yield from cache_fills.pull(request, order, hand_off, connector)
+            return events.CacheFilled(news)
 
-    def _start(self, backend: str, hand_off: bool) -> None:
-        self.state, self._backend, self._hand_off = State.PREPARING, backend, hand_off
-        self._run(self._prepare(backend), Lifecycle._prepared)
+        assert self._request
+        self._backend = order.backend
+        return self._run(fill(self._request))
 
-    def _prepare(self, backend: str) -> Check[Fault | None]:
-        ask = self._ask_if_same_weights
-        if ask and self.answer.kept_tokens and not (yield ask(backend)):
-            return Fault.LOST
-        return (yield from self.answer.prepare(backend))
+    def _cache_filled(self, filled: events.CacheFilled) -> None:
+        self.answer.hand_off.give_back()
+        self._emit(filled.news)
 
-    def _prepared(self, fault: Fault | None) -> None:
-        if fault:
-            self._fail(fault)
-        elif self.answer.over:
-            self._complete()
-        else:
-            self._open_leg(export=self._hand_off)
+    def _start(self, started: events.Started) -> Outcome:
+        self._backend, self._hands_off = started.backend, started.hand_off
+        if not self.answer.commit.has_begun:
+            return self._ready()
+        self._emit(commands.CheckWeights(started.backend))
+        return None
 
-    def _fill_cache(self, check: Check[EndSlice | EndPull | Fault]) -> None:
-        self.state = State.PREPARING
-        self._run(check, Lifecycle._cache_filled)
+    def _resume(self, weights: events.WeightsChecked) -> Outcome:
+        def check(answer: Answer) -> Check[Outcome]:
+            if fault := (yield from answer.resume.check_backend()):
+                return events.LegFailed(fault)
+            if answer.resume.why_not:
+                if answer.commit.is_sent:
+                    return events.LegFailed(Fault.LOST)
+                answer.restart()
+            self._emit(commands.Rewind(answer.resume.kept_tokens))
+            return self._ready()
 
-    def _cache_filled(self, outcome: EndSlice | EndPull | Fault) -> None:
-        if isinstance(outcome, Fault):
-            return self._fail(outcome)
-        self.state = State.QUEUED
-        self._emit(outcome)
+        if not weights.are_the_same:
+            return events.LegFailed(Fault.LOST)
+        return self._run(check(self.answer))
 
-    def _land(self, backend: str) -> None:
-        if backend == self._backend:
-            self._free_lease()
-        self._backend = backend
-        self._open_leg(export=False)
+    def _ready(self) -> Event:
+        exports = self._hands_off and self._facts_of(self._backend).connector
+        return events.ReadyToExport() if exports else events.ReadyToRun()
 
-    def _open_leg(self, export: bool) -> None:
-        leg = self.answer.leg(self._backend, self._connector_of(self._backend) if export else None)
-        self.state, self._leg_is_open = State.EXPORTING if leg.exports else State.RUNNING, True
+    def _land(self, landed: events.Landed) -> Outcome:
+        if landed.backend == self._backend:
+            self.answer.hand_off.give_back()
+        self._backend = landed.backend
+        return self._open_leg(landed)
+
+    def _open_leg(self, _: Event) -> Outcome:
+        exporter = (
+            self._facts_of(self._backend).connector if self.state is State.EXPORTING else None
+        )
+        if (leg := self.answer.leg(self._backend, exporter)) is None:
+            return events.Finished()
+        self._leg_is_open = True
         self._emit(leg)
+        return None
 
     # A leg's events
 
-    def _take_chunk(self, chunk: Json, data: bytes) -> None:
+    def _take_chunk(self, came: events.ChunkCame) -> Outcome:
         try:
-            check = self.answer.take(chunk, data)
-        except (LegFailed, *MALFORMED) as error:
-            return self._fail(_cause_of(error))
-        if check:
+            asking = self.answer.take(came.chunk, came.data)
+        except (events.LegFailed, *MALFORMED) as error:
+            return _failure(error)
+        if asking:
             self._drop_move()
-            self._run(_caught(check), Lifecycle._chunk_checked)
-        elif self.answer.over:
-            self._end_early()
-        elif self._check_awaits_chunk:
-            self._advance_check(None)
+            return self._run(_then(asking, self._after_chunk))
+        return self._after_chunk()
 
-    def _chunk_checked(self, cause: Fault | Refusal | None) -> None:
-        if cause:
-            self._fail(cause)
-        else:
-            self._end_early() if self.answer.over else self._run_on()
+    def _after_chunk(self) -> Outcome:
+        if self.answer.is_over:
+            self._close_leg(ended=not self.answer.stopped_here)
+            return events.Finished()
+        return self._advance(None) if self._check_awaits_chunk else None
 
-    def _end_early(self) -> None:
-        self._close_leg(ended=not self.answer.stopped_here)
-        self._complete()
-
-    def _take_whole(self, data: bytes) -> None:
+    def _take_whole(self, came: events.WholeCame) -> Outcome:
         try:
-            check = self.answer.take_whole(data)
-        except (LegFailed, *MALFORMED) as error:
-            return self._fail(_cause_of(error))
-        except (
-            Refusal
-        ) as refusal:  # Its client's API has no form for it, which is no backend's fault.
-            return self._end(None, refusal)
-        self._run(_caught(check), Lifecycle._whole_checked) if check else self._end_leg()
+            asking = self.answer.take_whole(came.data)
+        except (events.LegFailed, *MALFORMED) as error:
+            return _failure(error)
+        except Refusal as refusal:
+            # Its client's API has no form for it, which is no backend's fault.
+            return events.GaveUp(refusal)
+        return self._run(_then(asking, events.LegEnded)) if asking else events.LegEnded()
 
-    def _whole_checked(self, cause: Fault | Refusal | None) -> None:
-        self._fail(cause) if cause else self._end_leg()
-
-    def _end_leg(self) -> None:
-        if not (self.answer.exported if self.state is State.EXPORTING else self.answer.finished):
-            return self._fail(Fault.LOST)
+    def _end_leg(self, _: Event) -> Event:
+        exports = self.state is State.EXPORTING
+        if not (self.answer.hand_off.has_exported if exports else self.answer.commit.is_final):
+            return events.LegFailed(Fault.LOST)
         self._close_leg(ended=True)
-        self._after_export() if self.state is State.EXPORTING else self._complete()
+        return self._after_export() if exports else events.Finished()
 
-    def _after_export(self) -> None:
-        if self.answer.finished or self.client_left:
-            self._complete()
-        elif self.answer.started and self.answer.why_not_resumable():
-            self._retry(Fault.BAD_DATA)
-        else:
-            self.state = State.CHOOSING
-            self._emit(ChooseDecoder(self.answer.lease))
+    def _after_export(self) -> Event:
+        answer = self.answer
+        if answer.commit.is_final or self.client_left:
+            return events.Finished()
+        if answer.commit.has_begun and answer.resume.why_not_now():
+            return self._retry_or_give_up(Fault.BAD_DATA)
+        return events.Exported()
 
-    def _fail(self, cause: Fault | Refusal) -> None:
+    def _choose_decoder(self, _: Event) -> None:
+        self._emit(commands.ChooseDecoder(self.answer.hand_off.lease is not None))
+
+    def _fail(self, failed: events.LegFailed) -> Event:
+        answer, cause = self.answer, failed.cause
         self._close_leg(ended=False)
-        if self.state is State.EXPORTING and self.answer.exported:
-            self._after_export()
-        elif self.answer.survives_failure() or self.client_left:
-            self._complete()
-        elif isinstance(cause, Fault) or self.answer.started:
-            self._retry(cause if isinstance(cause, Fault) else Fault.ERROR)
-        elif cause.status == 404:  # This backend may just have unloaded the adapter.
-            self._retry(cause)
-        else:
-            self._end(None, cause)
+        if self.state is State.EXPORTING and answer.hand_off.has_exported:
+            return self._after_export()
+        if cause is Fault.TIMEOUT:
+            answer.hand_off.leave_to_importer()
+        if answer.survives_failure() or self.client_left:
+            return events.Finished()
+        if isinstance(cause, Fault) or answer.commit.has_begun:
+            return self._retry_or_give_up(cause if isinstance(cause, Fault) else Fault.ERROR)
+        # On a 404, this backend may just have unloaded the adapter.
+        return events.Interrupted(cause) if cause.status == 404 else events.GaveUp(cause)
 
-    def _retry(self, cause: Fault | Refusal) -> None:
-        self._free_lease()
-        why = self.answer.why_not_resumable()
-        if why and self.answer.sent and isinstance(cause, Fault):
-            return self._end(None, cause.refusal(f", and this answer cannot go on: {why}"))
-        if why or not self.answer.started:
-            self.answer.restart()
-        self.state = State.QUEUED
-        self._emit(Retry(cause, self.answer.kept_tokens))
+    def _retry_or_give_up(self, fault: Fault) -> Event:
+        if (why := self.answer.resume.why_not_now()) and self.answer.commit.is_sent:
+            return events.GaveUp(fault.refusal(f", and this answer cannot go on: {why}"))
+        return events.Interrupted(fault)
+
+    def _retry(self, interrupted: events.Interrupted) -> None:
+        answer = self.answer
+        answer.hand_off.give_back()
+        if answer.resume.why_not_now() or not answer.commit.has_begun:
+            answer.restart()
+        self._emit(commands.Retry(interrupted.cause, answer.resume.kept_tokens))
 
     # Moves
 
-    def _begin_move(self, target: str, with_kv: bool) -> None:
-        self._move = target, with_kv
-        self._run(self.answer.check_cut(self._backend), Lifecycle._cut_checked)
+    def _move(self, order: events.MoveOrdered) -> Outcome:
+        def cut() -> Check[Outcome]:
+            self.why_not_moved = yield from self.answer.resume.check_cut()
+            if self.why_not_moved:
+                self._drop_move()
+                return None
+            self._close_leg(ended=False)
+            self._emit(commands.EndMove(self.answer.resume.kept_tokens))
+            exports = order.with_kv and self._facts_of(self._backend).connector
+            return events.ReadyToExport() if exports else events.Started(order.target)
 
-    def _cut_checked(self, why_not: str | None) -> None:
-        self.why_not_moved = why_not
-        if why_not or not self._move:
-            self._drop_move()
-            return self._run_on()
-        target, with_kv = self._move
-        self._close_leg(ended=False)
-        self._emit(EndMove(self.answer.kept_tokens))
-        self._open_leg(export=True) if with_kv else self._start(target, hand_off=False)
+        if self.state is not State.RUNNING:
+            self._emit(commands.EndMove(None))
+            return None
+        self._is_moving = True
+        return self._run(cut())
 
     def _drop_move(self) -> None:
-        if self._move:
-            self._move = None
-            self._decline_move()
+        if self._is_moving:
+            self._is_moving = False
+            self._emit(commands.EndMove(None))
 
-    def _decline_move(self, *_: Any) -> None:
-        self._emit(EndMove(None))
+    # Steps that need a backend's replies
 
-    # The answer's checks
+    def _run(self, check: Check[Outcome]) -> Outcome:
+        self._check = check
+        return self._advance(None)
 
-    def _run(self, check: Check[Any], then: Callable[["Lifecycle", Any], None]) -> None:
-        self._check = check, then
-        self._advance_check(None)
+    def _take_reply(self, replied: events.Replied) -> Outcome:
+        return self._advance(replied.reply)
 
-    def _advance_check(self, result: Any) -> None:
-        assert self._check
-        check, then = self._check
+    def _advance(self, reply: Reply | None) -> Outcome:
+        check, self._check, self._check_awaits_chunk = self._check, None, False
+        assert check
+        outcome: Outcome = None
         try:
-            ask = check.send(result)
+            leg = next(check) if reply is None else check.send(reply)
         except StopIteration as end:
-            self._check, self._check_awaits_chunk = None, False
-            return then(self, end.value)
-        self._check_awaits_chunk = ask is None
-        if ask:
-            self.state = State.CHECKING if ask.holds_leg else self.state
-            self._emit(ask)
-
-    def _run_on(self, _: None = None) -> None:
-        self.state, held, self._held = State.RUNNING, self._held, []
-        for event, details in held:
-            if self._leg_is_open:
-                self._dispatch(event, details)
+            outcome = end.value
+        except (events.LegFailed, *MALFORMED) as error:
+            outcome = _failure(error)
+        else:
+            self._check, self._check_awaits_chunk = check, leg is None
+            if leg and not self.client_left:
+                leg.backend = leg.backend or self._backend
+                self._emit(leg)
+                if self.state is State.RUNNING and leg.purpose is not Purpose.TRIAL:
+                    outcome = events.Doubted()
+        return events.Finished() if self.client_left else outcome
 
     # The end
 
-    def _hang_up(self, linger: bool = False) -> None:
-        """With `linger`, an export that is about to end is let to, so that its lease is freed."""
+    def _hang_up(self, hung_up: events.HungUp) -> Outcome:
         self.client_left = True
-        if not (linger and self.state is State.EXPORTING):
-            self._end(None, None)
+        return None if hung_up.linger and self.answer.hand_off.exporter else events.Finished()
 
-    def _give_up(self, refusal: Refusal) -> None:
-        self._end(None, refusal)
-
-    def _complete(self) -> None:
-        self._end(None if self.client_left else self.answer.close(), None)
-
-    def _end(self, body: bytes | None, refusal: Refusal | None) -> None:
+    def _end(self, ending: events.Finished | events.GaveUp) -> None:
+        refusal = ending.refusal if isinstance(ending, events.GaveUp) else None
+        body = None if refusal or self.client_left else self.answer.close()
         self._close_leg(ended=False)
-        self._free_lease()
-        self.state = State.DONE
-        self._emit(End(body, refusal))
+        self.answer.hand_off.give_back()
+        self._emit(commands.End(body, refusal))
 
     def _close_leg(self, ended: bool) -> None:
         """Whatever waited on that leg is dropped with it."""
-        self._move, self._check, self._check_awaits_chunk, self._held = None, None, False, []
+        self._check, self._check_awaits_chunk, self._is_moving = None, False, False
         if self._leg_is_open:
-            self._leg_is_open = False
-            self._emit(CloseLeg(ended))
-
-    def _free_lease(self) -> None:
-        if lease := self.answer.lease:
-            self.answer.lease = None
-            self._emit(FreeLease(lease))
+            self._leg_is_open, self._waiting = False, []
+            self._emit(commands.CloseLeg(ended))
 
 
-def _cause_of(error: Exception) -> Fault | Refusal:
-    return error.cause if isinstance(error, LegFailed) else Fault.BAD_DATA
+def _failure(error: Exception) -> events.LegFailed:
+    return events.LegFailed(error.cause if isinstance(error, events.LegFailed) else Fault.BAD_DATA)
 
 
-def _caught(check: Check[None]) -> Check[Fault | Refusal | None]:
-    try:
-        yield from check
-    except (LegFailed, *MALFORMED) as error:
-        return _cause_of(error)
-    return None
+def _then(asking: Asking[None], outcome: Callable[[], Outcome]) -> Check[Outcome]:
+    yield from asking
+    return outcome()
 
 
-_Row = dict[Event, Callable[..., None] | None]
-_ALWAYS: _Row = {
-    Event.HUNG_UP: Lifecycle._hang_up,
-    Event.GAVE_UP: Lifecycle._give_up,
-    Event.MOVE_ORDERED: Lifecycle._decline_move,
-}
-_ON_A_LEG: _Row = {
-    Event.CHUNK_CAME: Lifecycle._take_chunk,
-    Event.WHOLE_CAME: Lifecycle._take_whole,
-    Event.LEG_ENDED: Lifecycle._end_leg,
-    Event.LEG_FAILED: Lifecycle._fail,
-}
-_ASKING: _Row = {Event.ANSWERED: Lifecycle._advance_check}
-# An event whose step is `None` is held until the state is left.
-TRANSITIONS: dict[State, _Row] = {
-    State.QUEUED: _ALWAYS
-    | {Event.STARTED: Lifecycle._start}
-    | dict.fromkeys((Event.SLICE_ORDERED, Event.PULL_ORDERED), Lifecycle._fill_cache),
-    State.PREPARING: _ALWAYS | _ASKING | {Event.LEG_FAILED: Lifecycle._fail},
-    State.EXPORTING: _ALWAYS | _ON_A_LEG,
-    State.CHOOSING: _ALWAYS | {Event.LANDED: Lifecycle._land},
-    State.RUNNING: _ALWAYS | _ON_A_LEG | _ASKING | {Event.MOVE_ORDERED: Lifecycle._begin_move},
-    State.CHECKING: _ALWAYS | _ASKING | dict.fromkeys(_ON_A_LEG),
-    State.DONE: {},
+_STEPS: dict[type[Event], Callable[[Lifecycle, Any], Outcome]] = {
+    events.SliceOrdered: Lifecycle._fill_cache,
+    events.PullOrdered: Lifecycle._fill_cache,
+    events.CacheFilled: Lifecycle._cache_filled,
+    events.Started: Lifecycle._start,
+    events.WeightsChecked: Lifecycle._resume,
+    events.ReadyToExport: Lifecycle._open_leg,
+    events.ReadyToRun: Lifecycle._open_leg,
+    events.Exported: Lifecycle._choose_decoder,
+    events.Landed: Lifecycle._land,
+    events.ChunkCame: Lifecycle._take_chunk,
+    events.WholeCame: Lifecycle._take_whole,
+    events.LegEnded: Lifecycle._end_leg,
+    events.LegFailed: Lifecycle._fail,
+    events.Interrupted: Lifecycle._retry,
+    events.MoveOrdered: Lifecycle._move,
+    events.Doubted: lambda life, event: None,
+    events.Replied: Lifecycle._take_reply,
+    events.HungUp: Lifecycle._hang_up,
+    events.Finished: Lifecycle._end,
+    events.GaveUp: Lifecycle._end,
 }

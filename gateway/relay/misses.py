@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gateway.relay.faults import Fault
+from gateway.backends.faults import Fault
 from gateway.scheduling.job import Job
 from gateway.scheduling.snapshot import IdleTimes
 from gateway.telemetry.record import RequestRecord, milliseconds

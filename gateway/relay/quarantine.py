@@ -2,8 +2,8 @@
 
 from hashlib import blake2b
 
+from gateway.apis.body import Body
 from gateway.errors import Refusal
-from gateway.prompts.body import Body
 
 QUARANTINE_SECONDS = 60.0
 _MOST_REMEMBERED = 4096

@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
+from gateway.apis.fields import read_json
+from gateway.backends.faults import MALFORMED, Fault, judge_error
 from gateway.errors import Refusal
 from gateway.http.sse import DONE, SseParser
 from gateway.http.transport import Break
-from gateway.prompts.fields import read_json
-from gateway.relay.faults import MALFORMED, Fault, judge_error
-from gateway.relay.lifecycle import Event
+from gateway.relay.answer import Shortcut
+from gateway.relay.events import ChunkCame, Event, LegEnded, LegFailed, WholeCame
 
 # Inside a string its quotes would be escaped.
 _PROMPT_IDS, _LONG_EVENT = b'"prompt_token_ids":[', 2048
@@ -28,9 +29,9 @@ class LegReader:
     write_token: Callable[[bytes], None]
     write: Callable[[bytes], None]
 
-    def __init__(self, feed: Callable[..., None], streamed: bool, limit: int) -> None:
+    def __init__(self, feed: Callable[[Event], None], streamed: bool, limit: int) -> None:
         self.closed, self.status, self.content_type = False, 0, b""
-        self.shortcut: Callable[[bytes], bytes | None] | None = None
+        self.shortcut: Shortcut | None = None
         self._feed, self._streamed, self._limit = feed, streamed, limit
         self._events: SseParser | None = None
         self._whole = bytearray()
@@ -40,23 +41,24 @@ class LegReader:
         if status == 200 and self._streamed and not content_type.startswith(b"application/json"):
             self._events = SseParser(self._limit)
 
-    def offer(self, shortcut: Callable[[bytes], bytes | None] | None) -> None:
+    def offer(self, shortcut: Shortcut | None) -> None:
         self.shortcut = shortcut if self._events and self._events.between_events else None
 
-    def take_token(self, data: bytes) -> bool:
-        """Relays a whole read by the shortcut, if it is one plain token."""
-        if (take := self.shortcut) is None or (event := take(data)) is None:
-            return False
+    def lone_chunk_came(self, data: bytes) -> None:
+        if (take := self.shortcut) is None or (token := take(data)) is None:
+            return self._parse(data)
         self.count_token(monotonic())
-        self.write_token(event)
-        return True
+        self.write_token(token)
 
     def body_came(self, data: bytes) -> None:
+        if (take := self.shortcut) is None or (token := take(data)) is None:
+            return self._parse(data)
+        self.count_token(monotonic())
+        self.write(token)
+
+    def _parse(self, data: bytes) -> None:
         if (events := self._events) is None:
             return self._collect(data)
-        if self.shortcut and (token := self.shortcut(data)) is not None:
-            self.count_token(monotonic())
-            return self.write(token)
         self.shortcut = None
         try:
             parsed = events.feed(data)
@@ -64,7 +66,7 @@ class LegReader:
             return self._fail(Fault.BAD_DATA)
         for event in parsed:
             if not self.closed:
-                self._feed(*_read_event(event))
+                self._feed(_read_event(event))
 
     def ended(self) -> None:
         if self._events is not None:
@@ -78,7 +80,7 @@ class LegReader:
         elif self._streamed:
             self._fail(Fault.BAD_DATA)
         elif not self.closed:
-            self._feed(Event.WHOLE_CAME, bytes(self._whole))
+            self._feed(WholeCame(bytes(self._whole)))
 
     def broke(self, how: Break) -> None:
         self._fail(Fault(how))
@@ -97,18 +99,18 @@ class LegReader:
 
     def _fail(self, cause: Fault | Refusal) -> None:
         if not self.closed:
-            self._feed(Event.LEG_FAILED, cause)
+            self._feed(LegFailed(cause))
 
 
-def _read_event(event: bytes) -> tuple[Any, ...]:
+def _read_event(event: bytes) -> Event:
     if event == DONE:
-        return (Event.LEG_ENDED,)
+        return LegEnded()
     try:
         if (chunk := _decode_chunk(event)).get("error"):
-            return Event.LEG_FAILED, judge_error(None, chunk)
+            return LegFailed(judge_error(None, chunk))
     except MALFORMED:
-        return Event.LEG_FAILED, Fault.BAD_DATA
-    return Event.CHUNK_CAME, chunk, event
+        return LegFailed(Fault.BAD_DATA)
+    return ChunkCame(chunk, event)
 
 
 def _decode_chunk(event: bytes) -> dict[str, Any]:
@@ -129,17 +131,17 @@ class RawReader(LegReader):
     error event can still follow.
     """
 
-    def body_came(self, data: bytes) -> None:
+    def _parse(self, data: bytes) -> None:
         self._collect(data)
         if self.status == 200 and self.content_type.startswith(b"text/event-stream"):
             found = [(self._whole.rfind(end, -len(data) - 3), len(end)) for end in _EVENT_ENDS]
             size = max([at + length for at, length in found if at >= 0], default=0)
             if size and not self.closed:
-                self._feed(Event.CHUNK_CAME, {}, bytes(self._whole[:size]))
+                self._feed(ChunkCame({}, bytes(self._whole[:size])))
                 del self._whole[:size]
 
     def ended(self) -> None:
         if not 200 <= self.status < 300:
             self._fail_as_told()
         elif not self.closed:
-            self._feed(Event.WHOLE_CAME, bytes(self._whole))
+            self._feed(WholeCame(bytes(self._whole)))

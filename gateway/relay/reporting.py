@@ -2,9 +2,9 @@
 
 from time import monotonic, time
 
+from gateway.backends.faults import Fault
 from gateway.errors import CLIENT_LEFT, NOT_SUPPORTED
 from gateway.prompts.counting import Count
-from gateway.relay.faults import Fault
 from gateway.relay.request import Request
 from gateway.scheduling.decisions import Landing, Move, Start
 from gateway.scheduling.job import Job, Stage
@@ -14,8 +14,10 @@ from gateway.telemetry.spans import RequestTrace
 
 
 class Reporter:
-    def __init__(self, job: Job, count: Count, trace: RequestTrace, metrics: Metrics) -> None:
-        self.trace = trace
+    def __init__(
+        self, route: str, job: Job, count: Count, trace: RequestTrace, metrics: Metrics
+    ) -> None:
+        self._route, self.trace = route, trace
         self._job, self._metrics = job, metrics
         self._queued = monotonic()
         self._started: float | None = None
@@ -123,7 +125,7 @@ class Reporter:
         return RequestRecord(
             timestamp=round(time() - (now - job.arrived), 4),
             request_id=request.request_id,
-            route=request.route,
+            route=self._route,
             model=request.model,
             tenant=job.spec.tenant,
             slo_class=job.slo.name,

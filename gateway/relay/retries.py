@@ -5,10 +5,10 @@ from dataclasses import replace
 from random import uniform
 from time import monotonic
 
+from gateway.apis.body import Body
+from gateway.backends.faults import Fault
 from gateway.backends.server import Server
 from gateway.errors import Refusal
-from gateway.prompts.body import Body
-from gateway.relay.faults import Fault
 from gateway.relay.services import Services
 
 # Legs in a row that may fail on living backends without bringing the client any further.

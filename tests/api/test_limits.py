@@ -11,7 +11,7 @@ import pytest
 
 from gateway.api.calls import Call
 from gateway.api.responder import Responder
-from gateway.prompts.body import Body
+from gateway.apis.body import Body
 from tests.support.stack import QUICK, chat, eventually, streamed
 
 CHAT = "/v1/chat/completions"

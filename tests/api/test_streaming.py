@@ -33,7 +33,7 @@ async def in_lockstep(stack, backend, url):
             if f'"t{count}"' in line:
                 count += 1
                 received.put_nowait(None)
-    assert count == 20
+    assert count == 20 and not stack.metric("leg_faults_total")
 
 
 async def test_nothing_is_buffered(stack):

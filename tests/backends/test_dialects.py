@@ -98,10 +98,10 @@ async def test_an_answer_that_cannot_be_replayed_ends_in_an_error(stack, name, e
 
 
 async def test_an_error_while_a_replay_is_prepared_ends_the_answer(stack, monkeypatch):
-    async def broken(*_, **__):
+    def broken(_):
         raise RuntimeError
 
-    monkeypatch.setattr("gateway.relay.forwarded.replay.Replay.resume", broken)
+    monkeypatch.setattr("gateway.relay.resume.from_text.FromText.check_backend", broken)
     asyncio.get_running_loop().set_exception_handler(lambda *_: None)
     engines = [await start_engine(stack, "llama.cpp") for _ in range(2)]
     await stack.start_gateway([engine.url for engine in engines])

@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from gateway.api.multipart import MultipartBody
+from gateway.apis.fields import split_fields
 from gateway.backends.dialects.base import Facts
 from gateway.backends.dialects.vllm import Vllm
 from gateway.backends.discovery import from_file
@@ -22,11 +23,12 @@ from gateway.http.sse import EventTooLarge, SseParser
 from gateway.http.transport import Pool
 from gateway.lab.workloads.files import read_workload
 from gateway.lab.workloads.traces import read_trace
-from gateway.prompts.fields import split_fields
-from tests.state.test_formats import LOG
+from tests.state.test_formats import STORED
 from tests.support.answers import events
 from tests.support.sizes import ROUNDS
 from tests.support.stack import chat, streamed
+
+LOG = (STORED / "0.1.0/requests.jsonl").read_bytes()
 
 MOST_MEMORY = 64 * 2**20
 CONFIG = Path(__file__).parents[2] / "config"

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import tiktoken
 
-from gateway.prompts.body import Body, Route
+from gateway.apis import CHAT, COMPLETIONS
+from gateway.apis.body import Body
 from gateway.prompts.counting import TokenCounter
 from gateway.prompts.prefixes import prefix_marks
 from gateway.prompts.text import prompt_text
@@ -19,7 +20,7 @@ TEMPLATE = "{% for m in messages %}{{ bos_token }} {{ m.role }} {{ m.content }} 
 def body_of(content, **fields):
     messages = content if isinstance(content, list) and "role" in content[0] else None
     messages = messages or [{"role": "user", "content": content}]
-    return Body(Route.CHAT, json.dumps({"messages": messages, **fields}).encode())
+    return Body(CHAT, json.dumps({"messages": messages, **fields}).encode())
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ async def test_a_template_cannot_leave_its_sandbox_and_a_clients_is_never_run(co
     ("prompt", "tokens"), [([11, 12, 13], 3), ([[11, 12], [13]], 3), ("a b", 2), (["a b", "c"], 3)]
 )
 async def test_every_shape_of_completion_prompt(counter, model, prompt, tokens):
-    body = Body(Route.COMPLETIONS, json.dumps({"prompt": prompt}).encode())
+    body = Body(COMPLETIONS, json.dumps({"prompt": prompt}).encode())
     assert (await count(counter(model), body))[0] == tokens
 
 

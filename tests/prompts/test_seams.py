@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from gateway.apis import CHAT
+from gateway.apis.body import Body
 from gateway.backends.continuation import Continuation, Defaults
-from gateway.prompts.body import Body, Route
 from gateway.prompts.seams import seam_rules
 from gateway.prompts.text import prompt_text
 
@@ -48,6 +49,6 @@ def test_speculative_decoding_rules_out_stops():
 
 def verdict(fields, speculative=False):
     fields = {"messages": [{"role": "user", "content": "hi"}], "stream": True} | fields
-    body = Body(Route.CHAT, json.dumps(fields).encode())
+    body = Body(CHAT, json.dumps(fields).encode())
     rules = seam_rules(body, prompt_text(body), Continuation(Defaults()), None, speculative)
     return "pin" if rules.why_pinned else "hand off" if rules.why_uncut else "cut"

@@ -2,15 +2,16 @@ import json
 
 import pytest
 
-from gateway.prompts.body import Body, Route
-from gateway.prompts.translation import Habits, Untranslatable, as_chat
+from gateway.apis import MESSAGES
+from gateway.apis.body import Body
+from gateway.apis.messages.to_chat import Habits, Untranslatable, as_chat
 
 
 def tool_message(**result):
     block = {"type": "tool_result", "tool_use_id": "t", **result}
     body = {"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": [block]}]}
     data = json.dumps(body, indent=2).encode()
-    return as_chat(Body(Route.MESSAGES, data), Habits()).get("messages")[0]
+    return as_chat(Body(MESSAGES, data), Habits()).get("messages")[0]
 
 
 @pytest.mark.parametrize(

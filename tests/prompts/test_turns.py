@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from gateway.prompts.body import Body, Route
+from gateway.apis import CHAT
+from gateway.apis.body import Body
 from gateway.prompts.counting import TokenCounter
 from gateway.prompts.prefixes import prefix_marks
 from gateway.prompts.sizing import read_prompt
@@ -23,7 +24,7 @@ async def nobody(*_):
 
 
 async def read(counter, body, cache="", indent=None):
-    body = Body(Route.CHAT, json.dumps(body, indent=indent).encode())
+    body = Body(CHAT, json.dumps(body, indent=indent).encode())
     prompt = await read_prompt(body, counter, cache, None, nobody)
     prompt.counted(counter, prompt.count.tokens, is_same_text=True)
     return body, prompt

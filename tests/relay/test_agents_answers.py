@@ -8,8 +8,9 @@ from itertools import count, pairwise
 import openai
 import pytest
 
+from gateway.apis import RESPONSES
+from gateway.apis.body import Body
 from gateway.lab.hardware.profile import A100
-from gateway.prompts.body import Body, Route
 from gateway.prompts.text import prompt_text
 from tests.support.chaos_requests import from_named_events
 from tests.support.stack import chat, eventually, streamed
@@ -75,7 +76,7 @@ async def test_codexs_new_kinds_of_item_are_text_and_do_not_pin_it(stack):
     said = {"type": "agent_message", "content": [{"type": "input_text", "text": "Done."}]}
     items = [{"type": "tool_search_call", "arguments": {"query": "look"}}, found, said]
     body = RESPONSE | {"input": [*items, {"role": "user", "content": "Hi"}]}
-    text = prompt_text(Body(Route.RESPONSES, json.dumps(body).encode()))
+    text = prompt_text(Body(RESPONSES, json.dumps(body).encode()))
     assert not text.media_parts and text.size > 500
     assert not from_named_events(
         (await stack.http.post(f"{stack.url}/v1/responses", json=body)).text

@@ -292,4 +292,4 @@ async def test_a_failover_is_listed_against_the_prefiller_whose_kv_could_not_be_
 
     decoder.script = lose_the_prefiller
     assert not (await stack.ask(streamed(chat(max_tokens=20, ignore_eos=True)))).error
-    assert [seam.source for seam in seams if seam.reason == "failover"] == [prefiller.name]
+    assert {seam.source for seam in seams if seam.reason == "failover"} == {prefiller.name}

@@ -5,8 +5,9 @@ from random import Random
 
 import pytest
 
-from gateway.relay.lifecycle import Event, State
-from gateway.relay.stitched.shortcut import Shortcut
+from gateway.relay.events import HungUp, Landed
+from gateway.relay.states import State
+from gateway.relay.stitched.shortcut import PlainTokens
 from tests.support.sizes import long_variant
 from tests.support.world import FAULTS, World, direct, random_setup
 
@@ -104,7 +105,7 @@ def test_a_fault_gives_the_whole_answer_or_an_honest_error(block):
         if expected.error:
             assert seen.error, f"seed {seed}"
         elif seen.error:
-            assert body.get("stream") and world.life.answer.why_uncut, f"seed {seed}: {seen}"
+            assert body.get("stream") and world.life.answer.resume.why_not, f"seed {seed}: {seen}"
             assert expected.text.startswith(seen.text), f"seed {seed}"
         else:
             assert seen == expected, f"seed {seed}: {body}"
@@ -119,12 +120,12 @@ def test_plain_tokens_take_the_shortcut_and_it_writes_the_same_bytes(monkeypatch
         world.finish()
         return world.stream
 
-    take, taken = Shortcut.take, []
+    take, taken = PlainTokens.take, []
     for body in ({"prompt": "hi"}, {"messages": [{"role": "user", "content": "hi"}]}):
         taken.clear()
-        monkeypatch.setattr(Shortcut, "take", lambda *a: taken.append(take(*a)) or taken[-1])
+        monkeypatch.setattr(PlainTokens, "take", lambda *a: taken.append(take(*a)) or taken[-1])
         quick = stream(body)
-        monkeypatch.setattr(Shortcut, "take", lambda *_: None)
+        monkeypatch.setattr(PlainTokens, "take", lambda *_: None)
         assert quick == stream(body) and sum(map(bool, taken)) > 10
 
 
@@ -141,7 +142,7 @@ def test_a_hang_up_in_any_state_leaves_no_leg_and_no_lease():
                 world.move(with_kv=True) if random.random() < 0.1 else None
         states.add(world.life.state)
         if not world.ending:
-            world.feed(Event.HUNG_UP, True)
+            world.feed(HungUp(linger=True))
         while not world.ending:
             world.step()
         assert not world.leases and world.reader is None, f"seed {seed}"
@@ -150,5 +151,5 @@ def test_a_hang_up_in_any_state_leaves_no_leg_and_no_lease():
 
 def test_an_event_that_cannot_come_in_a_state_raises():
     world = World({"prompt": "hi"}, Random(1))
-    with pytest.raises(RuntimeError, match="LANDED cannot come while QUEUED"):
-        world.feed(Event.LANDED, "a")
+    with pytest.raises(RuntimeError, match="Landed cannot come while QUEUED"):
+        world.feed(Landed("a"))

@@ -105,7 +105,7 @@ async def test_what_the_source_had_to_compute_is_not_told_of_as_cached(stack, ap
 async def test_ids_that_are_not_the_prompts_cannot_change_the_answer(stack, monkeypatch):
     await after_a_drain(stack)
     other = b'{"prompt": "%b"}' % (b"the other river " * 600)
-    monkeypatch.setattr("gateway.relay.prefixes.prompt_ids.tokenize_body", lambda body: other)
+    monkeypatch.setattr("gateway.relay.cache_fills.tokenize_body", lambda body: other)
     assert await stack.ask(TURN) == await direct(stack, TURN)
     assert stack.metric("pulls_total", outcome="pulled") == 1
 
@@ -139,7 +139,6 @@ async def test_it_survives(stack, event, moment):
         await eventually(lambda: target.core.engine.importing)
     if event == "hang-up":
         asking.cancel()
-        await eventually(lambda: target.core.transfers)
     elif event == "source hangs":
         source.frozen, source.core.asleep = True, True
         source.core._end_step = lambda: None

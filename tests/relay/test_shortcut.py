@@ -4,8 +4,9 @@ from random import Random
 
 import pytest
 
-from gateway.relay.stitched.progress import Progress
-from gateway.relay.stitched.shortcut import Shortcut
+from gateway.apis.form import Form
+from gateway.relay.commit_point import CommitPoint
+from gateway.relay.stitched.shortcut import PlainTokens
 from gateway.relay.stitched.usage import Usage
 
 ENVELOPE = {"id": "ours", "object": "chat.completion.chunk", "created": 7}
@@ -23,14 +24,14 @@ def event(kind, nth, text=b" tide"):
 
 
 def shortcut_after(kind, tokens):
-    progress, usage = Progress(), Usage()
-    progress.kind, usage.by_choice[0] = kind, tokens
-    return Shortcut(ENVELOPE, progress, usage, b"", b""), progress
+    commit, usage = CommitPoint(Form(), print), Usage()
+    commit.kind, usage.by_choice[0] = kind, tokens
+    return PlainTokens(ENVELOPE, commit, usage, b"", b""), commit
 
 
 @pytest.mark.parametrize("kind", ["content", "reasoning"])
 def test_only_a_legs_first_event_needs_the_pattern(kind, monkeypatch):
-    shortcut, progress = shortcut_after(kind, 1)
+    shortcut, commit = shortcut_after(kind, 1)
     assert shortcut.take(event(kind, 2))
     monkeypatch.setattr("gateway.relay.stitched.shortcut._PLAIN", None)
     for nth in range(3, 12):
@@ -39,7 +40,7 @@ def test_only_a_legs_first_event_needs_the_pattern(kind, monkeypatch):
             rb'"choices":[{"index":0,"delta":{"%b":"a\n\"]"},"logprobs":null,"finish_reason":null,'
             b'"token_ids":null}],"kv_transfer_params":null}\n\n' % kind.encode()
         )
-    assert list(progress.output_ids) == list(range(302, 312))
+    assert list(commit.ids) == list(range(302, 312))
 
 
 @pytest.mark.parametrize("kind", ["content", "reasoning"])
@@ -55,6 +56,6 @@ def test_a_damaged_event_is_judged_as_if_it_were_the_first(kind):
         taught.take(event(kind, 2))
         result = taught.take(bytes(damaged))
         assert result == fresh.take(bytes(damaged))
-        assert ours.output_ids[1:] == theirs.output_ids
+        assert ours.ids[1:] == theirs.ids
         taken += result is not None
     assert 20 < taken < 500

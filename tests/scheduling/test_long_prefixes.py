@@ -5,7 +5,8 @@ from random import Random
 
 import pytest
 
-from gateway.prompts.body import Body, Route
+from gateway.apis import CHAT
+from gateway.apis.body import Body
 from gateway.prompts.prefixes import marks_of_segments, prefix_marks
 from gateway.prompts.text import prompt_text
 from gateway.scheduling.types import Role, Slo
@@ -20,7 +21,7 @@ def conversation(messages, size):
 
 
 def sized(messages):
-    body = Body(Route.CHAT, json.dumps({"model": "m", "messages": messages}).encode())
+    body = Body(CHAT, json.dumps({"model": "m", "messages": messages}).encode())
     text = prompt_text(body)
     return text.size // 4, prefix_marks(body, text, text.size // 4)
 
@@ -57,7 +58,7 @@ def test_the_number_of_marks_has_a_bound(messages, size):
 
 
 def test_text_far_beyond_the_models_context_is_not_hashed():
-    body = Body(Route.CHAT, json.dumps({"messages": conversation(1, 8 * 2**20)}).encode())
+    body = Body(CHAT, json.dumps({"messages": conversation(1, 8 * 2**20)}).encode())
     assert len(prefix_marks(body, prompt_text(body), tokens=32_768)) < 520
 
 

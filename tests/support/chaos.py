@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import psutil
 
-from gateway.http.transport import Pool
+from gateway.http.transport import Pool, Receiver
 from gateway.lab.hardware.profile import A100
 from gateway.scheduling.policies import POLICIES
 from tests.support import chaos_requests, world
@@ -26,7 +26,7 @@ OF_ANY_ENGINE = ("kill", "cut", "restart_all", "drain", "remove", "policy")
 TAG_NAMES = ("tool_call", "think", "/think")
 
 
-class Client:
+class Client(Receiver):
     def __init__(self):
         self.done, self.data, self.status, self.broken = asyncio.Event(), b"", 0, False
 

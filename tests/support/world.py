@@ -6,11 +6,12 @@ from collections import deque
 from contextlib import closing
 from functools import cache
 
-import httpx
-
-from gateway.backends.connectors.nixl import Nixl
+from gateway.apis import CHAT, COMPLETIONS
+from gateway.apis.body import Body
+from gateway.apis.form import Form
 from gateway.backends.continuation import probe_continuation
 from gateway.backends.dialects.vllm import Vllm
+from gateway.backends.legs import Leg, Purpose, Reply
 from gateway.errors import Refusal
 from gateway.http.client import http_client
 from gateway.http.transport import Break, Pool
@@ -18,17 +19,17 @@ from gateway.lab.emulator import vocabulary
 from gateway.lab.emulator.params import Rejected, parse
 from gateway.lab.emulator.response import Response, event
 from gateway.lab.emulator.setup import Habit, Setup
-from gateway.prompts.body import Body, Route
 from gateway.prompts.seams import seam_rules
 from gateway.prompts.text import prompt_text
-from gateway.relay import commands
-from gateway.relay.forms import Form
-from gateway.relay.lifecycle import Event, Lifecycle, State
+from gateway.relay import commands, events
+from gateway.relay.lifecycle import Lifecycle
 from gateway.relay.reader import LegReader
 from gateway.relay.request import Request
+from gateway.relay.states import State
 from gateway.relay.stitched.answer import StitchedAnswer
 from tests.support import answers
 from tests.support.stack import Stack
+from tests.support.transcript import facts_of
 
 BACKENDS = ("a", "b", "c")
 MAX_MODEL_LEN = 400
@@ -81,12 +82,12 @@ class World:
     def __init__(self, body, random, setup=PLAIN, tokens_per_step=1, holds_calls=False):
         self.random, self.setup, self.tokens_per_step = random, setup, tokens_per_step
         self.is_chat = "messages" in body
-        parsed = Body(Route.CHAT if self.is_chat else Route.COMPLETIONS, json.dumps(body).encode())
+        parsed = Body(CHAT if self.is_chat else COMPLETIONS, json.dumps(body).encode())
         server = probed(setup)
         self.rules = seam_rules(parsed, prompt_text(parsed), server, None, tokens_per_step > 1)
         request = Request(parsed, self.rules, "r", "m", MAX_MODEL_LEN, 7, Vllm(), word=server.word)
         request.holds_tool_calls = holds_calls
-        self.life = Lifecycle(StitchedAnswer(request, Form()), lambda backend: Nixl())
+        self.life = Lifecycle(StitchedAnswer(request, Form(), facts_of), facts_of)
         self.question, self.is_moving = None, False
         self.legs, self.leases = [], {}
         self.stream, self.ending = b"", None
@@ -98,7 +99,7 @@ class World:
 
     def start(self, hand_off=False):
         backend = self.random.choice(BACKENDS)
-        self.feed(Event.STARTED, backend, hand_off and not self.rules.why_pinned)
+        self.feed(events.Started(backend, hand_off and not self.rules.why_pinned))
 
     def step(self):
         """Answers a pending call, or lets the leg's next bytes arrive."""
@@ -113,7 +114,7 @@ class World:
         if self.life.state is State.RUNNING and not (self.rules.why_uncut or self.is_moving):
             self.is_moving = True
             target = self.random.choice([b for b in BACKENDS if b != self.backend])
-            self.feed(Event.MOVE_ORDERED, target, with_kv)
+            self.feed(events.MoveOrdered(target, with_kv))
 
     def fail(self, kind):
         reader, response = self.reader, self.response
@@ -172,8 +173,8 @@ class World:
 
     # The life cycle's commands
 
-    def feed(self, event, *details):
-        for command in self.life.handle(event, *details):
+    def feed(self, event):
+        for command in self.life.handle(event):
             assert not self.ending
             self.carry_out(command)
         if self.reader:
@@ -181,7 +182,7 @@ class World:
 
     def carry_out(self, command):
         match command:
-            case commands.OpenLeg():
+            case Leg(Purpose.ANSWER | Purpose.EXPORT):
                 self.open_leg(command)
             case commands.CloseLeg():
                 self.reader.closed, self.reader.shortcut, self.is_moving = True, None, False
@@ -189,15 +190,17 @@ class World:
                 self.wire.clear()
             case commands.FreeLease(lease):
                 self.leases.pop(lease.params["remote_request_id"], None)
-            case commands.Ask(_, question):
-                self.later(lambda: self.feed(Event.ANSWERED, at_once(question(self))))
+            case Leg():
+                self.later(lambda: self.feed(events.Replied(Reply(200, self.reply(command)))))
+            case commands.CheckWeights():
+                self.later(lambda: self.feed(events.WeightsChecked(True)))
             case commands.Retry(Refusal() as refusal):
-                self.later(lambda: self.feed(Event.GAVE_UP, refusal))
+                self.later(lambda: self.feed(events.GaveUp(refusal)))
             case commands.Retry(_, kept):
                 self.cuts, self.generated = self.cuts + bool(kept), kept
                 self.later(self.start)
-            case commands.Send(events):
-                self.stream += events
+            case commands.Send(data):
+                self.stream += data
             case commands.End(body, refusal):
                 self.ending, self.question = (body, refusal), None
             case commands.CountTokens(count):
@@ -205,7 +208,7 @@ class World:
             case commands.Rewind(kept):
                 self.generated = kept
             case commands.ChooseDecoder():
-                self.later(lambda: self.feed(Event.LANDED, self.random.choice(BACKENDS)))
+                self.later(lambda: self.feed(events.Landed(self.random.choice(BACKENDS))))
             case commands.EndMove(None):
                 self.is_moving = False
             case commands.EndMove(kept):
@@ -215,13 +218,12 @@ class World:
         self.question = answer
         self.answers_due.append(lambda: answer() if self.question is answer else None)
 
-    async def post(self, path, json=None, content=None, timeout=None):
-        """It is also the HTTP client that questions are put to."""
-        if path == "/detokenize":
-            return httpx.Response(200, json={"prompt": vocabulary.decode(json["tokens"])})
-        response = respond(content, True, self.setup)
+    def reply(self, leg):
+        if leg.path == "/detokenize":
+            return json.dumps({"prompt": vocabulary.decode(json.loads(leg.body)["tokens"])})
+        response = respond(leg.body, True, self.setup)
         response.choices[0].generate(1)
-        return httpx.Response(200, content=b"".join(response.events(response.choices[0])))
+        return b"".join(response.events(response.choices[0]))
 
     def open_leg(self, leg):
         assert self.reader is None, "two legs at once"
@@ -249,11 +251,3 @@ class World:
             assert sent.count(transfer["remote_request_id"]) == 1, "a lease was claimed twice"
             self.wire.append(lambda: self.leases.pop(transfer["remote_request_id"]))
         reader.head_came(200, b"text/event-stream" if leg.streamed else b"application/json")
-
-
-def at_once(coroutine):
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        return end.value
-    raise AssertionError("it waited for something")

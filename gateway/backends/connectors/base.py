@@ -6,8 +6,6 @@ from typing import Any
 
 import httpx
 
-from gateway.http.client import WITH_HEADERS
-
 
 @dataclass(frozen=True, slots=True)
 class Lease:
@@ -29,14 +27,15 @@ class Lease:
 
     async def free(self, other: httpx.AsyncClient, model: str) -> bool:
         """Another backend that rejects a request tells the lease's holder to let go at once."""
-        body = {"model": model, "prompt": [1], "max_tokens": 2**30}
+        body = {
+            "model": model,
+            "prompt": [1],
+            "max_tokens": 2**30,
+            "kv_transfer_params": self.params,
+        }
         headers = {"x-request-id": self.leg_id} if self.leg_id else {}
         try:
-            response = await other.post(
-                "/v1/completions",
-                json=body | {"kv_transfer_params": self.params},
-                extensions={WITH_HEADERS: headers},
-            )
+            response = await other.post("/v1/completions", json=body, headers=headers)
         except httpx.HTTPError:
             return False
         return response.status_code in (400, 404)

@@ -9,6 +9,7 @@ import httpx
 
 from gateway.backends.connectors.base import Connector, Lease
 from gateway.backends.continuation import Continuation
+from gateway.backends.legs import Asking
 from gateway.config import BackendSettings
 from gateway.http.client import is_unclear, json_of
 from gateway.scheduling.types import Load
@@ -98,19 +99,15 @@ class Dialect:
         """Removes that count from an event, since its client did not ask for it."""
         return None
 
-    async def prompt_ids(
-        self, client: httpx.AsyncClient, model: str, given: Callable[[str], Any]
-    ) -> list[int] | None:
+    def prompt_ids(self, model: str, given: Callable[[str], Any]) -> Asking[list[int] | None]:
         """`given` has the fields of a chat or a completion."""
-        return None
+        raise NotImplementedError
 
-    async def tokenize_each(
-        self, client: httpx.AsyncClient, model: str, texts: list[str]
-    ) -> list[int] | None:
-        return None
+    def tokenize_each(self, model: str, texts: list[str]) -> Asking[list[int] | None]:
+        raise NotImplementedError
 
-    async def detokenize(self, client: httpx.AsyncClient, model: str, ids: list[int]) -> str | None:
-        return None
+    def detokenize(self, model: str, ids: list[int]) -> Asking[str | None]:
+        raise NotImplementedError
 
 
 @dataclass

@@ -15,9 +15,10 @@ from gateway.backends.dialects.base import (
     token_ids,
     whole,
 )
+from gateway.backends.legs import Asking, ask
 from gateway.backends.metrics_text import count
 from gateway.config import BackendSettings
-from gateway.http.client import get_json, try_post
+from gateway.http.client import get_json
 from gateway.scheduling.types import Load
 
 OWNER = "llamacpp"
@@ -72,30 +73,24 @@ class LlamaCpp(Dialect):
         timings = None if is_last else chunk.pop("timings", None)
         return whole(timings.get("predicted_n")) if timings else None
 
-    async def prompt_ids(
-        self, client: httpx.AsyncClient, model: str, given: Callable[[str], Any]
-    ) -> list[int] | None:
+    def prompt_ids(self, model: str, given: Callable[[str], Any]) -> Asking[list[int] | None]:
         prompt = only_prompt(given)
         if given("messages") is not None:
-            rendered = await try_post(client, "/apply-template", json=chat_fields(model, given))
+            rendered = yield from ask("/apply-template", chat_fields(model, given))
             prompt = rendered.get("prompt")
-        return await _tokenize(client, model, prompt, True) if isinstance(prompt, str) else None
+        return (yield from _tokenize(model, prompt, True)) if isinstance(prompt, str) else None
 
-    async def tokenize_each(
-        self, client: httpx.AsyncClient, model: str, texts: list[str]
-    ) -> list[int] | None:
-        return await _tokenize(client, model, texts, False)
+    def tokenize_each(self, model: str, texts: list[str]) -> Asking[list[int] | None]:
+        return _tokenize(model, texts, False)
 
-    async def detokenize(self, client: httpx.AsyncClient, model: str, ids: list[int]) -> str | None:
-        answer = await try_post(client, "/detokenize", json={"model": model, "tokens": ids})
+    def detokenize(self, model: str, ids: list[int]) -> Asking[str | None]:
+        answer = yield from ask("/detokenize", {"model": model, "tokens": ids})
         return answer["content"] if isinstance(answer.get("content"), str) else None
 
 
-async def _tokenize(
-    client: httpx.AsyncClient, model: str, content: str | list[str], is_prompt: bool
-) -> list[int] | None:
+def _tokenize(model: str, content: str | list[str], is_prompt: bool) -> Asking[list[int] | None]:
     request = {"model": model, "content": content, "add_special": is_prompt, "parse_special": True}
-    return token_ids((await try_post(client, "/tokenize", json=request)).get("tokens"))
+    return token_ids((yield from ask("/tokenize", request)).get("tokens"))
 
 
 class Router(LlamaCpp):

@@ -16,9 +16,10 @@ from gateway.backends.dialects.base import (
     token_ids,
     whole,
 )
+from gateway.backends.legs import Asking, ask
 from gateway.backends.metrics_text import count, share
 from gateway.config import BackendSettings
-from gateway.http.client import get_json, try_post
+from gateway.http.client import get_json
 from gateway.scheduling.types import Load
 
 # Only newer versions take a salt on /v1/messages, and none does for embeddings or scores.
@@ -85,26 +86,22 @@ class Sglang(Dialect):
         chunk["usage"] = None
         return whole(usage.get("completion_tokens"))
 
-    async def prompt_ids(
-        self, client: httpx.AsyncClient, model: str, given: Callable[[str], Any]
-    ) -> list[int] | None:
+    def prompt_ids(self, model: str, given: Callable[[str], Any]) -> Asking[list[int] | None]:
         is_chat = given("messages") is not None
         body = chat_fields(model, given) if is_chat else {"prompt": only_prompt(given)}
-        answer = await try_post(client, "/tokenize", json=body | {"model": model})
+        answer = yield from ask("/tokenize", body | {"model": model})
         return token_ids(answer.get("tokens"))
 
-    async def tokenize_each(
-        self, client: httpx.AsyncClient, model: str, texts: list[str]
-    ) -> list[int] | None:
+    def tokenize_each(self, model: str, texts: list[str]) -> Asking[list[int] | None]:
         request = {"model": model, "prompt": texts, "add_special_tokens": False}
-        lists = (await try_post(client, "/tokenize", json=request)).get("tokens")
+        lists = (yield from ask("/tokenize", request)).get("tokens")
         if not (isinstance(lists, list) and all(isinstance(each, list) for each in lists)):
             return None
         return token_ids([token for each in lists for token in each])
 
-    async def detokenize(self, client: httpx.AsyncClient, model: str, ids: list[int]) -> str | None:
+    def detokenize(self, model: str, ids: list[int]) -> Asking[str | None]:
         request = {"model": model, "tokens": ids, "skip_special_tokens": False}
-        text = (await try_post(client, "/detokenize", json=request)).get("text")
+        text = (yield from ask("/detokenize", request)).get("text")
         return text if isinstance(text, str) else None
 
 

@@ -14,7 +14,7 @@ from gateway.backends.connectors.nixl import Nixl, NixlPush, pushes
 from gateway.backends.dialects.base import Facts, Json
 from gateway.backends.metrics_text import has_series
 from gateway.config import BackendSettings
-from gateway.http.client import WITH_HEADERS, http_client, is_unclear, json_of
+from gateway.http.client import http_client, is_unclear, json_of
 from gateway.http.transport import Pool
 from gateway.scheduling.types import Role
 
@@ -68,7 +68,7 @@ async def generate(
         "/v1/completions",
         json=body | ({"kv_transfer_params": params} if params else {}),
         timeout=_GENERATE_TIMEOUT,
-        extensions={WITH_HEADERS: {"x-request-id": leg_id} if leg_id else {}},
+        headers={"x-request-id": leg_id} if leg_id else {},
     )
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import msgspec
 
+from gateway.backends.faults import FAILED_FINISHES, MALFORMED
 from gateway.http.sse import DONE, SseParser
-from gateway.http.transport import Break
+from gateway.http.transport import Break, Receiver
 from gateway.lab.outcomes import HUNG_UP
-from gateway.relay.faults import FAILED_FINISHES, MALFORMED
 
 _EVENT_LIMIT = 16 * 2**20
 
 
-class TimedStream:
+class TimedStream(Receiver):
     """It succeeds only with a finish reason, at least one token, and no error on the way."""
 
     def __init__(self) -> None:

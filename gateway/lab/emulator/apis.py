@@ -7,13 +7,14 @@ from uuid import uuid4
 
 import msgspec
 
+from gateway.apis import MESSAGES
+from gateway.apis.body import Body
+from gateway.apis.messages.from_chat import MessagesFromChat
+from gateway.apis.messages.to_chat import TRANSLATED, Habits, Untranslatable, as_chat
 from gateway.errors import Refusal
 from gateway.lab.emulator.choice import Choice
 from gateway.lab.emulator.params import Params, Rejected, parse
 from gateway.lab.emulator.vocabulary import decode
-from gateway.prompts.body import Body, Route
-from gateway.prompts.translation import TRANSLATED, Habits, Untranslatable, as_chat
-from gateway.relay.forms import MessagesFromChat
 
 Json = dict[str, Any]
 
@@ -95,9 +96,7 @@ class Messages(Translation):
 
     def _as_chat(self) -> Json:
         known = {name: value for name, value in self.body.items() if name in TRANSLATED}
-        body = Body(
-            Route.MESSAGES, msgspec.json.encode({"model": "-", "max_tokens": 2**20} | known)
-        )
+        body = Body(MESSAGES, msgspec.json.encode({"model": "-", "max_tokens": 2**20} | known))
         chat: Json = msgspec.json.decode(as_chat(body, Habits(False, "none", True, True)).encoded())
         return chat | {name: self.body.get(name) for name in ("model", "max_tokens")}
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
+from gateway.apis import CHAT
+from gateway.apis.body import Body
 from gateway.backends.continuation import Continuation, Defaults
 from gateway.backends.dialects.base import Dialect
 from gateway.backends.dialects.vllm import Vllm
 from gateway.lab.workloads.base import Request
-from gateway.prompts.body import Body, Route
 from gateway.prompts.describing import describe
 from gateway.prompts.prefixes import marks_of_segments
 from gateway.prompts.seams import SeamRules, rules_for
@@ -57,6 +58,6 @@ def _sample(
         fields["tools"] = [{"type": "function", "function": {"name": "look"}}]
     if schema:
         fields["response_format"] = {"type": "json_object"}
-    body = Body(Route.CHAT, msgspec.json.encode(fields))
+    body = Body(CHAT, msgspec.json.encode(fields))
     text = prompt_text(body)
     return body, text, rules_for(body, text, _MODEL)

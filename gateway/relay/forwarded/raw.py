@@ -2,41 +2,44 @@
 
 from dataclasses import replace
 
+from gateway.apis.form import Form
 from gateway.backends.connectors.base import Connector
-from gateway.relay.answer import Answer, Check, Json
-from gateway.relay.commands import CountTokens, OpenLeg, Send
+from gateway.backends.legs import Asking, Json, Leg
+from gateway.relay.answer import Answer
+from gateway.relay.commands import CountTokens, Send
+from gateway.relay.commit_point import CommitPoint
+from gateway.relay.resume.base import Resume
 
 
 class RawAnswer(Answer):
-    why_uncut = "its route passes through"
-
-    def __init__(self, leg: OpenLeg) -> None:
+    def __init__(self, leg: Leg) -> None:
         super().__init__()
-        self._leg = leg
+        self._leg, self.resume = leg, Resume("its route passes through")
         self.restart()
 
     def restart(self) -> None:
+        self.commit = CommitPoint(Form(), self.commands.append)
         # The whole answer, or the last events of a stream; and the number of events.
         self.ending, self.events, self._last = b"", 0, b""
 
-    def leg(self, backend: str, exporter: Connector | None) -> OpenLeg:
+    def leg(self, backend: str, exporter: Connector | None) -> Leg:
         return replace(self._leg, backend=backend)
 
-    def take(self, chunk: Json, data: bytes) -> Check[None] | None:
-        self.started = self.sent = True
+    def take(self, chunk: Json, data: bytes) -> Asking[None] | None:
+        self.commit.has_begun = True
         self.ending, self._last = self._last + data, data
         self.events += data.count(b"data:")
         self.commands += CountTokens(1), Send(data)
         return None
 
-    def take_whole(self, data: bytes) -> Check[None] | None:
+    def take_whole(self, data: bytes) -> Asking[None] | None:
         """After a stream, `data` is whatever followed its last whole event."""
-        self.finished = True
-        if self.sent:
+        self.commit.is_final = True
+        if self.commit.is_sent:
             self.take({}, data)
         else:
             self.ending = data
         return None
 
     def close(self) -> bytes | None:
-        return None if self.sent else self.ending
+        return None if self.commit.is_sent else self.ending

@@ -4,76 +4,89 @@ from collections.abc import Callable
 
 import msgspec
 
+from gateway.apis.form import Form
 from gateway.backends.connectors.base import Connector
-from gateway.relay.answer import Answer, Check, Json, LegFailed
-from gateway.relay.commands import CountPrompt, CountTokens, OpenLeg, Rewind, Send
-from gateway.relay.faults import FAILED_FINISHES, Fault
-from gateway.relay.forms import Form
+from gateway.backends.dialects.base import Facts
+from gateway.backends.faults import FAILED_FINISHES, Fault
+from gateway.backends.legs import Asking, Json, Leg, Purpose
+from gateway.relay.answer import Answer, Shortcut
+from gateway.relay.commands import CountPrompt, CountTokens, Send
+from gateway.relay.commit_point import CommitPoint
+from gateway.relay.events import LegFailed
 from gateway.relay.request import Request
-from gateway.relay.stitched import cuts
+from gateway.relay.resume.from_ids import FromIds
+from gateway.relay.stitched import repairs
 from gateway.relay.stitched.assembly import Assembly
 from gateway.relay.stitched.chunks import Chunks, prompt_ids_of
-from gateway.relay.stitched.export import Export
-from gateway.relay.stitched.legs import build_leg, may_reuse_export
-from gateway.relay.stitched.shortcut import Shortcut
+from gateway.relay.stitched.export import may_reuse_token, usable_chunks
+from gateway.relay.stitched.shortcut import PlainTokens
 
 _encode = msgspec.json.Encoder().encode
+_WITH_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
 
 class StitchedAnswer(Answer):
-    def __init__(self, request: Request, form: Form) -> None:
+    resume: FromIds
+
+    def __init__(self, request: Request, form: Form, facts_of: Callable[[str], Facts]) -> None:
         super().__init__()
-        self._request, self._form = request, form
-        self._export: Export | None = None
-        self._is_first_chunk = False
-        # The length at which the running leg was cut. That cut needs no second check.
-        self._cut_at = -1
+        self._request, self._form, self._facts_of = request, form, facts_of
+        # The chunks of the open leg, if that is an export.
+        self._export: list[Json] | None = None
+        self._is_first_chunk = self._dropped_token = False
         self.restart()
 
     def restart(self) -> None:
         body = self._request.body
-        self._chunks = Chunks(self._request)
-        self._assembly = None if body.streamed else Assembly(body.is_chat)
+        self._assembly = assembly = None if body.streamed else Assembly(body.is_chat)
+        self.commit = CommitPoint(
+            self._form, self.commands.append, assembly.add if assembly else None
+        )
+        self._chunks = chunks = Chunks(self._request, self.commit, self._form.opens_with_usage)
+        self.resume, self.id, self.finish_reasons = chunks.resume, chunks.id, chunks.finish_reasons
         self._whole: bytes | None = None
         self._told_cached = False
         # What it was made for, and itself.
-        self._shortcut: tuple[object, Callable[[bytes], bytes | None]] | None = None
-        self._read_state()
+        self._shortcut: tuple[object, Shortcut] | None = None
 
-    def _read_state(self) -> None:
-        chunks = self._chunks
-        self.started, self.sent = chunks.started, chunks.started and not self._assembly
-        self.finished = chunks.finished or self._whole is not None
-        self.over = self.stopped_here = chunks.stopped_here and not self._export
-        self.id, self.finish_reasons = chunks.id, chunks.finish_reasons
-        self.why_uncut, self.counts = chunks.why_uncut, (chunks.usage.prompt_tokens, None)
-
-    @property
-    def kept_tokens(self) -> int:
-        return len(self._chunks.progress.output_ids)
-
-    def leg(self, backend: str, exporter: Connector | None) -> OpenLeg:
-        request, progress = self._request, self._chunks.progress
-        redraw = bool(self._export and self._export.dropped) and may_reuse_export(request, progress)
-        self._chunks.begin_leg()
-        leg = build_leg(request, progress, backend, exporter, self.lease, redraw)
-        self._export = Export(exporter, backend, leg.headers["x-request-id"]) if exporter else None
-        self._backend, self._is_first_chunk, self._cut_at, self.exported = backend, True, -1, False
+    def leg(self, backend: str, exporter: Connector | None) -> Leg:
+        request, body, rules = self._request, self._request.body, self._request.rules
+        self._chunks.begin_leg(self._facts_of(backend).continuation.fingerprint)
+        api, fields = self.resume.carry_on(body.api, dict(body.fields))
+        done, streamed = self.resume.kept_tokens, bool(exporter) or not rules.in_one_piece
+        if streamed:
+            fields["stream"], fields["stream_options"] = True, _WITH_USAGE
+        if not rules.why_uncut:
+            fields["return_token_ids"] = True
+        if rules.stops or exporter:
+            fields.pop("stop", None)
+        if exporter:
+            api.limit_to(fields, 1)
+            if body.get("min_tokens"):
+                fields["min_tokens"] = int(body.get("min_tokens") > done)
+        # A token that has to be dropped is drawn again, or those that are safe would be favoured.
+        may_redraw = (exporter or self._dropped_token) and may_reuse_token(request, done)
+        if may_redraw and body.get("seed") is None and body.get("temperature") != 0:
+            fields["seed"] = request.spare_seed + done
+        self._export, self._is_first_chunk = [] if exporter else None, True
+        self._dropped_token = False
+        purpose = Purpose.EXPORT if exporter else Purpose.ANSWER
+        leg = self.hand_off.leg(purpose, backend, api, fields, exporter)
+        leg.streamed = streamed
         return leg
 
-    def shortcut(self) -> Callable[[bytes], bytes | None] | None:
-        if not (chunks := self._chunks).is_between_plain_tokens:
+    def shortcut(self) -> Shortcut | None:
+        chunks, kind = self._chunks, self.commit.kind
+        if not chunks.is_between_plain_tokens or (around := self._form.plain_token(kind)) is None:
             return None
-        if (around := self._form.plain_token(chunks.progress.kind)) is None:
-            return None
-        if self._shortcut is None or self._shortcut[0] != (chunks.progress.kind, around):
-            take = Shortcut(chunks.envelope, chunks.progress, chunks.usage, *around).take
-            self._shortcut = (chunks.progress.kind, around), take
+        if self._shortcut is None or self._shortcut[0] != (kind, around):
+            take = PlainTokens(chunks.envelope, self.commit, chunks.usage, *around).take
+            self._shortcut = (kind, around), take
         return self._shortcut[1]
 
-    def take(self, chunk: Json, data: bytes) -> Check[None] | None:
-        if self._request.cached_before_slices is not None:
-            self._take_back_slices(chunk)
+    def take(self, chunk: Json, data: bytes) -> Asking[None] | None:
+        if (cached := self._request.cached_before_fills) is not None:
+            self._form.limit_cached(chunk.get("usage") or {}, cached)
         if self._is_first_chunk:
             self._take_first(chunk)
         choices = chunk.get("choices")
@@ -83,120 +96,80 @@ class StitchedAnswer(Answer):
                 self._count_prompt()
         elif choices[0].get("finish_reason") in FAILED_FINISHES:
             raise LegFailed(Fault.ABORTED)
-        if self._export:
+        if self._export is not None:
             self._take_export(self._export, chunk)
-        elif choices and cuts.may_have_lost_blanks(self._chunks, choices[0]):
-            return self._restore_blanks(chunk)
-        elif choices and self._chunks.stops_early(choices[0]):
-            return self._stop_at_its_token(chunk)
+        elif choices and (repair := repairs.needed(self._request, self._chunks, chunk)):
+            return self._deliver_after(repair, chunk)
         else:
             self._deliver(chunk)
         return None
 
     def take_whole(self, data: bytes) -> None:
-        body, usage = msgspec.json.decode(data), self._chunks.usage
+        body = msgspec.json.decode(data)
         if not isinstance(body["choices"], list):
             raise LegFailed(Fault.BAD_DATA)
         if any(choice.get("finish_reason") in FAILED_FINISHES for choice in body["choices"]):
             raise LegFailed(Fault.ABORTED)
-        self._take_back_slices(body)
+        self._form.limit_cached(body.get("usage") or {}, self._request.cached_before_fills)
         self._chunks.take_whole(body)
-        self.lease, self._whole = None, _encode(self._form.whole(body))
+        self.hand_off.leave_to_importer()
+        self._whole, self.commit.is_final = _encode(self._form.whole(body)), True
         self._count_prompt()
-        self.commands.append(CountTokens(usage.completion_tokens))
-        self._read_state()
+        self.commands.append(CountTokens(self._chunks.usage.completion_tokens))
 
     def close(self) -> bytes | None:
         if self._whole is not None:
             return self._whole
+        self._chunks.close()
         if self._assembly:
-            self._send(self._chunks.closing_chunks())
             return _encode(self._form.whole(self._assembly.body()))
-        self._send(self._chunks.closing_chunks())
         self.commands.append(Send(self._form.closing()))
         return None
 
     def survives_failure(self) -> bool:
-        return self.finished and not self._request.rules.why_pinned
-
-    def why_not_resumable(self) -> str | None:
-        why = cuts.why_not_resumable(self._request, self._chunks)
-        self._read_state()
-        return why
-
-    def check_cut(self, backend: str) -> Check[str | None]:
-        why_not = yield from cuts.check_move(self._request, self._chunks, backend)
-        self._cut_at = -1 if why_not else self.kept_tokens
-        self._read_state()
-        return why_not
-
-    def prepare(self, backend: str) -> Check[Fault | None]:
-        if self.kept_tokens in (0, self._cut_at):
-            return None
-        outcome = yield from cuts.check_failover(self._request, self._chunks, backend)
-        if isinstance(outcome, str) and not isinstance(outcome, Fault):
-            self._chunks.why_uncut = outcome
-            if self.sent:
-                return Fault.LOST
-            self.restart()
-            outcome = None
-        self.commands.append(Rewind(self.kept_tokens))
-        return outcome
-
-    def _take_back_slices(self, chunk: Json) -> None:
-        """What our own slices or pull computed was no cache hit, for the client or for its bill."""
-        before = self._request.cached_before_slices
-        details = before is not None and (chunk.get("usage") or {}).get("prompt_tokens_details")
-        if details and (ours := details["cached_tokens"] - before) > 0:
-            details["cached_tokens"] = before
-            if details.get("created_cache_tokens") is not None:
-                details["created_cache_tokens"] += ours
+        return self.commit.is_final and not self._request.rules.why_pinned
 
     def _take_first(self, chunk: Json) -> None:
-        self._is_first_chunk, chunks = False, self._chunks
-        if not chunks.progress.output_ids:
-            chunks.note(chunk)
+        self._is_first_chunk = False
+        if not self.commit.ids:
+            self._chunks.note(chunk)
             self._count_prompt()
-        elif not chunks.progress.is_given_back(prompt_ids_of(chunk)):
+        elif not self.resume.is_given_back(prompt_ids_of(chunk)):
             raise LegFailed(Fault.IDS_IGNORED)  # It is starting the answer again.
 
     def _count_prompt(self) -> None:
         usage = self._chunks.usage
         cached = None if self._told_cached else usage.cached_tokens
         self._told_cached |= cached is not None
+        self.counts = usage.prompt_tokens, None
         self.commands.append(CountPrompt(usage.prompt_tokens, cached))
 
-    def _take_export(self, export: Export, chunk: Json) -> None:
-        if self.exported or not chunk.get("choices"):
-            if self.finished:
-                self._chunks.take(chunk)
-        elif export.add(chunk):
-            self.exported, self.lease = True, export.lease
-            for kept in export.usable_chunks(self._request, self._chunks.progress):
-                self._deliver(kept)
+    def _take_export(self, chunks: list[Json], chunk: Json) -> None:
+        if not chunk.get("choices") and self.commit.is_final:
+            self._chunks.take(chunk)
+        if self.hand_off.has_exported or not chunk.get("choices"):
+            return
+        chunks.append(chunk)
+        if finish := chunk["choices"][0].get("finish_reason"):
+            self.hand_off.export_ended(chunk, finish == "length")
+            kind, lease = self.commit.kind, self.hand_off.lease
+            usable = usable_chunks(chunks, self._request, self.resume, kind, lease)
+            self._dropped_token = not usable
+            for each in usable:
+                self._deliver(each)
 
-    def _restore_blanks(self, chunk: Json) -> Check[None]:
-        if blanks := (yield from cuts.lost_blanks(self._request, self._chunks, self._backend)):
-            self._send(self._chunks.take_blank(blanks))
-        self._deliver(chunk)
-
-    def _stop_at_its_token(self, chunk: Json) -> Check[None]:
-        yield from cuts.drop_ids_after_stop(self._request, self._chunks, chunk, self._backend)
+    def _deliver_after(self, repair: Asking[None], chunk: Json) -> Asking[None]:
+        yield from repair
         self._deliver(chunk)
 
     def _deliver(self, chunk: Json) -> None:
-        usage = self._chunks.usage
-        before = usage.in_leg
-        chunks = self._chunks.take(chunk)
-        if count := usage.in_leg - before:
-            self.lease = self.lease if self._export else None  # A token came: the KV was read.
+        chunks, before = self._chunks, self._chunks.usage.in_leg
+        is_due = chunks.take(chunk)
+        if count := chunks.usage.in_leg - before:
             self.commands.append(CountTokens(count))
-        self._send(chunks)
-        self._read_state()
-
-    def _send(self, chunks: list[Json]) -> None:
-        if self._assembly:
-            for chunk in chunks:
-                self._assembly.add(chunk)
-        elif chunks:
-            self.commands.append(Send(b"".join(map(self._form.write, chunks))))
+        if self._export is None:
+            self.is_over = self.stopped_here = chunks.stopped_here
+            if count:
+                self.hand_off.leave_to_importer()
+        if is_due:
+            self.commit.release()

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any
 
-from gateway.relay.stitched.chunks import Chunk
+from gateway.backends.legs import Json
 
 _CHAT_NULLS = ("prompt_logprobs", "prompt_token_ids", "prompt_text")
 _NULLS = ("kv_transfer_params", "ec_transfer_params", "metrics")
@@ -17,13 +17,13 @@ class Assembly:
 
     def __init__(self, is_chat: bool) -> None:
         self._is_chat = is_chat
-        self._body: Chunk = {}
-        self._choice: Chunk = {}
+        self._body: Json = {}
+        self._choice: Json = {}
         self._texts: dict[str, list[str]] = {}
         self._logprobs: dict[str, list[Any]] = {}
         self._token_ids: list[int] = []
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Json) -> None:
         for choice in chunk["choices"]:
             delta = choice.pop("delta", None) if self._is_chat else {"text": choice.pop("text", "")}
             for kind, text in (delta or {}).items():
@@ -35,9 +35,9 @@ class Assembly:
             self._choice |= {key: value for key, value in choice.items() if value is not None}
         self._body |= {key: value for key, value in chunk.items() if value is not None}
 
-    def body(self) -> Chunk:
+    def body(self) -> Json:
         texts = {kind: "".join(parts) for kind, parts in self._texts.items()}
-        choice: Chunk = {"index": 0}
+        choice: Json = {"index": 0}
         if self._is_chat:
             extras = dict.fromkeys(("refusal", "audio", "reasoning"))
             choice["message"] = {"role": "assistant", "content": "", **extras, **texts}

@@ -8,7 +8,7 @@ import re
 
 import msgspec
 
-from gateway.relay.stitched.progress import Progress
+from gateway.relay.commit_point import CommitPoint
 from gateway.relay.stitched.usage import Usage
 
 # Text that does not end in U+FFFD; or none, as when a token is only a part of a character.
@@ -29,7 +29,7 @@ _IS_TEXT, _IS_END = re.compile(_TEXT).fullmatch, re.compile(_DETAILS + re.escape
 _MOST_DIGITS, _NO_TEXT = 9, len(b'""')
 
 
-class Shortcut:
+class PlainTokens:
     """Each call on this path shows in the CPU per event, so it does its own bookkeeping.
 
     A leg's events differ only in their text, their token and their counts. So the first is read by
@@ -39,22 +39,22 @@ class Shortcut:
     def __init__(
         self,
         envelope: dict[str, object],
-        progress: Progress,
+        commit: CommitPoint,
         usage: Usage,
         before: bytes,
         after: bytes,
     ) -> None:
         """With `before` and `after`, a token's event is its text between those two."""
-        self._envelope, self._progress, self._usage = envelope, progress, usage
+        self._envelope, self._commit, self._usage = envelope, commit, usage
         self._translates, self._before, self._after = bool(before), before, after
-        self._field = progress.kind[:1].encode()
+        self._field = commit.kind[:1].encode()
         # What the leg's events have before their text, between it and the token, and after that.
         self._start, self._middle, self._counts = b"", b"?", b"?%d%d"
         self._leg_prompt = 0
 
     def take(self, event: bytes) -> bytes | None:
         """The client's event, if this is the leg's next token and plain. With no text, empty."""
-        usage, progress = self._usage, self._progress
+        usage, commit = self._usage, self._commit
         nth = usage.by_choice[0] + 1
         start, _, rest = event.partition(self._middle)
         token, _, end = rest.partition(b"]")
@@ -73,16 +73,16 @@ class Shortcut:
         usage.by_choice[0] = nth
         usage.completion_tokens += 1
         if len(quoted) <= _NO_TEXT:
-            progress.pending.append(int(token))
+            commit.held_ids.append(int(token))
             return b""
         if self._field == b"r":
-            progress.reasoning_tokens += len(progress.pending) + 1
-        if progress.pending:
-            progress.output_ids.extend(progress.pending)
-            progress.pending = []
-        progress.output_ids.append(int(token))
-        progress.texts.append(quoted)
-        progress.in_doubt = False
+            commit.reasoning_tokens += len(commit.held_ids) + 1
+        if commit.held_ids:
+            commit.ids.extend(commit.held_ids)
+            commit.held_ids = []
+        commit.ids.append(int(token))
+        commit.texts.append(quoted)
+        commit.in_doubt = False
         return self._before + quoted + self._after
 
     def _read(self, event: bytes, nth: int) -> tuple[bytes, bytes] | None:

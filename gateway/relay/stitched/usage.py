@@ -1,10 +1,7 @@
 """The whole answer's token counts, from legs that each count only their own."""
 
-from typing import Any
-
-from gateway.relay.faults import token_count
-
-Json = dict[str, Any]
+from gateway.backends.faults import token_count
+from gateway.backends.legs import Json
 
 
 class Usage:

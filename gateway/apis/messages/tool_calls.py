@@ -9,12 +9,12 @@ from typing import Self
 
 import msgspec
 
-from gateway.prompts.fields import read_json
-from gateway.relay.forms.chat import Json
+from gateway.apis.fields import read_json
+from gateway.backends.legs import Json
 
 
 @dataclass(slots=True)
-class Call:
+class ToolCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
@@ -50,11 +50,11 @@ class Call:
 
 class ToolCalls:
     def __init__(self) -> None:
-        self.all: list[Call] = []
-        self._by_index: dict[object, Call] = {}
+        self.all: list[ToolCall] = []
+        self._by_index: dict[object, ToolCall] = {}
 
     def add(self, part: Json) -> None:
-        news, index = Call.of(part), part.get("index") or 0
+        news, index = ToolCall.of(part), part.get("index") or 0
         call = self._by_index.get(index)
         if call is None or _is_another(call, news):
             news.name = news.name or (call.name if call else "")
@@ -65,7 +65,7 @@ class ToolCalls:
             call.arguments += news.arguments
 
 
-def _is_another(call: Call, news: Call) -> bool:
+def _is_another(call: ToolCall, news: ToolCall) -> bool:
     has_other_id = bool(news.id and call.id and news.id != call.id)
     if news.name and call.name and (has_other_id or news.name != call.name):
         return True

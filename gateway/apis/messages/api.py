@@ -1,7 +1,10 @@
-"""Anthropic's /v1/messages."""
+"""Its fields and errors, and the events of a message that is forwarded."""
 
+from gateway.apis.base import Api
+from gateway.apis.body import Body
+from gateway.apis.form import NamedEvents, Reading
+from gateway.backends.legs import Json
 from gateway.errors import Refusal
-from gateway.relay.forms.chat import Json, NamedEvents, Reading
 
 _ANTHROPIC_ERRORS = {
     401: "authentication_error",
@@ -13,7 +16,8 @@ _ANTHROPIC_ERRORS = {
 }
 
 
-class Messages(NamedEvents):
+class MessageForm(NamedEvents):
+    id_headers = ("x-request-id", "request-id")
     prompt_usage = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
     def __init__(self) -> None:
@@ -30,7 +34,7 @@ class Messages(NamedEvents):
 
     def finish_reasons(self, event: Json) -> list[str]:
         reason = (event.get("delta") or event).get("stop_reason")
-        return [reason] if reason else []
+        return [{"max_tokens": "length"}.get(reason, reason)] if reason else []
 
     def holder(self, event: Json) -> Json:
         return event.get("message") or event
@@ -43,3 +47,15 @@ class Messages(NamedEvents):
         fallback = "invalid_request_error" if refusal.status < 500 else "api_error"
         kind = _ANTHROPIC_ERRORS.get(refusal.status, fallback)
         return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+
+
+class Messages(Api):
+    has_turns = True
+    form = MessageForm
+
+    def check(self, body: Body) -> None:
+        body.require_messages()
+
+
+MESSAGES = Messages("/v1/messages")
+COUNT_TOKENS = f"{MESSAGES.path}/count_tokens"

@@ -6,13 +6,14 @@ from typing import Any
 import httpx
 import msgspec
 
+from gateway.apis.body import Body
+from gateway.apis.chat import CHAT
+from gateway.apis.messages.api import COUNT_TOKENS, MESSAGES
+from gateway.apis.messages.to_chat import Habits, as_chat
 from gateway.http.client import is_unclear, json_of
-from gateway.prompts.body import Body, Route
-from gateway.prompts.translation import Habits, as_chat
 
 Json = dict[str, Any]
 
-COUNT_TOKENS = f"{Route.MESSAGES}/count_tokens"
 # What holds for any engine but vLLM, before its template has been tried.
 OF_ANY_ENGINE = Habits(loads_tools=True, ignores_no_tools=True, is_vllm=False)
 _TIMEOUT = 60.0
@@ -89,7 +90,7 @@ class Samples:
             is_final = True
         except httpx.HTTPStatusError:
             is_final = False
-        routes = [await self._post(route, {}) for route in (Route.MESSAGES, COUNT_TOKENS)]
+        routes = [await self._post(route, {}) for route in (MESSAGES.path, COUNT_TOKENS)]
         has_route, counts = (answer.status_code not in (404, 405, 501) for answer in routes)
         # Some engines answer an empty body with 500, so only these say that it is not there.
         if any(answer.status_code in (408, 429, 502, 503, 504) for answer in routes):
@@ -128,7 +129,7 @@ class Samples:
     async def _match(self, sample: Json, candidates: list[Habits]) -> Habits | None:
         """The first whose prompt is as long as the route's own, unless another prompt is too."""
         count = (await self._ask(COUNT_TOKENS, sample | self._common)).get("input_tokens")
-        body = Body(Route.MESSAGES, msgspec.json.encode(sample | self._common | {"max_tokens": 1}))
+        body = Body(MESSAGES, msgspec.json.encode(sample | self._common | {"max_tokens": 1}))
         prompts: dict[tuple[int, ...], Habits] = {}
         for habits in candidates:
             ids = (await self._ask("/tokenize", as_chat(body, habits).fields)).get("tokens")
@@ -138,7 +139,7 @@ class Samples:
 
     async def _chat(self, messages: list[Any], **more: str) -> httpx.Response:
         body = self._common | {"messages": messages, "max_tokens": 1} | more
-        return await self._post(Route.CHAT, body)
+        return await self._post(CHAT.path, body)
 
     async def _ask(self, path: str, body: Json) -> Json:
         answer = await self._post(path, body)

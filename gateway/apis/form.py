@@ -1,16 +1,18 @@
-"""Chat, completions and embeddings, whose form the others refine."""
+"""What the events of an API's answers mean, and how they and its errors are written."""
 
 import re
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from gateway.backends.faults import FAILED_FINISHES, Fault, judge_error
+from gateway.backends.legs import Asking, Json
 from gateway.errors import Refusal
-from gateway.relay.faults import FAILED_FINISHES, Fault, judge_error
-from gateway.relay.stitched.chunks import CHAT_TEXT
 
-Json = dict[str, Any]
+if TYPE_CHECKING:
+    from gateway.apis.body import Body
 
+CHAT_TEXT = ("reasoning_content", "reasoning", "content")
 _EVENT_NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
 
 _encode = msgspec.json.Encoder().encode
@@ -22,24 +24,48 @@ class Reading(NamedTuple):
     finishes: bool = False
     is_last: bool = False
     failed: bool = False
+    # Only the next event shows whether what it says is true.
+    is_in_doubt: bool = False
 
 
 class Form:
-    """There is one for each request."""
+    """There is one for each request. This is chat's, which the others refine."""
 
     # Its events are not the backend's.
     translates = False
-    # For a classic hand-off: the field that limits an answer, how an answer says that it was
-    # reached, and the parts of its usage that only the prefiller can know.
-    limit_field = "max_tokens"
-    at_limit = "stop_reason", "max_tokens"
+    # Its first event has the prompt's usage.
+    opens_with_usage = False
+    # The response headers that have the request's id.
+    id_headers: tuple[str, ...] = ("x-request-id",)
+    # The parts of its usage that only the prefiller can know, and the one that has cached tokens.
     prompt_usage: tuple[str, ...] = ()
+    prompt_details = "prompt_tokens_details"
+    # Its backend may keep the answer; and it may go on with it after the call has ended.
+    is_stored = is_background = False
+
+    def take_request(self, body: "Body", model: str, is_vllm: bool) -> None:
+        """It may refuse it."""
+
+    def leg_fields(self) -> Json:
+        """What a forwarded leg asks for beyond what its client did."""
+        return {}
+
+    def check_ending(self, event: Json, end_tokens: set[int]) -> Asking[bool] | None:
+        """Takes a last event or a whole answer. If that may be an abort, finds out that it is not.
+
+        `end_tokens` are those that are known to end its backend's answers.
+        """
+        return None
 
     def read(self, event: Json) -> Reading:
         choices, finishes = event.get("choices") or (), self.finish_reasons(event)
         deltas = [choice.get("delta") or choice for choice in choices]
         is_token = any(d.get(kind) for d in deltas for kind in ("text", "tool_calls", *CHAT_TEXT))
         return Reading(is_token, bool(finishes), False, any(f in FAILED_FINISHES for f in finishes))
+
+    def is_running(self, answer: Json) -> bool:
+        """Of one that was begun in the background."""
+        return False
 
     def finish_reasons(self, event: Json) -> list[str]:
         return [c["finish_reason"] for c in event.get("choices") or () if c.get("finish_reason")]
@@ -59,14 +85,22 @@ class Form:
 
     def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
         """Input, output and cached tokens."""
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        cached = (usage.get(self.prompt_details) or {}).get("cached_tokens")
         return usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
 
-    def frame(self, event: Json, data: bytes) -> bytes:
-        return b"data: %b\n\n" % data.replace(b"\n", b"\ndata: ")
+    def limit_cached(self, usage: Json, most: int | None) -> bool:
+        """What our own slices or pull computed was no cache hit. Returns whether it was changed."""
+        details = most is not None and usage.get(self.prompt_details)
+        if not details or (ours := details["cached_tokens"] - most) <= 0:
+            return False
+        details["cached_tokens"] = most
+        if details.get("created_cache_tokens") is not None:
+            details["created_cache_tokens"] += ours
+        return True
 
-    def write(self, chunk: Json) -> bytes:
-        return b"data: %b\n\n" % _encode(chunk)
+    def write(self, event: Json, data: bytes = b"") -> bytes:
+        """`data` is the event as it came, if it has not been changed."""
+        return b"data: %b\n\n" % (data.replace(b"\n", b"\ndata: ") if data else _encode(event))
 
     def plain_token(self, kind: str) -> tuple[bytes, bytes] | None:
         """What goes before and after the text of the next token in that field: nothing if the
@@ -92,15 +126,14 @@ class Form:
         return refusal.body()
 
     def error_event(self, refusal: Refusal) -> bytes:
-        event = self.error_body(refusal)
-        return self.frame(event, _encode(event))
+        return self.write(self.error_body(refusal))
 
 
 class NamedEvents(Form):
     def closing(self) -> bytes:
         return b""
 
-    def frame(self, event: Json, data: bytes) -> bytes:
+    def write(self, event: Json, data: bytes = b"") -> bytes:
         if not _EVENT_NAME.fullmatch(event["type"]):
             raise ValueError("not an event's name")
-        return b"event: %b\n%b" % (event["type"].encode(), super().frame(event, data))
+        return b"event: %b\n%b" % (event["type"].encode(), super().write(event, data))

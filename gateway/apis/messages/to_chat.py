@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from gateway.prompts.body import Body, Route
+from gateway.apis.body import Body
+from gateway.apis.chat import CHAT
 
 Json = dict[str, Any]
 
@@ -134,7 +135,7 @@ def as_chat(body: Body, habits: Habits) -> Body:
             "thinking, tool_choice, output_config or an image is malformed"
         ) from None
     same = {name: raw for name, raw in body.fields.items() if name in _SAME_IN_CHAT}
-    return Body(Route.CHAT, same | fields)
+    return Body(CHAT, same | fields)
 
 
 def _field(body: Body, name: str, kind: Any) -> Any:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from enum import StrEnum
 from typing import Any
 
 import msgspec
 from pydantic import TypeAdapter, ValidationError
 
+from gateway.apis.base import Api
+from gateway.apis.fields import read_json, require_few_parts, split_fields
 from gateway.errors import bad_request
-from gateway.prompts.fields import read_json, require_few_parts, split_fields
 
 # Fields that steer the engine. A client's own transfer parameters can kill it.
 OURS_ALONE = (
@@ -26,22 +26,10 @@ _MOST_CHOICES = 16_384
 _as_bool, _as_int = TypeAdapter(bool).validate_python, TypeAdapter(int).validate_python
 
 
-class Route(StrEnum):
-    CHAT = "/v1/chat/completions"
-    COMPLETIONS = "/v1/completions"
-    RESPONSES = "/v1/responses"
-    MESSAGES = "/v1/messages"
-    EMBEDDINGS = "/v1/embeddings"
-
-
-# The routes whose chunks have `choices`, and so can be stitched together.
-CHUNKED = (Route.CHAT, Route.COMPLETIONS)
-
-
 class Body:
-    def __init__(self, route: str, data: bytes | dict[str, Any]) -> None:
+    def __init__(self, api: Api, data: bytes | dict[str, Any]) -> None:
         """`data` is JSON, or its fields with each value as JSON."""
-        self.route, self.is_chat = route, route is Route.CHAT
+        self.api, self.is_chat = api, api.has_choices and api.has_turns
         self.fields: dict[str, Any] = data if isinstance(data, dict) else split_fields(data)
         self.size = sum(map(len, data.values())) if isinstance(data, dict) else len(data)
         self._values: dict[str, Any] = {}
@@ -51,15 +39,11 @@ class Body:
         self.stream_options: dict[str, Any] = self._typed("stream_options", dict, "an object") or {}
         # The most tokens that the answer may have; `None` means the rest of the context.
         self.token_limit = self._token_limit()
-        has_messages = route in (Route.CHAT, Route.MESSAGES)
-        if has_messages and not self.has_items("messages"):
+        api.check(self)
+
+    def require_messages(self) -> None:
+        if not self.has_items("messages"):
             raise bad_request("messages must be a list of at least one message.", "messages")
-        if (
-            route is Route.COMPLETIONS
-            and self.get("prompt") is None
-            and not self.get("prompt_embeds")
-        ):
-            raise bad_request("prompt is required.", "prompt")
 
     def get(self, name: str) -> Any:
         """A field's value, or `None` if it is absent."""
@@ -102,7 +86,7 @@ class Body:
     @property
     def choices(self) -> int:
         """For each prompt. In a beam search these are the beams."""
-        if self.route not in CHUNKED or (given := self.get("n")) is None:
+        if not self.api.has_choices or (given := self.get("n")) is None:
             return 1
         try:
             return min(max(_as_int(given), 1), _MOST_CHOICES)
@@ -110,10 +94,10 @@ class Body:
             return 1
 
     def _token_limit(self) -> Any:
-        if not self.is_chat:
-            return 16 if (limit := self.get("max_tokens")) is None else limit
-        newer = self.get("max_completion_tokens")
-        return self.get("max_tokens") if newer is None else newer
+        for name in self.api.limit_fields:
+            if (limit := self.get(name)) is not None:
+                return limit
+        return self.api.default_limit
 
     def _streams(self) -> bool:
         given = self.get("stream")
@@ -137,9 +121,9 @@ class Body:
         extra = self.get("vllm_xargs")
         if isinstance(extra, dict) and any(name in extra for name in OURS_ALONE):
             self.set("vllm_xargs", {k: v for k, v in extra.items() if k not in OURS_ALONE})
-        if self.route is Route.RESPONSES:
-            # It would become the stored response's id, and could replace someone else's.
-            self.fields.pop("request_id", None)
+        if self.api.id_field:
+            # It would become the stored answer's id, and could replace someone else's.
+            self.fields.pop(self.api.id_field, None)
 
 
 def decode_value(name: str, raw: bytes | msgspec.Raw) -> Any:

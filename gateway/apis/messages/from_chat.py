@@ -5,10 +5,11 @@ from uuid import uuid4
 
 import msgspec
 
+from gateway.apis.form import Form
+from gateway.apis.messages.api import MessageForm
+from gateway.apis.messages.tool_calls import ToolCall, ToolCalls
+from gateway.backends.legs import Json
 from gateway.errors import Refusal
-from gateway.relay.forms.chat import Form, Json
-from gateway.relay.forms.messages import Messages
-from gateway.relay.forms.tool_calls import Call, ToolCalls
 
 _encode = msgspec.json.encode
 # For each kind of block: its delta's type, and the field that has the text.
@@ -22,7 +23,7 @@ _DELTAS = {
 class MessagesFromChat(Form):
     """It reads a chat's chunks, and writes a message's events."""
 
-    translates = True
+    translates = opens_with_usage = True
 
     def __init__(self) -> None:
         self._events: list[bytes] = []
@@ -32,10 +33,7 @@ class MessagesFromChat(Form):
         # The calls, how many of them have a block, and text that waits for the open one's end.
         self._calls, self._shown, self._late_text = ToolCalls(), 0, ""
 
-    def frame(self, event: Json, data: bytes) -> bytes:
-        return self.write(event)
-
-    def write(self, chunk: Json) -> bytes:
+    def write(self, chunk: Json, data: bytes = b"") -> bytes:
         self._usage = chunk.get("usage") or self._usage
         if not self._has_begun:
             self._has_begun = True
@@ -67,7 +65,7 @@ class MessagesFromChat(Form):
     def whole(self, body: Json) -> Json:
         choice = body["choices"][0]
         said = choice["message"]
-        calls = [Call.of(call) for call in _listed(said.get("tool_calls"))]
+        calls = [ToolCall.of(call) for call in _listed(said.get("tool_calls"))]
         stop = _stop(choice, bool(calls), all(call.is_whole for call in calls) and bool(calls))
         was_cut = stop["stop_reason"] != "tool_use"
         blocks: list[Json] = []
@@ -81,10 +79,10 @@ class MessagesFromChat(Form):
         return message | {name: value for name, value in stop.items() if value}
 
     def error_body(self, refusal: Refusal) -> Json:
-        return Messages().error_body(refusal)
+        return MessageForm().error_body(refusal)
 
     def error_event(self, refusal: Refusal) -> bytes:
-        return Messages().error_event(refusal)
+        return MessageForm().error_event(refusal)
 
     def _take_delta(self, delta: Json) -> None:
         if thinking := delta.get("reasoning") or delta.get("reasoning_content"):
@@ -150,12 +148,12 @@ def _message(chat: Json, blocks: list[Json], usage: Json) -> Json:
     return head | {"content": blocks, "model": chat.get("model"), "usage": usage}
 
 
-def _tool_use(call: Call, given: object) -> Json:
+def _tool_use(call: ToolCall, given: object) -> Json:
     identity = {"id": call.id or f"toolu_{uuid4().hex}", "name": call.name}
     return {"type": "tool_use", **identity, "input": given}
 
 
-def _input(call: Call, was_cut: bool) -> object:
+def _input(call: ToolCall, was_cut: bool) -> object:
     """A call that was cut short has none, and the answer's stop reason says so."""
     if call.is_whole or was_cut:
         return call.parsed() or {}

@@ -4,15 +4,10 @@ Asked for its token ids, it shows the last one, which after a real ending is one
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import httpx
-
 from gateway.backends.forcing import detokenize
-from gateway.http.client import try_post
-from gateway.relay.answer import Check, Json
-from gateway.relay.commands import Ask
+from gateway.backends.legs import Asking, Json, ask
 
 ASKS_FOR_IDS = "enable_response_messages"
 # With these, a response that is read later could not be judged, since its request is not kept.
@@ -30,41 +25,34 @@ def hide_ids(response: Json) -> None:
     response.update({name: None for name in _IDS_FIELDS if name in response})
 
 
-def doubtful_ids(response: Json, end_tokens: set[int]) -> list[int] | None:
-    """Those of a completed response that is not known to have ended."""
+def check(response: Json, end_tokens: set[int], given: Callable[[str], Any]) -> Asking[bool] | None:
+    """`None` if it is not in doubt. `given` has the request's fields. `end_tokens` may grow."""
     said = response.get("output_messages")
     if response.get("status") != "completed" or not isinstance(said, list):
         return None
     # On gpt-oss there are no ids, and an abort has a status of its own.
-    ids: list[int] | None = said[-1].get("tokens") if said else []
-    return None if ids and ids[-1] in end_tokens else ids
+    ids = said[-1].get("tokens") if said else []
+    if ids is None or (ids and ids[-1] in end_tokens):
+        return None
+    return _has_ended(response["model"], said[-1] if ids else {}, end_tokens, given)
 
 
-def has_ended(
-    backend: str, response: Json, ids: list[int], end_tokens: set[int], given: Callable[[str], Any]
-) -> Check[bool]:
-    """`given` has the request's fields. `end_tokens` is the backend's own, and learns from this."""
-
-    def text_of(tokens: list[int]) -> Ask:
-        return Ask(backend, partial(detokenize, model=response["model"], ids=tokens), True)
-
-    if not ids or ids[-1] in (given("stop_token_ids") or ()):
+def _has_ended(
+    model: str, said: Json, end_tokens: set[int], given: Callable[[str], Any]
+) -> Asking[bool]:
+    if not (ids := said.get("tokens")) or ids[-1] in (given("stop_token_ids") or ()):
         return bool(ids)
     if stop := given("stop"):
-        tail = (yield text_of(ids[-_IDS_TO_READ:])) or ""
+        tail = (yield from detokenize(model, ids[-_IDS_TO_READ:])) or ""
         if any(each in tail for each in ([stop] if isinstance(stop, str) else stop)):
             return True
     # An end token is left out of the text. This spares a paused engine a call that it cannot run.
     if not given("include_stop_str_in_output"):
-        last = ((yield text_of(ids[-1:])) or "").lstrip(" ")
-        if last and response["output_messages"][-1]["message"].endswith(last):
+        last = ((yield from detokenize(model, ids[-1:])) or "").lstrip(" ")
+        if last and said["message"].endswith(last):
             return False
-    if (yield Ask(backend, partial(_ends_answers, response["model"], ids[-1]), True)):
+    probe = {"model": model, "prompt": _ANY_PROMPT, "allowed_token_ids": ids[-1:], "max_tokens": 2}
+    answer = yield from ask("/v1/completions", probe, _TIMEOUT)
+    if any(choice["finish_reason"] == "stop" for choice in answer.get("choices", ())):
         end_tokens.add(ids[-1])
     return ids[-1] in end_tokens
-
-
-async def _ends_answers(model: str, token: int, client: httpx.AsyncClient) -> bool:
-    body = {"model": model, "prompt": _ANY_PROMPT, "allowed_token_ids": [token], "max_tokens": 2}
-    answer = await try_post(client, "/v1/completions", json=body, timeout=_TIMEOUT)
-    return any(choice["finish_reason"] == "stop" for choice in answer.get("choices", ()))

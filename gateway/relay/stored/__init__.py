@@ -1,0 +1,1 @@
+"""Responses that a backend keeps, for a later request to read or to continue."""
