@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
+from typing import Annotated
 
 import msgspec
 
@@ -12,7 +13,7 @@ from gateway.scheduling.predict.outputs import NONE_YET, OutputLengths
 from gateway.scheduling.types import PrefixMark, Slo
 
 
-class JobSpec(msgspec.Struct, frozen=True):
+class JobSpec(msgspec.Struct, frozen=True, array_like=True):
     """What a request is, from `prompts.describing`. A gateway cannot know its output length."""
 
     # Our own count.
@@ -24,7 +25,7 @@ class JobSpec(msgspec.Struct, frozen=True):
     # An opaque id, if its client has named its session.
     session: str = ""
     # What the engine counts it as: its prompts times its choices.
-    sequences: int = 1
+    sequences: Annotated[int, msgspec.Meta(ge=1)] = 1
     # Its model is a LoRA adapter.
     is_adapter: bool = False
     # It continues something that only its one eligible backend has, so a drain cannot bar it.

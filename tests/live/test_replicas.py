@@ -148,24 +148,8 @@ async def test_a_message_that_raises_does_not_leave_a_replica_deaf(stack, start_
 async def test_a_later_releases_message_is_read_and_rubbish_is_ignored(stack, start_redis):
     backend, (url, _) = await stack.backend(), start_redis()
     await stack.replicas([backend], url, count=1, fleet="named")
-    slo = ["chat", 1.0, 0.1, float("inf"), False]
-    job = [
-        7,
-        "emulated",
-        "t",
-        1e-3,
-        500,
-        slo,
-        True,
-        "decoding",
-        backend.name,
-        9,
-        0.5,
-        0.0,
-        False,
-        [],
-        *(False, 1, None, "", False, 0.0, None),
-    ]
+    spec = [500, {"ttft": 1.0, "tpot": 0.1}, [], "emulated", "t"]
+    job = [7, 1e-3, spec, "", 0.0, "decoding", backend.name, 9, 0.5, 0.0, False, None, None]
     report = {"jobs": [[*job, "a later field"]], "later": 1}
     message = {"replica": "z", "number": 1, "reports": {"vllm/emulated": report}, "later": [2]}
     assert msgspec.convert(message, Message).replica == "z"

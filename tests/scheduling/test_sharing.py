@@ -11,9 +11,12 @@ from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.replicas import Replicas
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads import synthetic
+from gateway.scheduling.decisions import Refuse
 from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.replicas.mirror import Mirror
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Slo, Tuning
+from tests.scheduling.fleet import CHOSEN, Fleet
 from tests.support.sizes import long_variant
 
 FOUR, TAICHI = (A100,) * 4, Deployment("taichi")
@@ -97,3 +100,12 @@ def test_backends_needed_follows_the_load_even_in_overload(workload, load):
     simulator.run(workload.sample(rate, round(70 * rate), 1), until=60)
     needed = simulator.scheduler.view.capacity.backends_needed()
     assert 0.65 < needed / (4 * load / 0.85) < 1.35
+
+
+def test_a_replica_never_sheds_the_request_of_another():
+    ours, theirs = Fleet(), Fleet()
+    slo = replace(CHOSEN, shed=True)
+    theirs.arrive(0, 100, slo)
+    Mirror(ours.scheduler).heard("peer", Mirror(theirs.scheduler).everything(0), 0)
+    own = ours.arrive(0, 100, slo)
+    assert [refusal.job for refusal in ours.decide(2, Refuse)] == [own]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import inf
 from random import Random
 
-from gateway.scheduling.decisions import Decision, Landing
+from gateway.scheduling.decisions import Decision
 from gateway.scheduling.job import Job
 from gateway.scheduling.replicas.mirror import Mirror
 from gateway.scheduling.replicas.reports import Report
@@ -42,28 +42,10 @@ class Replicas:
 
     def arrived(self, job: Job, now: float) -> None:
         self.owners[job.id] = self._random.choices(range(len(self._due)), self._traffic)[0]
-        self._woken(job).arrived(job, now)
-
-    def prompt_counted(self, job: Job, prompt_tokens: int, cached: int | None) -> None:
-        self._woken(job).prompt_counted(job, prompt_tokens, cached)
-
-    def sliced(self, job: Job, cached: int | None, now: float) -> None:
-        self._woken(job).sliced(job, cached, now)
+        self.woken_for(job).arrived(job, now)
 
     def tokens_came(self, job: Job, count: int, now: float) -> None:
         self._schedulers[self.owners[job.id]].tokens_came(job, count, now)
-
-    def exported(self, job: Job, leased: bool, now: float) -> Landing:
-        return self._woken(job).exported(job, leased, now)
-
-    def was_cut(self, job: Job, generated: int, now: float) -> str:
-        return self._woken(job).was_cut(job, generated, now)
-
-    def move_declined(self, job: Job, movable: bool) -> None:
-        self._woken(job).move_declined(job, movable)
-
-    def finished(self, job: Job, now: float, completed: bool) -> None:
-        self._woken(job).finished(job, now, completed)
 
     def decide(self, now: float) -> list[Decision]:
         while self._in_flight and self._in_flight[0][0] <= now:
@@ -97,6 +79,7 @@ class Replicas:
         if report:
             self._in_flight.append((now + (self._delay or 0.0), index, report))
 
-    def _woken(self, job: Job) -> Scheduler:
+    def woken_for(self, job: Job) -> Scheduler:
+        """The job's own scheduler, which is about to have news and so must decide again."""
         self._due[self.owners[job.id]] = -inf
         return self._schedulers[self.owners[job.id]]

@@ -146,6 +146,10 @@ class Simulator:
 
     # The gateway's side
 
+    def _scheduler_of(self, flight: Flight) -> Scheduler:
+        scheduler = self.scheduler
+        return scheduler.woken_for(flight.job) if isinstance(scheduler, Replicas) else scheduler
+
     def _arrive(self, index: int) -> None:
         request = self._requests[index]
         if request.prompt + request.output > self.longest:
@@ -163,7 +167,7 @@ class Simulator:
         job, sequence, backend = flight.job, flight.sequence, flight.backend
         has_a_token = flight.request.streamed and job.first_token is not None
         if not has_a_token and flight.index in self._flights:
-            self.scheduler.finished(job, self._time.now, completed=False)
+            self._scheduler_of(flight).finished(job, self._time.now, completed=False)
             self._fail(flight, HUNG_UP)
             self._decide_at = self._time.now
             if sequence:
@@ -231,20 +235,20 @@ class Simulator:
     def _move(self, flight: Flight, move: Move) -> None:
         job, sequence = flight.job, flight.sequence
         if sequence is None or flight.left < flight.request.tool_call_tokens:
-            self.scheduler.move_declined(job, movable=False)
+            self._scheduler_of(flight).move_declined(job, movable=False)
             return
         self._run.seams[move.reason] += 1
         source, direct = job.backend, self._in_engine and move.with_kv and bool(sequence.held)
         self.engines[source].remove(sequence, keep_kv=direct)
         self._steps.cut_stretch(source)
-        backend = self.scheduler.was_cut(job, job.generated, self._time.now)
+        backend = self._scheduler_of(flight).was_cut(job, job.generated, self._time.now)
         if direct:
             self._land(flight, source, sequence)
         else:
             self._open_leg(flight, backend, export=move.with_kv)
 
     def _land(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
-        target = self.scheduler.exported(flight.job, True, self._time.now).backend
+        target = self._scheduler_of(flight).exported(flight.job, True, self._time.now).backend
         if target == source:
             self.engines[source].release(sequence)
             self._open_leg(flight, source, export=False)
@@ -259,7 +263,7 @@ class Simulator:
         if not flight.is_observed:
             self._count_prompt(flight, sequence)
             self.scheduler.tokens_came(job, flight.request.output, now)
-        self.scheduler.finished(job, now, completed=True)
+        self._scheduler_of(flight).finished(job, now, completed=True)
         flight.sequence = None
         del self._flights[flight.index]
         self._record(flight.index, flight.outcome(now))
@@ -329,12 +333,11 @@ class Simulator:
     def _slice_returned(self, sequence: Sequence[Flight]) -> None:
         if (flight := sequence.owner).sequence is sequence:
             flight.sequence, flight.was_sliced = None, True
-            self.scheduler.sliced(flight.job, sequence.cached, self._time.now)
+            self._scheduler_of(flight).sliced(flight.job, sequence.cached, self._time.now)
             self._decide_at = self._time.now
 
     def _first_token(self, name: str, sequence: Sequence[Flight]) -> None:
-        flight, engine = sequence.owner, self.engines[name]
-        now = self._time.now
+        flight, engine, now = sequence.owner, self.engines[name], self._time.now
         if flight.is_observed or flight.exporting:
             self._count_prompt(flight, sequence)
         if flight.job.spec.keeps_first_token or not flight.exporting:
@@ -346,9 +349,9 @@ class Simulator:
         elif flight.exporting:
             engine.remove(sequence, keep_kv=True)
             self._land(flight, name, sequence)
-        self._decide_at = self._time.now
+        self._decide_at = now
 
     def _count_prompt(self, flight: Flight, sequence: Sequence[Flight]) -> None:
         """After slices, what is cached is their work."""
         cached = None if flight.was_sliced else sequence.cached
-        self.scheduler.prompt_counted(flight.job, flight.request.prompt, cached)
+        self._scheduler_of(flight).prompt_counted(flight.job, flight.request.prompt, cached)

@@ -6,12 +6,13 @@ is left alone for a moment. So there is no leader to wait for, and none to lose.
 """
 
 from collections.abc import Callable, Container
-from functools import lru_cache
 
-from gateway.scheduling.job import Job, JobSpec, Stage
+from msgspec.structs import replace
+
+from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.replicas.reports import JobNews, Lesson, Report
 from gateway.scheduling.scheduler import Scheduler
-from gateway.scheduling.types import Role, Slo
+from gateway.scheduling.types import Role
 
 # Token counts go out this often, and less often once the fleet's streams make that dear.
 _OFTENEST, _RAREST, _SECONDS_PER_STREAM = 0.05, 0.25, 40e-6
@@ -88,33 +89,25 @@ class Mirror:
         )
 
     def _news(self, job: Job, now: float) -> JobNews:
-        backend, slo = self._ledger.backends.get(job.backend), job.slo
+        backend = self._ledger.backends.get(job.backend)
         prefill = backend.prefills.get(job) if backend else None
-        prefix = [] if job in self._told else list(job.spec.prefix)
+        spec = replace(job.spec, prefix=()) if job in self._told else job.spec
         self._told[job] = None
         if job.stage is Stage.DONE:
             del self._told[job]
         return JobNews(
             job.id,
-            job.spec.model,
-            job.spec.tenant,
             now - job.arrived,
-            job.prompt_tokens,
-            (slo.name, slo.ttft, slo.tpot, slo.stall, slo.chosen),
-            job.spec.observed,
+            spec,
+            job.turn.session,
+            job.turn.allowance,
             job.stage,
             job.backend,
             job.generated,
             None if job.first_token is None else now - job.first_token,
             now - job.last_token,
             job.completed,
-            prefix,
-            job.spec.is_adapter,
-            job.spec.sequences,
             prefill.slice_end if prefill else None,
-            job.turn.session,
-            bool(job.spec.session),
-            job.turn.allowance,
             job.hit.tokens if job.hit.is_reported and not job.hit.was_pulled else None,
         )
 
@@ -150,19 +143,9 @@ class Mirror:
             self._scheduler.finished(job, now, completed=False)
 
     def _meet(self, replica: str, news: JobNews, now: float) -> Job:
-        spec = JobSpec(
-            news.prompt_tokens,
-            _slo(*news.slo),
-            news.prefix,
-            news.model,
-            news.tenant,
-            news.session if news.is_named else "",
-            max(news.sequences, 1),
-            is_adapter=news.is_adapter,
-            observed=news.observed,
-            can_move=False,
-        )
-        job = Job(news.id, now - news.age, spec, self._eligible(news.model))
+        # Only its own replica can order these.
+        spec = replace(news.spec, can_move=False, can_slice=False, can_pull=False)
+        job = Job(news.id, now - news.age, spec, self._eligible(spec.model))
         job.owner, job.turn.session, job.turn.allowance = replica, news.session, news.allowance
         self._theirs[replica][news.id] = job
         self._scheduler.arrived(job, now, waits=news.stage is Stage.QUEUED and not news.generated)
@@ -205,6 +188,3 @@ class Mirror:
         prefill = backend.prefills.get(job) if backend else None
         if prefill and prefill.slice_end not in (None, news.slice_end):
             self._scheduler.sliced(job, None, now)
-
-
-_slo = lru_cache(maxsize=256)(Slo)

@@ -5,36 +5,25 @@ A reader ignores fields that it does not know, so one with a default may be adde
 
 import msgspec
 
-from gateway.scheduling.job import Stage
-from gateway.scheduling.types import PrefixMark
+from gateway.scheduling.job import JobSpec, Stage
 
 
 class JobNews(msgspec.Struct, array_like=True):
     id: int
-    model: str
-    tenant: str
     age: float
-    prompt_tokens: int
-    # name, TTFT, TPOT, stall, chosen
-    slo: tuple[str, float, float, float, bool]
-    observed: bool
+    # Its prefix is sent only the first time.
+    spec: JobSpec
+    # Its session's opaque id, and what its place there adds to its TTFT SLO.
+    session: str
+    allowance: float
     stage: Stage
     backend: str
     generated: int
     first_token_age: float | None
     last_token_age: float
     completed: bool
-    # Sent only the first time.
-    prefix: list[PrefixMark]
-    is_adapter: bool
-    sequences: int
-    # Where its running slice ends, if it has one.
+    # Where its running slice ends, if it has one; and what its backend reported as cached.
     slice_end: int | None
-    # Its session's opaque id, and whether its client named that session.
-    session: str
-    is_named: bool
-    allowance: float
-    # What its backend reported as cached.
     cached: int | None
 
 

@@ -52,7 +52,7 @@ class Doomed:
         return min(max(seconds, 1.0), LONGEST_RETRY_AFTER)
 
     def _sheds(self, job: Job) -> bool:
-        if not job.slo.shed or job.slo.ttft == inf:
+        if job.owner or not job.slo.shed or job.slo.ttft == inf:
             return False
         # A request that an idle backend can take at once costs nobody anything.
         return len(self._queues.jobs) > 1 or all(b.requests for b in self._view.ledger.usable)
