@@ -63,6 +63,13 @@ class Fault(StrEnum):
         return Refusal(504 if self is Fault.TIMEOUT else 502, message, "backend_failed")
 
 
+class LegError(Exception):
+    """Raised by whoever finds, in what a leg has sent, that it has gone wrong."""
+
+    def __init__(self, cause: Fault | Refusal) -> None:
+        self.cause = cause
+
+
 def token_count(value: Any) -> int:
     """A backend's figure goes into the ledger and the bill, so a wrong one is a fault."""
     if type(value) is not int or not 0 <= value < 2**31:

@@ -12,12 +12,12 @@ import msgspec
 
 from gateway.apis import COMPLETIONS
 from gateway.backends.connectors.base import Connector
-from gateway.backends.faults import MALFORMED, Fault, judge_error, token_count
+from gateway.backends.faults import MALFORMED, Fault, LegError, judge_error, token_count
 from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.http.client import is_unclear
 from gateway.prompts.counting import tokenize_body
 from gateway.relay.commands import EndPull, EndSlice
-from gateway.relay.events import LegFailed, PullOrdered
+from gateway.relay.events import PullOrdered
 from gateway.relay.hand_off import HandOff
 from gateway.relay.request import Request
 
@@ -29,10 +29,10 @@ def prefill_slice(request: Request, end: int) -> Asking[EndSlice]:
     # The driver's clock watches it, as it would the request's own prefill.
     reply = yield Leg(Purpose.SLICE, COMPLETIONS.path, data, seconds=inf)
     if reply.fault:
-        raise LegFailed(reply.fault)
+        raise LegError(reply.fault)
     if is_unclear(reply.status):
         cause = judge_error(reply.status, msgspec.json.decode(reply.body))
-        raise LegFailed(cause if isinstance(cause, Fault) else Fault.ERROR)
+        raise LegError(cause if isinstance(cause, Fault) else Fault.ERROR)
     if reply.status >= 400:
         return EndSlice(None, declined=True)  # The request itself will be told why.
     cached = COMPLETIONS.form().counts(reply.json()["usage"])[2]

@@ -4,7 +4,7 @@ A `Leg` is a command too. A request has at most one open leg that is read as it 
 reply is awaited. A new one of those, or the other's closing, drops that one.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from gateway.backends.connectors.base import Lease
 from gateway.backends.faults import Fault
@@ -12,105 +12,88 @@ from gateway.backends.legs import Leg
 from gateway.errors import Refusal
 
 
-@dataclass(slots=True)
-class CloseLeg:
+class CloseLeg(Struct):
     ran_to_its_end: bool
 
 
-@dataclass(slots=True)
-class FreeLease:
+class FreeLease(Struct):
     lease: Lease
 
 
-@dataclass(slots=True)
-class Retry:
+class Retry(Struct):
     """Answered by `Started`, or by `GaveUp`."""
 
     cause: Fault | Refusal
     kept_tokens: int
 
 
-@dataclass(slots=True)
-class Send:
+class Send(Struct):
     events: bytes
 
 
-@dataclass(slots=True)
-class End:
+class End(Struct):
     """The last command: with a whole body, with a refusal, or with neither after a stream."""
 
     body: bytes | None = None
     refusal: Refusal | None = None
 
 
-# The rest are only for a request that is scheduled.
+class News(Struct):
+    """The rest are only for a request that is scheduled."""
 
 
-@dataclass(slots=True)
-class CountPrompt:
+class CountPrompt(News):
     tokens: int | None
     cached: int | None = None
 
 
-@dataclass(slots=True)
-class CountTokens:
+class CountTokens(News):
     count: int
 
 
-@dataclass(slots=True)
-class Rewind:
+class Rewind(News):
     kept_tokens: int
 
 
-@dataclass(slots=True)
-class CheckWeights:
+class CheckWeights(News):
     """Answered by `WeightsChecked`."""
 
     backend: str
 
 
-@dataclass(slots=True)
-class NoteLease:
+class NoteLease(News):
     lease: Lease
 
 
-@dataclass(slots=True)
-class ChooseDecoder:
+class ChooseDecoder(News):
     """Answered by `Landed`."""
 
     has_lease: bool
 
 
-@dataclass(slots=True)
-class EndMove:
+class EndMove(News):
     """The leg was cut after that many tokens; or, with `None`, the move is declined."""
 
     kept_tokens: int | None
 
 
-@dataclass(slots=True)
-class EndSlice:
+class EndSlice(News):
     """Answered by `Started` or `SliceOrdered`. `cached` is what its backend already had."""
 
     cached: int | None
     declined: bool = False
 
 
-@dataclass(slots=True)
-class EndPull:
+class EndPull(News):
     """Answered, however it went, by the `Started` or `SliceOrdered` that it came before."""
 
     outcome: str
 
 
-@dataclass(slots=True)
-class Remember:
+class Remember(News):
     """The open leg's backend keeps a response under this id."""
 
     response_id: str
 
 
-News = (CountPrompt | CountTokens | Rewind | CheckWeights | NoteLease | ChooseDecoder) | (
-    EndMove | EndSlice | EndPull | Remember
-)
 Command = Leg | CloseLeg | FreeLease | Retry | Send | End | News

@@ -1,30 +1,32 @@
 """What can happen to a request."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from gateway.backends.faults import Fault
 from gateway.backends.legs import Json, Reply
 from gateway.errors import Refusal
 from gateway.relay.commands import EndPull, EndSlice
 
+
+class Event(Struct):
+    pass
+
+
 # From the scheduler
 
 
-@dataclass(slots=True)
-class Started:
+class Started(Event):
     backend: str
     hand_off: bool = False
 
 
-@dataclass(slots=True)
-class SliceOrdered:
+class SliceOrdered(Event):
     backend: str
     # The prompt is prefilled up to this token.
     end: int
 
 
-@dataclass(slots=True)
-class PullOrdered:
+class PullOrdered(Event):
     backend: str
     source: str
     # Of the prompt, since the scheduler's count of its tokens may be an estimate.
@@ -34,13 +36,11 @@ class PullOrdered:
     seconds: tuple[float, float]
 
 
-@dataclass(slots=True)
-class Landed:
+class Landed(Event):
     backend: str
 
 
-@dataclass(slots=True)
-class MoveOrdered:
+class MoveOrdered(Event):
     target: str
     with_kv: bool
 
@@ -48,87 +48,69 @@ class MoveOrdered:
 # From a backend
 
 
-@dataclass(slots=True)
-class ChunkCame:
+class ChunkCame(Event):
     chunk: Json
     data: bytes
 
 
-@dataclass(slots=True)
-class WholeCame:
+class WholeCame(Event):
     data: bytes
 
 
-class LegEnded:
-    pass
+class LegEnded(Event):
+    """Its backend has sent all that it will."""
 
 
-@dataclass(slots=True)
-class LegFailed(Exception):
-    """An answer raises this when it finds that its leg has gone wrong."""
-
+class LegFailed(Event):
     cause: Fault | Refusal
 
 
-@dataclass(slots=True)
-class Replied:
+class Replied(Event):
     reply: Reply
 
 
-@dataclass(slots=True)
-class WeightsChecked:
+class WeightsChecked(Event):
     are_the_same: bool
 
 
 # From the client, or the gateway
 
 
-@dataclass(slots=True)
-class HungUp:
+class HungUp(Event):
     # An export that is under way is let to end, so that its lease can be freed.
     linger: bool = False
 
 
-@dataclass(slots=True)
-class GaveUp:
+class GaveUp(Event):
     refusal: Refusal
 
 
 # From the life cycle itself, as the outcome of one of those
 
 
-@dataclass(slots=True)
-class CacheFilled:
+class CacheFilled(Event):
     news: EndSlice | EndPull
 
 
-class ReadyToExport:
-    pass
+class ReadyToExport(Event):
+    """The next leg is to stop after one token, and earn a lease."""
 
 
-class ReadyToRun:
-    pass
+class ReadyToRun(Event):
+    """The next leg is to run to the answer's end."""
 
 
-class Exported:
-    pass
+class Exported(Event):
+    """An export has ended, and its answer has not."""
 
 
-class Doubted:
-    pass
+class Doubted(Event):
+    """A question is out, and the running leg's events must wait for its reply."""
 
 
-@dataclass(slots=True)
-class Interrupted:
+class Interrupted(Event):
     cause: Fault | Refusal
 
 
-class Finished:
-    pass
-
-
-Event = (
-    (Started | SliceOrdered | PullOrdered | Landed | MoveOrdered)
-    | (ChunkCame | WholeCame | LegEnded | LegFailed | Replied | WeightsChecked | HungUp | GaveUp)
-    | (CacheFilled | ReadyToExport | ReadyToRun | Exported | Doubted | Interrupted | Finished)
-)
+class Finished(Event):
+    """Its answer is whole, or its client has left."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.backends.dialects.base import Facts
-from gateway.backends.faults import MALFORMED, Fault
+from gateway.backends.faults import MALFORMED, Fault, LegError
 from gateway.backends.legs import Asking, Purpose, Reply
 from gateway.errors import Refusal
 from gateway.relay import cache_fills, commands, events
@@ -134,7 +134,7 @@ class Lifecycle:
     def _take_chunk(self, came: events.ChunkCame) -> Outcome:
         try:
             asking = self.answer.take(came.chunk, came.data)
-        except (events.LegFailed, *MALFORMED) as error:
+        except (LegError, *MALFORMED) as error:
             return _failure(error)
         if asking:
             self._drop_move()
@@ -150,7 +150,7 @@ class Lifecycle:
     def _take_whole(self, came: events.WholeCame) -> Outcome:
         try:
             asking = self.answer.take_whole(came.data)
-        except (events.LegFailed, *MALFORMED) as error:
+        except (LegError, *MALFORMED) as error:
             return _failure(error)
         except Refusal as refusal:
             # Its client's API has no form for it, which is no backend's fault.
@@ -242,7 +242,7 @@ class Lifecycle:
             leg = next(check) if reply is None else check.send(reply)
         except StopIteration as end:
             outcome = end.value
-        except (events.LegFailed, *MALFORMED) as error:
+        except (LegError, *MALFORMED) as error:
             outcome = _failure(error)
         else:
             self._check, self._check_awaits_chunk = check, leg is None
@@ -275,7 +275,7 @@ class Lifecycle:
 
 
 def _failure(error: Exception) -> events.LegFailed:
-    return events.LegFailed(error.cause if isinstance(error, events.LegFailed) else Fault.BAD_DATA)
+    return events.LegFailed(error.cause if isinstance(error, LegError) else Fault.BAD_DATA)
 
 
 def _then(asking: Asking[None], outcome: Callable[[], Outcome]) -> Check[Outcome]:

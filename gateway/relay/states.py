@@ -19,7 +19,7 @@ class State(IntEnum):
     DONE = auto()
 
 
-OF_A_LEG = (e.ChunkCame, e.WholeCame, e.LegEnded, e.LegFailed)
+OF_A_LEG: tuple[type[e.Event], ...] = (e.ChunkCame, e.WholeCame, e.LegEnded, e.LegFailed)
 Row = dict[type[e.Event], State]
 
 _CHANGES: dict[State, Row] = {
@@ -51,9 +51,10 @@ _KEEPS: dict[State, tuple[type[e.Event], ...]] = {
     State.RUNNING: (*OF_A_LEG, e.Replied),
     State.CHECKING: OF_A_LEG,
 }
+_KEEP_ANY: tuple[type[e.Event], ...] = (e.HungUp, e.MoveOrdered)
 _ENDS: Row = {e.Finished: State.DONE, e.GaveUp: State.DONE}
 
 NEXT: dict[State, Row] = {
-    state: changes | dict.fromkeys((*_KEEPS.get(state, ()), e.HungUp, e.MoveOrdered), state) | _ENDS
+    state: changes | dict.fromkeys(_KEEPS.get(state, ()) + _KEEP_ANY, state) | _ENDS
     for state, changes in _CHANGES.items()
 }

@@ -10,9 +10,8 @@ from gateway.apis.body import Body
 from gateway.apis.chat import CHAT
 from gateway.apis.messages.api import COUNT_TOKENS, MESSAGES
 from gateway.apis.messages.to_chat import Habits, as_chat
+from gateway.backends.legs import Json
 from gateway.http.client import is_unclear, json_of
-
-Json = dict[str, Any]
 
 # What holds for any engine but vLLM, before its template has been tried.
 OF_ANY_ENGINE = Habits(loads_tools=True, ignores_no_tools=True, is_vllm=False)

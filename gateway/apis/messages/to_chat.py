@@ -8,8 +8,7 @@ import msgspec
 
 from gateway.apis.body import Body
 from gateway.apis.chat import CHAT
-
-Json = dict[str, Any]
+from gateway.backends.legs import Json
 
 _SAME_IN_CHAT = frozenset(
     """

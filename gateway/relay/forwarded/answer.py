@@ -10,12 +10,11 @@ import msgspec
 from gateway.apis.form import Form, Reading
 from gateway.backends.connectors.base import Connector
 from gateway.backends.dialects.base import Facts
-from gateway.backends.faults import Fault, token_count
+from gateway.backends.faults import Fault, LegError, token_count
 from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.relay.answer import Answer
 from gateway.relay.commands import CountPrompt, CountTokens, Remember, Send
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.events import LegFailed
 from gateway.relay.request import Request
 from gateway.relay.resume.base import Resume
 from gateway.relay.resume.from_text import FromText
@@ -71,7 +70,7 @@ class ForwardedAnswer(Answer):
 
     def take(self, chunk: Json, data: bytes) -> Asking[None] | None:
         if (reading := self._form.read(chunk)).failed:
-            raise LegFailed(self._form.cause(chunk))
+            raise LegError(self._form.cause(chunk))
         self.hand_off.leave_to_importer()
         if reading.is_last:
             return self._if_it_ended(chunk, lambda: self._take(chunk, b"", reading))
@@ -83,7 +82,7 @@ class ForwardedAnswer(Answer):
         fields = _decode_fields(data)
         whole = {name: msgspec.json.decode(raw) for name, raw in fields.items() if name != "data"}
         if self._form.read(whole).failed or not fields:
-            raise LegFailed(self._form.cause(whole))
+            raise LegError(self._form.cause(whole))
         if self.hand_off.exporter:
             self._take_export(whole)
             return None
@@ -103,7 +102,7 @@ class ForwardedAnswer(Answer):
         def checked(check: Asking[bool]) -> Asking[None]:
             if not (yield from check):
                 self.runs_on, self.was_aborted = False, True
-                raise LegFailed(Fault.ABORTED)
+                raise LegError(Fault.ABORTED)
             take()
 
         if check := self._form.check_ending(event, self._facts_of(self._backend).end_tokens):

@@ -7,12 +7,11 @@ import msgspec
 from gateway.apis.form import Form
 from gateway.backends.connectors.base import Connector
 from gateway.backends.dialects.base import Facts
-from gateway.backends.faults import FAILED_FINISHES, Fault
+from gateway.backends.faults import FAILED_FINISHES, Fault, LegError
 from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.relay.answer import Answer, Shortcut
 from gateway.relay.commands import CountPrompt, CountTokens, Send
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.events import LegFailed
 from gateway.relay.request import Request
 from gateway.relay.resume.from_ids import FromIds
 from gateway.relay.stitched import repairs
@@ -95,7 +94,7 @@ class StitchedAnswer(Answer):
             if not self._told_cached:  # A completion has this count only in its last chunk.
                 self._count_prompt()
         elif choices[0].get("finish_reason") in FAILED_FINISHES:
-            raise LegFailed(Fault.ABORTED)
+            raise LegError(Fault.ABORTED)
         if self._export is not None:
             self._take_export(self._export, chunk)
         elif choices and (repair := repairs.needed(self._request, self._chunks, chunk)):
@@ -107,9 +106,9 @@ class StitchedAnswer(Answer):
     def take_whole(self, data: bytes) -> None:
         body = msgspec.json.decode(data)
         if not isinstance(body["choices"], list):
-            raise LegFailed(Fault.BAD_DATA)
+            raise LegError(Fault.BAD_DATA)
         if any(choice.get("finish_reason") in FAILED_FINISHES for choice in body["choices"]):
-            raise LegFailed(Fault.ABORTED)
+            raise LegError(Fault.ABORTED)
         self._form.limit_cached(body.get("usage") or {}, self._request.cached_before_fills)
         self._chunks.take_whole(body)
         self.hand_off.leave_to_importer()
@@ -135,7 +134,7 @@ class StitchedAnswer(Answer):
             self._chunks.note(chunk)
             self._count_prompt()
         elif not self.resume.is_given_back(prompt_ids_of(chunk)):
-            raise LegFailed(Fault.IDS_IGNORED)  # It is starting the answer again.
+            raise LegError(Fault.IDS_IGNORED)  # It is starting the answer again.
 
     def _count_prompt(self) -> None:
         usage = self._chunks.usage
