@@ -9,7 +9,7 @@ from gateway.api.isolation import cache_fields
 from gateway.api.messages import MessagesRoute
 from gateway.api.passthrough import Passthrough
 from gateway.api.shared import ApiState
-from gateway.api.steps import Steps
+from gateway.api.steps import AdmissionSteps
 from gateway.apis import MESSAGES, SCHEDULED
 from gateway.apis.body import Body
 from gateway.apis.messages.from_chat import MessagesFromChat
@@ -82,4 +82,4 @@ class Admission:
             may_forward = await cache_fields(self._api, api.path, tenant, model) is not None
             if chat := await self._messages.chat_for(body, model, may_forward):
                 body, call.responder.form = chat, MessagesFromChat()
-        await Steps(self._api, call, tenant, body, model, stored).run()
+        await AdmissionSteps(self._api, call, tenant, body, model, stored).run()

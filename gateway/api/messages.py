@@ -15,7 +15,7 @@ import httpx
 
 from gateway.apis import MESSAGES
 from gateway.apis.body import Body
-from gateway.apis.messages.habits import OF_ANY_ENGINE, Finding, Samples
+from gateway.apis.messages.habits import OF_ANY_ENGINE, RouteSupport, Samples
 from gateway.apis.messages.to_chat import Habits, Untranslatable, as_chat
 from gateway.backends.calling import call_each
 from gateway.backends.server import Server
@@ -36,7 +36,7 @@ _ASK_AGAIN = 0.25
 class MessagesRoute:
     def __init__(self, servers: dict[str, Server]) -> None:
         self._servers = servers
-        self._findings, self._habits = _Asked[Finding](servers), _Asked[Habits](servers)
+        self._findings, self._habits = _Asked[RouteSupport](servers), _Asked[Habits](servers)
 
     async def chat_for(self, body: Body, model: ServedModel, may_forward: bool) -> Body | None:
         """`None` if it is to be forwarded."""
@@ -76,8 +76,8 @@ class MessagesRoute:
         except Untranslatable as error:
             raise bad_request(f"This engine is sent a message as a chat, and {error}.") from None
 
-    async def _finding(self, model: ServedModel) -> Finding:
-        def examine(samples: Samples) -> Awaitable[Finding]:
+    async def _finding(self, model: ServedModel) -> RouteSupport:
+        def examine(samples: Samples) -> Awaitable[RouteSupport]:
             servers = [self._servers[name] for name in model.fleet.eligible(model.name)]
             versions = {server.facts.version for server in servers if server.up}
             return samples.examine(model.dialect.has_seams and len(versions) == 1)

@@ -16,7 +16,7 @@ from gateway.prompts.sizing import Prompt, read_prompt
 from gateway.prompts.text import PromptText
 from gateway.relay.answer import Answer
 from gateway.relay.reporting import Reporter
-from gateway.relay.request import Request, plan_request
+from gateway.relay.request import RelayRequest, plan_request
 from gateway.relay.scheduled import ScheduledDriver
 from gateway.relay.stored.driver import StoredDriver
 from gateway.scheduling.job import Job
@@ -28,7 +28,7 @@ from gateway.tenants.tenant import Tenant
 _job_ids = count()
 
 
-class Steps:
+class AdmissionSteps:
     def __init__(
         self,
         api: ApiState,
@@ -101,7 +101,7 @@ class Steps:
     async def _charge_estimate(self, tokens: int) -> None:
         await self._call.charge(min(tokens, self._model.max_len or tokens))
 
-    def _make_job(self, request: Request, prompt: Prompt, tokens: int, slo: Slo) -> Job:
+    def _make_job(self, request: RelayRequest, prompt: Prompt, tokens: int, slo: Slo) -> Job:
         call, model, stored, tenant = self._call, self._model, self._stored, self._tenant.name
         prefix = () if stored else prompt.hashes.marks(tokens)
         spec = describe(
@@ -119,7 +119,7 @@ class Steps:
         eligible = {stored.backend} if stored else model.fleet.eligible(model.name)
         return Job(next(_job_ids), call.arrived, spec, eligible)
 
-    def _schedule(self, request: Request, job: Job, prompt: Prompt) -> None:
+    def _schedule(self, request: RelayRequest, job: Job, prompt: Prompt) -> None:
         call, model, body, responder = self._call, self._model, self._body, self._call.responder
         body.forget_values()
         # A pinned request may have fields, such as a suffix, that its backend counts and we do not.

@@ -4,7 +4,7 @@ from gateway.apis.base import Api
 from gateway.apis.body import Body
 
 
-class Chat(Api):
+class ChatApi(Api):
     has_turns = has_choices = True
     limit_fields = ("max_completion_tokens", "max_tokens")
 
@@ -12,4 +12,4 @@ class Chat(Api):
         body.require_messages()
 
 
-CHAT = Chat("/v1/chat/completions")
+CHAT = ChatApi("/v1/chat/completions")

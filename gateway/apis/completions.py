@@ -5,7 +5,7 @@ from gateway.apis.body import Body
 from gateway.errors import bad_request
 
 
-class Completions(Api):
+class CompletionsApi(Api):
     prompt_field = "prompt"
     has_choices = True
     default_limit = 16
@@ -18,4 +18,4 @@ class Completions(Api):
         return body.get("prompt"), False
 
 
-COMPLETIONS = Completions("/v1/completions")
+COMPLETIONS = CompletionsApi("/v1/completions")

@@ -4,7 +4,7 @@ from gateway.apis.base import Api
 from gateway.apis.body import Body
 
 
-class Embeddings(Api):
+class EmbeddingsApi(Api):
     generates = False
 
     def passes_through(self, body: Body) -> bool:
@@ -21,4 +21,4 @@ class Embeddings(Api):
         return "it has no decode"
 
 
-EMBEDDINGS = Embeddings("/v1/embeddings")
+EMBEDDINGS = EmbeddingsApi("/v1/embeddings")

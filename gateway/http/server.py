@@ -23,7 +23,7 @@ from gateway.errors import Refusal, UsageError
 from gateway.http.descriptors import most_connections
 from gateway.http.flow import Flow
 from gateway.http.patience import Countdown
-from gateway.http.wire import WIRE, Turn, Wire
+from gateway.http.wire import WIRE, LoopTurn, Wire
 
 MAX_HEAD_BYTES = 64 * 1024
 _HEAD_TOO_LARGE = Refusal(431, f"The headers are over {MAX_HEAD_BYTES} bytes.", "headers_too_large")
@@ -48,7 +48,7 @@ class _Protocol(HttpToolsProtocol):
     _active_at = 0.0
     flow: Flow
     head_seconds: float
-    turn: Turn
+    turn: LoopTurn
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -231,7 +231,7 @@ class HttpServer(uvicorn.Server):
         wait where our clock cannot see them. This accepts all that are waiting.
         """
         await super().startup([])
-        self._turn = Turn()
+        self._turn = LoopTurn()
         self._listeners = sockets or []
         for listener in self._listeners:
             listener.setblocking(False)

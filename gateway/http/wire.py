@@ -17,7 +17,7 @@ _ENDED: Any = SimpleNamespace(
 )
 
 
-class Turn:
+class LoopTurn:
     """The wires that were written to in this turn of the loop. They are sent at its end.
 
     That makes one system call of a response's head and first event, or of its last few. Nothing
@@ -44,7 +44,7 @@ class Wire:
 
     __slots__ = ("_cycle", "_transport", "_turn", "_unsent", "flow", "loop", "on_hang_up")
 
-    def __init__(self, cycle: Any, turn: Turn) -> None:
+    def __init__(self, cycle: Any, turn: LoopTurn) -> None:
         self.on_hang_up: Callable[[], None] | None = None
         self.flow: Flow = cycle.flow
         self._cycle, self._transport = cycle, cycle.transport

@@ -19,10 +19,10 @@ from gateway.prompts.counting import tokenize_body
 from gateway.relay.commands import EndPull, EndSlice
 from gateway.relay.events import PullOrdered
 from gateway.relay.hand_off import HandOff
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 
 
-def prefill_slice(request: Request, end: int) -> Asking[EndSlice]:
+def prefill_slice(request: RelayRequest, end: int) -> Asking[EndSlice]:
     if end >= len(ids := (yield from _prompt_ids(request))):
         return EndSlice(None, declined=True)
     data = msgspec.json.encode(_completion(request, ids[:end]))
@@ -41,7 +41,7 @@ def prefill_slice(request: Request, end: int) -> Asking[EndSlice]:
 
 
 def pull(
-    request: Request, order: PullOrdered, hand_off: HandOff, connector: Connector | None
+    request: RelayRequest, order: PullOrdered, hand_off: HandOff, connector: Connector | None
 ) -> Asking[EndPull]:
     """A hand-off of its own, in which both legs have the very same ids."""
     body, ids = request.body, (yield from _prompt_ids(request)) if request.is_stitched else ()
@@ -81,7 +81,7 @@ def pull(
     return EndPull("pulled")
 
 
-def _prompt_ids(request: Request) -> Asking[Sequence[int]]:
+def _prompt_ids(request: RelayRequest) -> Asking[Sequence[int]]:
     """Empty if the backend does not give them."""
     body = request.body
     if not request.prompt_ids:
@@ -96,7 +96,7 @@ def _prompt_ids(request: Request) -> Asking[Sequence[int]]:
     return request.prompt_ids
 
 
-def _completion(request: Request, ids: Sequence[int]) -> Json:
+def _completion(request: RelayRequest, ids: Sequence[int]) -> Json:
     """What prefills those ids, in the part of the cache that the request will read."""
     fields = request.body.fields
     scope = {name: fields[name] for name in ("model", "cache_salt") if name in fields}

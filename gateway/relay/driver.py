@@ -18,7 +18,7 @@ from gateway.relay import commands, events
 from gateway.relay.answer import Answer
 from gateway.relay.lifecycle import Lifecycle
 from gateway.relay.reader import LegReader
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.retries import Retries
 from gateway.relay.services import Services
 from gateway.relay.states import State
@@ -48,7 +48,7 @@ class Driver(ABC):
         answer: Answer,
         client: Client,
         retries: Retries,
-        request: Request | None = None,
+        request: RelayRequest | None = None,
     ) -> None:
         self.legs: list[str] = []
         self._services, self._client, self._retries = services, client, retries

@@ -17,7 +17,7 @@ from gateway.errors import Refusal
 from gateway.relay import cache_fills, commands, events
 from gateway.relay.answer import Answer, Shortcut
 from gateway.relay.events import Event
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.base import Check
 from gateway.relay.states import NEXT, OF_A_LEG, State
 
@@ -29,7 +29,7 @@ class Lifecycle:
         self,
         answer: Answer,
         facts_of: Callable[[str], Facts],
-        request: Request | None = None,
+        request: RelayRequest | None = None,
     ) -> None:
         """A route that passes through has no `request`."""
         self.state, self.answer, self._request = State.QUEUED, answer, request
@@ -70,7 +70,7 @@ class Lifecycle:
     # Before a leg
 
     def _fill_cache(self, order: events.SliceOrdered | events.PullOrdered) -> Outcome:
-        def fill(request: Request) -> Check[Outcome]:
+        def fill(request: RelayRequest) -> Check[Outcome]:
             if isinstance(order, events.SliceOrdered):
                 return events.CacheFilled(
                     (yield from cache_fills.prefill_slice(request, order.end))

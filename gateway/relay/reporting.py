@@ -5,7 +5,7 @@ from time import monotonic, time
 from gateway.backends.faults import Fault
 from gateway.errors import CLIENT_LEFT, NOT_SUPPORTED
 from gateway.prompts.counting import Count
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.scheduling.decisions import Landing, Move, Start
 from gateway.scheduling.job import Job, Stage
 from gateway.telemetry.metrics import Metrics
@@ -113,7 +113,7 @@ class Reporter:
         spans = zip(("tokenize", "queue", "prefill"), marks, marks[1:], strict=False)
         return ", ".join([f"{name};dur={(end - start) * 1000:.1f}" for name, start, end in spans])
 
-    def ended(self, request: Request, legs: list[str], status: int) -> RequestRecord:
+    def ended(self, request: RelayRequest, legs: list[str], status: int) -> RequestRecord:
         job, now = self._job, monotonic()
         if status == 200:
             outcome = "met" if job.met_slo else "missed"

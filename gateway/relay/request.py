@@ -13,7 +13,7 @@ from gateway.scheduling.types import Slo
 
 
 @dataclass(slots=True)
-class Request:
+class RelayRequest:
     body: Body
     rules: SeamRules
     request_id: str
@@ -52,8 +52,8 @@ class Request:
 
 def plan_request(
     body: Body, text: PromptText, model: ServedModel, request_id: str, slo: Slo
-) -> Request:
-    return Request(
+) -> RelayRequest:
+    return RelayRequest(
         body,
         rules_for(body, text, model),
         request_id,

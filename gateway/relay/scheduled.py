@@ -14,7 +14,7 @@ from gateway.relay.driver import Client, Driver
 from gateway.relay.forwarded.answer import ForwardedAnswer
 from gateway.relay.reader import LegReader
 from gateway.relay.reporting import Reporter
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.retries import Retries
 from gateway.relay.services import Seam, Services
 from gateway.relay.states import State
@@ -35,7 +35,7 @@ class ScheduledDriver(Driver):
         self,
         services: Services,
         fleet: Fleet,
-        request: Request,
+        request: RelayRequest,
         job: Job,
         reporter: Reporter,
         client: Client,

@@ -15,7 +15,7 @@ from gateway.prompts.text import prompt_text
 from gateway.relay import commands
 from gateway.relay.events import ChunkCame, Replied
 from gateway.relay.lifecycle import Lifecycle
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.stitched.answer import StitchedAnswer
 
 LEASE = dict.fromkeys(("remote_block_ids", "remote_engine_id", "remote_host", "remote_port"), 1)
@@ -41,7 +41,7 @@ def transcript(**fields):
     """For a streamed completion. It gives a function from an event to the commands that follow."""
     body = Body(COMPLETIONS, json.dumps({"stream": True, **fields}).encode())
     rules = seam_rules(body, prompt_text(body), Continuation(Defaults()), None, False)
-    request = Request(body, rules, "r", "m", 100, 7, Vllm())
+    request = RelayRequest(body, rules, "r", "m", 100, 7, Vllm())
     life = Lifecycle(StitchedAnswer(request, Form(), facts_of), facts_of, request)
     return lambda event: "; ".join(filter(None, map(_in_words, life.handle(event))))
 

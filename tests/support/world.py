@@ -24,7 +24,7 @@ from gateway.prompts.text import prompt_text
 from gateway.relay import commands, events
 from gateway.relay.lifecycle import Lifecycle
 from gateway.relay.reader import LegReader
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.states import State
 from gateway.relay.stitched.answer import StitchedAnswer
 from tests.support import answers
@@ -85,7 +85,9 @@ class World:
         parsed = Body(CHAT if self.is_chat else COMPLETIONS, json.dumps(body).encode())
         server = probed(setup)
         self.rules = seam_rules(parsed, prompt_text(parsed), server, None, tokens_per_step > 1)
-        request = Request(parsed, self.rules, "r", "m", MAX_MODEL_LEN, 7, Vllm(), word=server.word)
+        request = RelayRequest(
+            parsed, self.rules, "r", "m", MAX_MODEL_LEN, 7, Vllm(), word=server.word
+        )
         request.holds_tool_calls = holds_calls
         self.life = Lifecycle(StitchedAnswer(request, Form(), facts_of), facts_of)
         self.question, self.is_moving = None, False

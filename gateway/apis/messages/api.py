@@ -49,7 +49,7 @@ class MessageForm(NamedEvents):
         return {"type": "error", "error": {"type": kind, "message": refusal.message}}
 
 
-class Messages(Api):
+class MessagesApi(Api):
     has_turns = True
     form = MessageForm
 
@@ -57,5 +57,5 @@ class Messages(Api):
         body.require_messages()
 
 
-MESSAGES = Messages("/v1/messages")
+MESSAGES = MessagesApi("/v1/messages")
 COUNT_TOKENS = f"{MESSAGES.path}/count_tokens"

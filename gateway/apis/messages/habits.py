@@ -67,7 +67,7 @@ _REPLY = [{"role": "assistant", "content": "Hi"}]
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class RouteSupport:
     has_route: bool
     counts_tokens: bool
     # `None` if its own route's prompts are not known to be ours.
@@ -82,10 +82,10 @@ class Samples:
     def __init__(self, client: httpx.AsyncClient, model: str) -> None:
         self._client, self._common = client, {"model": model}
 
-    async def examine(self, is_one_vllm: bool) -> Finding:
+    async def examine(self, is_one_vllm: bool) -> RouteSupport:
         try:
             if is_one_vllm and (habits := await self._habits_of_vllm()):
-                return Finding(True, True, habits)
+                return RouteSupport(True, True, habits)
             is_final = True
         except httpx.HTTPStatusError:
             is_final = False
@@ -94,7 +94,7 @@ class Samples:
         # Some engines answer an empty body with 500, so only these say that it is not there.
         if any(answer.status_code in (408, 429, 502, 503, 504) for answer in routes):
             raise httpx.HTTPError("no clear answer")
-        return Finding(has_route, counts, None, is_final)
+        return RouteSupport(has_route, counts, None, is_final)
 
     async def habits_of_another_engine(self) -> Habits:
         """It cannot be asked for a prompt, so each sample is a chat of one token."""

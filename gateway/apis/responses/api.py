@@ -119,7 +119,7 @@ def _new_response() -> Json:
     return head | {"output": [], "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 
 
-class Responses(Api):
+class ResponsesApi(Api):
     prompt_field, system_field = "input", "instructions"
     has_turns = True
     limit_fields = ("max_output_tokens",)
@@ -148,4 +148,4 @@ class Responses(Api):
         return list(whole["input_messages"][0]["tokens"])
 
 
-RESPONSES = Responses("/v1/responses")
+RESPONSES = ResponsesApi("/v1/responses")

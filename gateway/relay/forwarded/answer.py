@@ -15,7 +15,7 @@ from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.relay.answer import Answer
 from gateway.relay.commands import CountPrompt, CountTokens, Remember, Send
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.base import Resume
 from gateway.relay.resume.from_text import FromText
 
@@ -26,7 +26,7 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class ForwardedAnswer(Answer):
-    def __init__(self, request: Request, form: Form, facts_of: Callable[[str], Facts]) -> None:
+    def __init__(self, request: RelayRequest, form: Form, facts_of: Callable[[str], Facts]) -> None:
         super().__init__()
         self._facts_of, self._backend = facts_of, ""
         self._request, self._form, body = request, form, request.body

@@ -16,7 +16,7 @@ from gateway.backends.faults import Fault
 from gateway.backends.forcing import detokenize, force
 from gateway.backends.legs import Asking, Json
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.base import Check, Resume
 
 _HELD_BACK = "a parser was holding text back"
@@ -29,7 +29,7 @@ _LARGEST_BIAS, _MOST_BIASES = 100, 1024
 
 
 class FromIds(Resume):
-    def __init__(self, request: Request, commit: CommitPoint, shows_every_token: bool) -> None:
+    def __init__(self, request: RelayRequest, commit: CommitPoint, shows_every_token: bool) -> None:
         super().__init__(request.rules.why_uncut)
         self._request, self._commit, self._shows_every_token = request, commit, shows_every_token
         # As the JSON that came, since they are only ever sent on. Decoding them would cost

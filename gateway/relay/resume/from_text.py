@@ -9,7 +9,7 @@ from gateway.backends.faults import Fault, token_count
 from gateway.backends.legs import Asking, Json
 from gateway.prompts.seams import REPLAYED
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.base import Resume
 
 _ONLY_IN_CHAT = ("messages", "chat_template_kwargs")
@@ -17,7 +17,7 @@ _IDS_UNKNOWN = "the token ids of its text so far cannot be told for sure"
 
 
 class FromText(Resume):
-    def __init__(self, request: Request, commit: CommitPoint) -> None:
+    def __init__(self, request: RelayRequest, commit: CommitPoint) -> None:
         super().__init__(None)
         self._request, self._commit, self._is_chat = request, commit, request.body.is_chat
         self._pieces: list[str] = []

@@ -12,7 +12,7 @@ from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.relay.answer import Answer, Shortcut
 from gateway.relay.commands import CountPrompt, CountTokens, Send
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.from_ids import FromIds
 from gateway.relay.stitched import repairs
 from gateway.relay.stitched.assembly import Assembly
@@ -27,7 +27,7 @@ _WITH_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 class StitchedAnswer(Answer):
     resume: FromIds
 
-    def __init__(self, request: Request, form: Form, facts_of: Callable[[str], Facts]) -> None:
+    def __init__(self, request: RelayRequest, form: Form, facts_of: Callable[[str], Facts]) -> None:
         super().__init__()
         self._request, self._form, self._facts_of = request, form, facts_of
         # The chunks of the open leg, if that is an export.

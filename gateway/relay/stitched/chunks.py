@@ -5,7 +5,7 @@ import msgspec
 from gateway.apis.form import CHAT_TEXT
 from gateway.backends.legs import Json
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.from_ids import FromIds
 from gateway.relay.stitched.stops import StopMatcher
 from gateway.relay.stitched.usage import Usage
@@ -14,7 +14,7 @@ _LAST_FIRST, _PLAIN_FIELDS = CHAT_TEXT[::-1], frozenset(("role", *CHAT_TEXT))
 
 
 class Chunks:
-    def __init__(self, request: Request, commit: CommitPoint, opens_with_usage: bool) -> None:
+    def __init__(self, request: RelayRequest, commit: CommitPoint, opens_with_usage: bool) -> None:
         body, rules = request.body, request.rules
         self._is_chat, self._holds_calls = body.is_chat, request.holds_tool_calls
         self._wants_ids = bool(body.get("return_token_ids"))

@@ -3,17 +3,17 @@
 from gateway.apis.form import CHAT_TEXT
 from gateway.backends.connectors.base import Lease
 from gateway.backends.legs import Json
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.from_ids import FromIds
 
 
-def may_reuse_token(request: Request, tokens_before: int) -> bool:
+def may_reuse_token(request: RelayRequest, tokens_before: int) -> bool:
     rules = request.rules
     return rules.reuses_export_token if tokens_before else rules.reuses_first_token
 
 
 def usable_chunks(
-    chunks: list[Json], request: Request, resume: FromIds, kind: str, lease: Lease | None
+    chunks: list[Json], request: RelayRequest, resume: FromIds, kind: str, lease: Lease | None
 ) -> list[Json]:
     """All of them, or none: then the next leg draws that token again (the classic hand-off)."""
     if not _may_reuse(request, resume, lease):
@@ -25,7 +25,7 @@ def usable_chunks(
     return chunks if _is_plain(chunks, request, resume, kind) else []
 
 
-def _may_reuse(request: Request, resume: FromIds, lease: Lease | None) -> bool:
+def _may_reuse(request: RelayRequest, resume: FromIds, lease: Lease | None) -> bool:
     if not may_reuse_token(request, resume.kept_tokens) or resume.prompt_ids is None:
         return False
     prompt, limit = resume.prompt_tokens, request.body.token_limit or request.body.get("min_tokens")
@@ -35,7 +35,7 @@ def _may_reuse(request: Request, resume: FromIds, lease: Lease | None) -> bool:
     return lease is None or lease.covers(prompt + resume.kept_tokens)
 
 
-def _is_plain(chunks: list[Json], request: Request, resume: FromIds, kind_before: str) -> bool:
+def _is_plain(chunks: list[Json], request: RelayRequest, resume: FromIds, kind_before: str) -> bool:
     choices = [chunk["choices"][0] for chunk in chunks]
     ids = [i for choice in choices for i in choice.get("token_ids") or ()]
     deltas = [choice.get("delta") or choice for choice in choices]

@@ -4,7 +4,7 @@ from gateway.backends.forcing import detokenize
 from gateway.backends.legs import Asking, Json
 from gateway.prompts.seams import MAX_STOP_LENGTH
 from gateway.relay.commit_point import CommitPoint
-from gateway.relay.request import Request
+from gateway.relay.request import RelayRequest
 from gateway.relay.resume.from_ids import IDS_OF_TAIL
 from gateway.relay.stitched.chunks import Chunks
 
@@ -12,7 +12,7 @@ from gateway.relay.stitched.chunks import Chunks
 _STOP_IDS = 4 * MAX_STOP_LENGTH
 
 
-def needed(request: Request, chunks: Chunks, chunk: Json) -> Asking[None] | None:
+def needed(request: RelayRequest, chunks: Chunks, chunk: Json) -> Asking[None] | None:
     commit, choice = chunks.commit, chunk["choices"][0]
     delta = choice.get("delta") or {}
     if chunks.resume.why_not:
@@ -29,7 +29,7 @@ def needed(request: Request, chunks: Chunks, chunk: Json) -> Asking[None] | None
     return None
 
 
-def _restore_blanks_before_call(request: Request, chunks: Chunks) -> Asking[None]:
+def _restore_blanks_before_call(request: RelayRequest, chunks: Chunks) -> Asking[None]:
     """A new parser drops the blank lines before a tool call, if it has seen no other text."""
     text = (yield from detokenize(request.model, chunks.commit.held_ids)) or ""
     if blanks := text.removesuffix(text.lstrip()):
@@ -37,7 +37,9 @@ def _restore_blanks_before_call(request: Request, chunks: Chunks) -> Asking[None
         chunks.commit.held.append((chunks.envelope | {"choices": [choice]}, b""))
 
 
-def _restore_blanks_before_tag(request: Request, commit: CommitPoint, choice: Json) -> Asking[None]:
+def _restore_blanks_before_tag(
+    request: RelayRequest, commit: CommitPoint, choice: Json
+) -> Asking[None]:
     """Some parsers drop those from a stream that ends on what might have become `</think>`."""
     ids = [*commit.ids[-IDS_OF_TAIL:], *commit.held_ids, *choice["token_ids"]]
     text, said = (yield from detokenize(request.model, ids)) or "", choice["delta"]["reasoning"]
@@ -46,7 +48,7 @@ def _restore_blanks_before_tag(request: Request, commit: CommitPoint, choice: Js
         choice["delta"]["reasoning"] = blanks + said
 
 
-def _drop_ids_after_stop(request: Request, commit: CommitPoint, chunk: Json) -> Asking[None]:
+def _drop_ids_after_stop(request: RelayRequest, commit: CommitPoint, chunk: Json) -> Asking[None]:
     """vLLM merges events that wait to be read. It would have stopped at the very token."""
     choice = chunk["choices"][0]
     ids, before = choice["token_ids"], [*commit.ids[-_STOP_IDS:], *commit.held_ids]
