@@ -45,7 +45,7 @@ def plot(
         timed = [o for o in outcomes if not o.error and o.tpot]
         timed = [o for o in timed if max(o.request.slo.ttft, o.request.slo.tpot) < inf]
         timed = timed[:: len(timed) // _MOST_POINTS + 1]
-        ttft = [o.ttft / o.request.slo.ttft for o in timed]
+        ttft = [o.ttft / o.ttft_slo for o in timed]
         tpot = [o.tpot / o.request.slo.tpot for o in timed]
         right.scatter(ttft, tpot, s=7, alpha=0.45, label=name, linewidths=0, c=colours[name])
     right.set(xscale="log", yscale="log", title=f"at {rate:.3g} requests/s")
