@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     import msgspec
 
     from gateway.app.preflight import preflight
+    from gateway.cli.overrides import Overrides
     from gateway.doctor.examine import examine
     from gateway.doctor.findings import Finding, as_text
 
@@ -37,11 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments, os.environ, lambda read: preflight(read.model_copy(update={"request_log": None}))
     )
     logging.disable()  # Its findings say it all.
-    keys = (
-        " ".join(arguments.api_key or [os.environ.get("TAICHI_API_KEY", "")])
-        .replace(",", " ")
-        .split()
-    )
+    keys = Overrides(arguments, os.environ).values.get("api_keys", ())
     key = arguments.client_key or os.environ.get("TAICHI_CLIENT_KEY") or next(iter(keys), None)
     findings: list[Finding] = []
 

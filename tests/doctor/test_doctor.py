@@ -79,13 +79,15 @@ async def test_a_link_that_does_not_work(stack):
 
 
 async def test_the_command_fails_a_proxy_that_buffers_and_passes_a_redis(
-    stack, start_nginx, start_redis
+    stack, start_nginx, start_redis, tmp_path, monkeypatch
 ):
     (backend,) = await stack.fleet(1, api_keys=["k"])
     url = start_nginx(
         f"server {{ listen PORT; location / {{ proxy_pass {stack.url}; {BUFFERS} }} }}"
     )
-    flags = [*listed(backend), "--api-key", "k", "--through", f"{url}/v1/", "--tokenizer", "none"]
+    (tmp_path / "key").write_text("k\n")
+    monkeypatch.setenv("TAICHI_API_KEY_FILE", str(tmp_path / "key"))
+    flags = [*listed(backend), "--through", f"{url}/v1/", "--tokenizer", "none"]
     command = [sys.executable, "-m", "gateway", "doctor", "--json", "--redis", start_redis()[0]]
     process = await asyncio.create_subprocess_exec(*command, *flags, stdout=asyncio.subprocess.PIPE)
     report = json.loads((await process.communicate())[0])
