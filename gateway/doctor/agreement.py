@@ -7,6 +7,7 @@ import msgspec
 
 from gateway.apis import CHAT
 from gateway.apis.body import Body
+from gateway.backends.legs import Leg, Purpose
 from gateway.config import Settings
 from gateway.doctor.findings import Finding
 from gateway.doctor.reached import CallFailed, Reached
@@ -14,6 +15,7 @@ from gateway.prompts.counting import load_tokenizer
 
 _SAMPLE = [{"role": "user", "content": "Héllo,  wörld! 12345\n\tdef f(x): return 날씨 ☔"}]
 _DOWNLOAD_SECONDS = 20.0
+_SAME_VERSION = "Run one version of vLLM on all: NIXL refuses a peer of another."
 _SAME_PATH = (
     "Give all the same `vllm serve MODEL`, letter for letter: NIXL refuses a peer whose path to "
     "the weights differs. If only the path does, mount or link them at one path on every host."
@@ -25,15 +27,8 @@ async def check(settings: Settings, fleets: list[list[Reached]]) -> list[Finding
     unlisted = [fleet[0].model for fleet in fleets if fleet[0].model not in settings.models]
     if len({fleet[0].model for fleet in fleets}) > 1 and unlisted:
         fix = "For one model, give all the same --served-model-name. For several, list models."
-        findings.append(
-            Finding(
-                "warning",
-                "model",
-                "backends",
-                f"they differ: {_who((f[0].model, f[0]) for f in fleets)}",
-                fix,
-            )
-        )
+        detail = f"they differ: {_who((f[0].model, f[0]) for f in fleets)}"
+        findings.append(Finding("warning", "model", "backends", detail, fix))
     for fleet in fleets:
         if fleet[0].server.facts.dialect.has_seams:
             findings += [*_compare(fleet), await _tokenizers(settings, fleet)]
@@ -41,40 +36,25 @@ async def check(settings: Settings, fleets: list[list[Reached]]) -> list[Finding
 
 
 def _compare(fleet: list[Reached]) -> list[Finding]:
-    aspects = (
-        (
-            "version",
-            "Run one version of vLLM on all: NIXL refuses a peer of another.",
-            [p.server.facts.version for p in fleet],
-        ),
-        (
-            "model",
-            _SAME_PATH,
-            [
-                p.server.settings.kv_group or p.server.facts.models[p.model].get("root")
-                for p in fleet
-            ],
-        ),
-        ("context", "Give all the same --max-model-len.", [p.context for p in fleet]),
-    )
+    def same(check: str, values: list[object], fix: str) -> Finding:
+        if len(set(map(str, values))) == 1:
+            return Finding("ok", check, fleet[0].model, f"all have {values[0]}")
+        detail = f"they differ: {_who(zip(values, fleet, strict=True))}"
+        return Finding("failed", check, fleet[0].model, detail, fix)
+
     return [
-        Finding(
-            "failed",
-            name,
-            fleet[0].model,
-            f"they differ: {_who(zip(values, fleet, strict=True))}",
-            fix,
-        )
-        if len(set(map(str, values))) > 1
-        else Finding("ok", name, fleet[0].model, f"all have {values[0]}")
-        for name, fix, values in aspects
+        same("version", [p.server.facts.version for p in fleet], _SAME_VERSION),
+        same("model", [p.server.settings.kv_group or p.root for p in fleet], _SAME_PATH),
+        same("context", [p.context for p in fleet], "Give all the same --max-model-len."),
     ]
 
 
 async def _tokenizers(settings: Settings, fleet: list[Reached]) -> Finding:
-    model, body = fleet[0].model, {"model": fleet[0].model, "messages": _SAMPLE}
+    model = fleet[0].model
+    chat = msgspec.json.encode({"model": model, "messages": _SAMPLE})
+    leg = Leg(Purpose.QUESTION, "/tokenize", chat)
     try:
-        ids = [tuple((await p.post("/tokenize", body)).get("tokens") or ()) for p in fleet]
+        ids = [tuple((await p.send(leg)).get("tokens") or ()) for p in fleet]
     except CallFailed as error:
         return Finding("skipped", "tokenizer", model, f"/tokenize failed on a chat: {error}")
     if len(set(ids)) > 1:
@@ -82,19 +62,14 @@ async def _tokenizers(settings: Settings, fleet: list[Reached]) -> Finding:
             f"{len(each)} tokens (#{list(dict.fromkeys(ids)).index(each) + 1})" for each in ids
         ]
         detail = f"one chat gives different ids: {_who(zip(kinds, fleet, strict=True))}"
-        return Finding(
-            "failed",
-            "tokenizer",
-            model,
-            detail,
-            "Give all the same --tokenizer and --chat-template.",
-        )
-    source = settings.tokenizer_for(model, str(fleet[0].server.facts.models[model].get("root")))
+        fix = "Give all the same --tokenizer and --chat-template."
+        return Finding("failed", "tokenizer", model, detail, fix)
+    source = settings.tokenizer_for(model, str(fleet[0].root))
     if source is None:
         return Finding(
             "ok", "tokenizer", model, "the backends agree; the gateway is set to load none"
         )
-    ours = await _own_count(source, Body(CHAT, msgspec.json.encode(body)))
+    ours = await _own_count(source, Body(CHAT, chat))
     if ours == len(ids[0]):
         return Finding("ok", "tokenizer", model, "the backends and the gateway agree")
     detail = f"counts {ours} tokens, not {len(ids[0])}" if ours else "cannot be loaded"

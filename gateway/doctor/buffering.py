@@ -16,13 +16,11 @@ _MOST_IN_A_PIECE = 4
 
 
 async def check(url: str | None, key: str | None, backends: list[Reached]) -> Finding:
-    if url is None or not backends:
-        why = (
-            "no backend can answer"
-            if url
-            else "give the URL that clients use, to check for buffering"
-        )
+    if url is None:
+        why = "give the URL that clients use, to check for buffering"
         return Finding("skipped", "proxy", "--through", why)
+    if not backends:
+        return Finding("skipped", "proxy", "--through", "no backend can answer")
     body = backends[0].completion(16, _TOKENS)
     try:
         with (

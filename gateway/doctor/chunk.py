@@ -1,14 +1,12 @@
 """Finds a backend's chunk size, by counting a running stream's steps during a long prefill."""
 
-from contextlib import closing
 from itertools import pairwise
 from math import log2
 from statistics import median
 
 from gateway.doctor.findings import Finding
-from gateway.doctor.reached import CallFailed, Reached, Stream, TimedOut
+from gateway.doctor.reached import CallFailed, Reached, TimedOut
 
-_PATH = "/v1/completions"
 _SHORT, _LONGEST, _STEPS_WANTED = 16, 32_768, 6
 
 
@@ -32,11 +30,8 @@ async def check(reached: Reached) -> Finding:
     # The count can be one out, and people choose powers of two.
     guess = tokens / (steps - 0.5)
     power = 2 ** round(log2(guess))
-    found = (
-        power
-        if tokens / (steps + 0.5) <= power <= tokens / max(steps - 1.5, 0.5)
-        else round(guess, -1)
-    )
+    fits = tokens / (steps + 0.5) <= power <= tokens / max(steps - 1.5, 0.5)
+    found = power if fits else round(guess, -1)
     detail, given = f"about {found:.0f} tokens", server.settings.chunk_size
     if given and not 2 / 3 < given / found < 3 / 2:
         fix = "Set backends[].chunk_size to its --max-num-batched-tokens, or leave it out."
@@ -65,9 +60,7 @@ def _fix(error: CallFailed, reached: Reached) -> str:
 async def _time_alone(reached: Reached) -> None:
     # The first call may pay for loading or compiling.
     for tokens, output in ((_SHORT, 2), (_SHORT, 16), (min(512, reached.context // 2), 1)):
-        with closing(
-            Stream(reached.server.pool, _PATH, reached.completion(tokens, output))
-        ) as stream:
+        with reached.stream(tokens, output) as stream:
             await stream.events(output + 2)
         if output == 16 and len(stream.times) > 3:
             reached.step_seconds = median(b - a for a, b in pairwise(stream.times))
@@ -76,13 +69,12 @@ async def _time_alone(reached: Reached) -> None:
 
 
 async def _count_steps(reached: Reached) -> tuple[int, int]:
-    most, pool = min(reached.context - 8, _LONGEST), reached.server.pool
-    endless = reached.completion(_SHORT, reached.context - 2 * _SHORT)
-    with closing(Stream(pool, _PATH, endless)) as neighbour:
+    most = min(reached.context - 8, _LONGEST)
+    with reached.stream(_SHORT, reached.context - 2 * _SHORT) as neighbour:
 
         async def steps_during(tokens: int) -> int:
             await neighbour.events(len(neighbour.times) + 2)
-            with closing(Stream(pool, _PATH, reached.completion(tokens, 1))) as prefill:
+            with reached.stream(tokens, 1) as prefill:
                 await prefill.events(1)
             # The two tokens of the last step may arrive in either order.
             end = prefill.times[0] + (reached.step_seconds or 0) / 3

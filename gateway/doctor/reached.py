@@ -3,14 +3,15 @@
 import asyncio
 import zlib
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from random import randrange
 from time import monotonic
-from typing import Any
 
 import httpx
 import msgspec
 
+from gateway.backends.legs import Json, Leg
 from gateway.backends.server import Server
 from gateway.http.client import json_of
 from gateway.http.sse import DONE, SseParser
@@ -36,7 +37,7 @@ class Stream(Receiver):
     """Notes when each event of one streamed call arrives."""
 
     def __init__(
-        self, pool: Pool, path: str, body: dict[str, Any], headers: dict[str, str] | None = None
+        self, pool: Pool, path: str, body: Json, headers: dict[str, str] | None = None
     ) -> None:
         self.times: list[float] = []
         self.last_event = b""
@@ -91,10 +92,14 @@ class Reached:
         return self.server.facts.base_model
 
     @property
+    def root(self) -> object:
+        return self.server.facts.models[self.model].get("root")
+
+    @property
     def context(self) -> int:
         return self.server.facts.max_model_len(self.model) or 2048
 
-    def completion(self, tokens: int, output: int) -> dict[str, Any]:
+    def completion(self, tokens: int, output: int) -> Json:
         """With a prompt that no cache has. It is exact in length where the engine takes ids."""
         dialect = self.server.facts.dialect
         ids = [randrange(300, 400) for _ in range(tokens)]
@@ -103,9 +108,14 @@ class Reached:
         body = {"model": self.model, "prompt": prompt, "max_tokens": output, "temperature": 0}
         return body | ({"ignore_eos": True} if exact else {})
 
-    async def post(self, path: str, body: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+    def stream(self, tokens: int, output: int) -> closing[Stream]:
+        return closing(Stream(self.server.pool, "/v1/completions", self.completion(tokens, output)))
+
+    async def send(self, leg: Leg) -> Json:
         try:
-            response = await self.server.client.post(path, json=body, timeout=PATIENCE, **arguments)
+            response = await self.server.client.post(
+                leg.path, content=leg.body, headers=leg.headers, timeout=PATIENCE
+            )
         except httpx.TimeoutException:
             raise TimedOut from None
         except httpx.HTTPError as error:

@@ -3,20 +3,22 @@
 import asyncio
 from time import monotonic
 from typing import NamedTuple
-from uuid import uuid4
 
 import httpx
 
+from gateway.apis import COMPLETIONS
 from gateway.backends.dialects.vllm_transfer import (
     HIDES_ROLE,
     IS_PRODUCER,
     NO_CONNECTOR,
     REPLACED_BY_OFFLOAD,
 )
+from gateway.backends.legs import Purpose
 from gateway.backends.metrics_text import samples
 from gateway.config import Settings
 from gateway.doctor.findings import Finding
 from gateway.doctor.reached import CallFailed, Reached
+from gateway.relay.hand_off import HandOff
 
 _NIXL = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'"""
 _NIXL_AND_OFFLOAD = (
@@ -99,13 +101,7 @@ async def check(settings: Settings, fleet: list[Reached]) -> list[Finding]:
 
 def _pairs(fleet: list[Reached]) -> list[tuple[Reached, Reached]]:
     def works(source: Reached, target: Reached) -> bool:
-        one, other = source.server.spec, target.server.spec
-        return (
-            source is not target
-            and one.exports
-            and other.imports
-            and one.kv_group == other.kv_group
-        )
+        return source.server.can_send_kv(target.server, source.model)
 
     pairs: list[tuple[Reached, Reached]] = []
     for index, reached in enumerate(fleet):
@@ -125,8 +121,7 @@ async def _judge(source: Reached, target: Reached) -> Finding:
     except _NoLease as error:
         return Finding("failed", "transfer", subject, str(error), _FIXES[NO_CONNECTOR])
     except (CallFailed, httpx.HTTPError) as error:
-        roots = {p.server.facts.models[p.model].get("root") for p in (source, target)}
-        fix = f"{_PATHS_DIFFER} Otherwise: {_NO_PATH}" if len(roots) > 1 else _NO_PATH
+        fix = f"{_PATHS_DIFFER} Otherwise: {_NO_PATH}" if source.root != target.root else _NO_PATH
         return Finding("failed", "transfer", subject, f"the hand-off failed: {error}", fix)
     detail = f"the KV of {moved.tokens:.0f} tokens moved"
     if moved.size and moved.seconds:
@@ -142,18 +137,15 @@ async def _judge(source: Reached, target: Reached) -> Finding:
 async def _hand_off(source: Reached, target: Reached) -> tuple[_Moved, float]:
     """Also gives the seconds that the prefill took."""
     body = source.completion(min(_PROMPT_TOKENS, source.context // 2, target.context // 2), 1)
-    connector, leg_id = source.server.facts.connector, uuid4().hex
-    same_id = {"headers": {"x-request-id": leg_id}}
+    hand_off, connector = HandOff(lambda _: None), source.server.facts.connector
+    export = hand_off.leg(Purpose.EXPORT, source.name, COMPLETIONS, dict(body), connector)
     before, began = await _totals(source, target), monotonic()
-    params = connector.export_params(leg_id) if connector else {}
-    answer = await source.post("/v1/completions", body | {"kv_transfer_params": params}, **same_id)
+    hand_off.export_ended(await source.send(export), hit_limit=True)
     prefill = monotonic() - began
-    answered = answer.get("kv_transfer_params")
-    lease = connector.lease(source.name, leg_id, answered, hit_limit=True) if connector else None
-    if lease is None:
+    if hand_off.lease is None:
         raise _NoLease("the export gave no lease")
-    landing = body | {"kv_transfer_params": lease.params, "max_tokens": 2}
-    await target.post("/v1/completions", landing, **same_id)
+    landing = body | {"max_tokens": 2}
+    await target.send(hand_off.leg(Purpose.ANSWER, target.name, COMPLETIONS, landing, None))
     deadline = monotonic() + _METRICS_WITHIN
     while True:
         after = await _totals(source, target)
