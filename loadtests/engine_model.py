@@ -19,7 +19,9 @@ from statistics import fmean
 import numpy
 
 from gateway.lab.hardware import roofline
+from gateway.lab.hardware.gpus import GPUS
 from gateway.lab.hardware.profile import Profile
+from gateway.lab.hardware.shapes import MODELS
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads.base import Request
@@ -40,9 +42,9 @@ def relative_fit(rows, times):
 
 def from_kernels(folder, meta):
     gpu, model = folder.name.removesuffix("-tp2").split("-", 1)
-    engine, shape = meta["engine_kwargs"], roofline.MODELS[model]
+    engine, shape = meta["engine_kwargs"], MODELS[model]
     layers = shape["num_hidden_layers"]
-    as_in_the_run = replace(roofline.GPUS[gpu], memory_share=0.9)
+    as_in_the_run = replace(GPUS[gpu], memory_share=0.9)
     derived = roofline.derive(folder.name, as_in_the_run, shape, engine["tensor_parallel_size"])
 
     dense, head = defaultdict(float), defaultdict(float)

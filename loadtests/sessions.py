@@ -13,7 +13,9 @@ from random import Random
 from statistics import fmean
 
 from gateway.lab.hardware import roofline
+from gateway.lab.hardware.gpus import find_gpu
 from gateway.lab.hardware.profile import A100
+from gateway.lab.hardware.shapes import find_shape
 from gateway.lab.kv_cache import Offload
 from gateway.lab.reports import comparison
 from gateway.lab.simulation.deployments import Deployment
@@ -31,7 +33,7 @@ BACKENDS, SEEDS, WINDOW = 4, (1, 2, 3), Window(600, 2400)
 BASELINES = ("sticky", "cache-aware", "session-admission")
 # Qwen3-30B-A3B in 16 bits on two H100s, with the 256K context of its Coder variant.
 PROFILE = replace(
-    roofline.derive("2xh100", roofline.find_gpu("h100"), roofline.find_shape("qwen3-30b-a3b"), 2),
+    roofline.derive("2xh100", find_gpu("h100"), find_shape("qwen3-30b-a3b"), 2),
     max_model_len=262_144,
     kv_tokens=891_000,
 )

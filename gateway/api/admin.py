@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from gateway.api.replies import json_response
 from gateway.api.shared import ApiState
-from gateway.config import parse_duration
+from gateway.config.values import parse_duration
 from gateway.errors import Refusal, bad_request
 from gateway.http.uploads import declared_size, read_upload
 from gateway.http.wire import WIRE
@@ -119,11 +119,9 @@ def admin_routes(
         request: Request, name: str, wait: str = "0", until: str = "empty", only: str | None = None
     ) -> Response:
         seconds, until = _seconds(wait), _one_of("until", until, _ENDS)
-        if only is None:
-            membership.drain(known(name))
-        else:
+        if only is not None:
             _one_of("only", only, ("new_sessions",))
-            membership.refuse_new_sessions(known(name))
+        membership.drain(known(name), only_new_sessions=only is not None)
         record("drain_new_sessions" if only else "drain", name, request)
         return await drain_report(name, seconds, until)
 

@@ -5,7 +5,7 @@ import asyncio
 from gateway.api.multipart import MultipartBody
 from gateway.api.shared import ApiState
 from gateway.apis.body import Body
-from gateway.backends.dialects.base import Json
+from gateway.backends.legs import Json
 from gateway.backends.salts import own_cache
 from gateway.errors import Refusal, no_backend
 from gateway.live.catalog import ServedModel

@@ -12,9 +12,8 @@ import httpx
 
 from gateway.backends.calling import call_each
 from gateway.backends.forcing import Forced, detokenize, force
+from gateway.backends.legs import Json
 from gateway.http.client import FIRST_EVENT_ONLY, is_unclear, json_of
-
-Json = dict[str, Any]
 
 # A probe that generates a token waits behind whatever the backend is prefilling.
 _TIMEOUT = 60.0

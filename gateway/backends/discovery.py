@@ -6,9 +6,11 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gateway.config import BackendSettings, Section, validate
-from gateway.config.files import parse_yaml, read_text
+from gateway.config import BackendSettings, validate
+from gateway.config.files import parse_yaml
+from gateway.config.reading import read_text
 from gateway.config.settings import Backends
+from gateway.config.values import Section
 from gateway.errors import UsageError
 from gateway.http.resources import is_own_lack
 

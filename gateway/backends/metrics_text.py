@@ -9,7 +9,7 @@ _LABEL = re.compile(r'(\w{1,200})="((?:[^"\\]|\\.){0,2000})"')
 _MAX_LINE = 20_000
 
 
-def samples(text: str, name: str) -> list[Sample]:
+def samples(text: str, name: str, engine: str | None = None) -> list[Sample]:
     """Finds one metric without parsing the rest, which is most of vLLM's 72 KB."""
     found: list[Sample] = []
     text = f"\n{text}\n"
@@ -25,13 +25,12 @@ def samples(text: str, name: str) -> list[Sample]:
             except (ValueError, IndexError):
                 pass
         start = text.find(f"\n{name}", end)
-    return found
+    return [sample for sample in found if engine in (None, sample[0].get("engine"))]
 
 
 def largest(text: str, name: str, engine: str | None = None) -> float | None:
     """With several API processes each has a series, and all but one read 0."""
-    found = samples(text, name)
-    values = [value for labels, value in found if engine in (None, labels.get("engine"))]
+    values = [value for _, value in samples(text, name, engine)]
     return min(max(*values, 0.0), 1e15) if values else None
 
 

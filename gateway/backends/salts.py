@@ -8,7 +8,7 @@ import asyncio
 
 import httpx
 
-from gateway.backends.dialects.base import Json
+from gateway.backends.legs import Json
 from gateway.backends.server import Server
 from gateway.errors import no_backend
 from gateway.http.client import is_unclear

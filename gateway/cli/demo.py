@@ -28,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from gateway.errors import UsageError
     from gateway.http.server import listen
-    from gateway.lab.demo.show import Script, run_demo
+    from gateway.lab.demo.show import Demo, run_demo
 
     if arguments.rate > 100:
         raise UsageError("argument --rate: must be at most 100")
     loaded = arguments.load or arguments.compare or arguments.duration
-    script = Script(arguments.compare, arguments.rate if loaded else 0.0, arguments.duration)
-    run_demo(listen("127.0.0.1", arguments.port), script)
+    demo = Demo(arguments.compare, arguments.rate if loaded else 0.0, arguments.duration)
+    run_demo(listen("127.0.0.1", arguments.port), demo)

@@ -197,12 +197,12 @@ def traffic_from(
 
 
 def derived_profile(arguments: argparse.Namespace, model: str, context: int = 0) -> "Profile":
-    from gateway.lab.hardware import roofline
+    from gateway.lab.hardware import gpus, roofline, shapes
 
     return roofline.derive(
         "-".join(filter(None, (arguments.gpu, model, arguments.weights))),
-        roofline.find_gpu(arguments.gpu),
-        roofline.find_shape(model, arguments.weights),
+        gpus.find_gpu(arguments.gpu),
+        shapes.find_shape(model, arguments.weights),
         arguments.tensor_parallel,
         arguments.kv_cache_dtype or "auto",
         arguments.context or context or roofline.CONTEXT,

@@ -6,7 +6,7 @@ from math import isfinite
 
 
 def duration(text: str) -> float:
-    from gateway.config import parse_duration
+    from gateway.config.values import parse_duration
 
     try:
         return parse_duration(text)
@@ -15,7 +15,7 @@ def duration(text: str) -> float:
 
 
 def url(text: str) -> str:
-    from gateway.config import parse_url
+    from gateway.config.values import parse_url
 
     try:
         return parse_url(text)

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from gateway.config.reading import read_text as read_text
+from gateway.config.reading import read_text
 from gateway.config.settings import Settings
 from gateway.config.values import tidy_key, validate
 from gateway.errors import UsageError

@@ -1,5 +1,6 @@
 """Every setting, with its default."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -294,9 +295,4 @@ class Settings(Section):
 
 
 def _repeated(values: list[str]) -> str | None:
-    seen: set[str] = set()
-    for value in values:
-        if value in seen:
-            return value
-        seen.add(value)
-    return None
+    return next((value for value, times in Counter(values).items() if times > 1), None)

@@ -27,6 +27,9 @@ class Background:
     async def finish(self, within: float) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=within)
+        self.cancel()
+
+    def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
 

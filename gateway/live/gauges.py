@@ -12,7 +12,9 @@ from gateway.telemetry.metrics import Metrics, Reading
 def note_own_load(status: Status, metrics: Metrics) -> None:
     """What only this worker knows, for a scrape that may come to another."""
     states = [fleet.scheduler.snapshot(monotonic()) for fleet in status.fleets]
-    metrics.set_load(*status.load())
+    queued, live = status.load()
+    metrics.queued.set(queued)
+    metrics.live.set(live)
     metrics.late.set(sum(state.late for state in states))
     metrics.oldest_wait.set(max((state.oldest_wait for state in states), default=0))
     metrics.flush()

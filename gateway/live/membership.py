@@ -92,11 +92,8 @@ class Membership:
         self._edit(backend.label, backend=given, drain=None, removed=False)
         return backend.label
 
-    def drain(self, name: str) -> None:
-        self._edit(name, drain="all")
-
-    def refuse_new_sessions(self, name: str) -> None:
-        self._edit(name, drain="new_sessions")
+    def drain(self, name: str, only_new_sessions: bool = False) -> None:
+        self._edit(name, drain="new_sessions" if only_new_sessions else "all")
 
     def undrain(self, name: str) -> None:
         servers = self._cluster.named(name)

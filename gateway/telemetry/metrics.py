@@ -127,10 +127,6 @@ class Metrics:
             series, amount = self.tally.popitem()
             self._series(*series).inc(amount)
 
-    def set_load(self, queued: int, live: int) -> None:
-        self.queued.set(queued)
-        self.live.set(live)
-
     def forget_backend(self, name: str) -> None:
         if not _IN_A_WORKER:
             self.faults.remove_by_labels({"backend": name})

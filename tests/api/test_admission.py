@@ -76,7 +76,7 @@ async def test_five_retries_outlast_a_restart_of_vllm(stack, monkeypatch):
 )
 async def test_an_adapter_that_has_just_been_loaded_is_found(stack, path):
     (backend,) = await stack.fleet(1, timeouts={"probe_interval": "60s"})
-    backend.emulator.set_adapters("new")
+    backend.set_adapters("new")
     body = None if "models" in path else chat(model="new", max_tokens=1)
     reply = await stack.http.request("POST" if body else "GET", stack.url + path, json=body)
     assert reply.is_success and (body or '"new"' in reply.text)

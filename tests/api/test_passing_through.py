@@ -196,7 +196,7 @@ async def test_a_backend_that_has_unloaded_the_model_is_left_for_another(stack):
     backends = await stack.fleet(
         options={"adapters": ("tuned",)}, timeouts={"probe_interval": "1h"}
     )
-    backends[0].emulator.set_adapters()
+    backends[0].set_adapters()
     body = {"model": "tuned", "documents": ["a"]}
     assert (await stack.http.post(f"{stack.url}/rerank", json=body)).status_code == 200
     assert (await stack.post(chat(model="tuned"))).status_code == 200

@@ -6,7 +6,9 @@ import pytest
 
 from gateway.lab import goodput
 from gateway.lab.hardware import roofline
+from gateway.lab.hardware.gpus import find_gpu
 from gateway.lab.hardware.profile import A100
+from gateway.lab.hardware.shapes import find_shape
 from gateway.lab.hardware.store import built_in_profiles, dump_profile, load_profile
 from gateway.lab.outcomes import attainment, summarise
 from gateway.lab.simulation.deployments import SIMULATED_POLICIES, Deployment
@@ -143,9 +145,7 @@ def test_the_search_finds_goodput(guess, true):
 
 
 def test_a_data_sheet_gives_about_what_was_measured():
-    derived = roofline.derive(
-        "", roofline.find_gpu("RTX PRO 6000"), roofline.find_shape("llama-3.1-8b")
-    )
+    derived = roofline.derive("", find_gpu("RTX PRO 6000"), find_shape("llama-3.1-8b"))
     measured = load_profile("rtxpro6000-llama")
     assert derived.kv_bytes_per_token == 131_072
     for step in ((1, 1, 0, 1000), (64, 64, 0, 100_000), (2048, 1, 2e6, 0)):

@@ -8,6 +8,6 @@ from tests.support.virtual_time import in_virtual_time
 async def test_a_model_that_is_away_or_has_just_been_loaded_is_not_served_by_another(stack):
     models = {"emulated": {"aliases": ["*"]}, "other": {"aliases": ["big"]}}
     (backend,) = await stack.fleet(1, models=models, timeouts={"probe_interval": "1h"})
-    backend.emulator.set_adapters("tuned")
+    backend.set_adapters("tuned")
     replies = [await stack.post(chat(model=name)) for name in ("tuned", "other", "big", "any")]
     assert [reply.json().get("model") for reply in replies] == ["tuned", None, None, "emulated"]

@@ -45,7 +45,7 @@ async def test_a_model_whose_backends_all_sleep_is_unavailable_and_not_unknown(s
 async def test_an_adapter_that_has_just_been_loaded_is_found(stack):
     plain, adapted = await stack.fleet(policy="aggregated", timeouts=NEVER)
     for name in ("sql", "poet"):
-        adapted.emulator.set_adapters(name)
+        adapted.set_adapters(name)
         await stack.gateway.cluster.catalog.look_for(name)
         assert (await stack.ask(chat(model=name, max_tokens=2))).finish_reason
     assert not any(leg["model"] != "emulated" for leg in plain.legs)
@@ -65,7 +65,7 @@ async def test_a_backend_that_never_lists_its_models_is_not_waited_for(stack):
     silent, adapted = await start_front(stack), await stack.backend()
     await stack.start_gateway([silent.url, adapted.url], timeouts=NEVER | {"probe": "1h"})
     silent.instead["/v1/models"] = asyncio.Event()
-    adapted.emulator.set_adapters("sql")
+    adapted.set_adapters("sql")
     await asyncio.wait_for(stack.gateway.cluster.catalog.look_for("sql"), 20)
     assert (await stack.ask(chat(model="sql", max_tokens=2))).finish_reason
 
@@ -74,10 +74,10 @@ async def test_a_404_for_an_unloaded_adapter_is_told_from_any_other(stack):
     first, second = await stack.fleet(options={"adapters": ("sql",)}, timeouts=NEVER)
     catalog = stack.gateway.cluster.catalog
     assert not await catalog.has_moved("sql", first.name)
-    first.emulator.set_adapters()
+    first.set_adapters()
     assert await catalog.has_moved("sql", first.name)
     assert (await stack.ask(chat(model="sql", max_tokens=2))).finish_reason
-    second.emulator.set_adapters()
+    second.set_adapters()
     assert not await catalog.has_moved("sql", second.name)
     assert (await stack.post(chat(model="sql"))).status_code == 404
 
@@ -85,7 +85,7 @@ async def test_a_404_for_an_unloaded_adapter_is_told_from_any_other(stack):
 async def test_an_unloaded_adapter_is_missed_at_the_next_probe(stack):
     front = await start_front(stack, adapters=("sql",))
     await stack.start_gateway([front.url])
-    front.backend.emulator.set_adapters()
+    front.backend.set_adapters()
     probes = front.calls["/health"]
     await eventually(lambda: front.calls["/health"] > probes + 1)
     assert shown(stack)[0]["models"] == ["emulated"]
@@ -116,7 +116,7 @@ async def test_a_refused_connection_takes_it_down_at_once_and_it_is_soon_back(st
 async def test_a_chat_goes_elsewhere_when_its_backend_has_just_unloaded_the_adapter(stack):
     options, timeouts = {"adapters": ("tuned",)}, {"probe_interval": "1h"}
     backends = await stack.fleet(2, "aggregated", options, timeouts=timeouts)
-    backends[1].emulator.set_adapters()
+    backends[1].set_adapters()
     for _ in range(2):
         assert (await stack.post(chat(model="tuned"))).status_code == 200
     assert len(backends[1].legs) == 1 and not stack.metric("leg_faults_total")

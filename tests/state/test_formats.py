@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 from redis.asyncio import Redis
 
-from gateway.config import read_yaml
+from gateway.config.files import read_yaml
 from gateway.lab.workloads.traces import read_trace
 from gateway.state.edits import Edit, Edits
 from gateway.state.responses import Stored, StoredResponses

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -84,6 +85,11 @@ class Backend(Served):
         self.script = None
         self.frozen = self.paused = False
         self.legs, self.headers = [], []
+
+    def set_adapters(self, *names):
+        """As loading and unloading them while it runs would."""
+        for core in self.emulator.cores:
+            core.options = replace(core.options, adapters=names)
 
     async def __call__(self, scope, receive, send):
         while self.frozen:

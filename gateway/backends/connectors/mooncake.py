@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
 from gateway.backends.connectors.base import Connector, Lease
-from gateway.http.client import get_json
 
 BOOTSTRAP_PORT = 8998
 
@@ -30,13 +27,3 @@ class Mooncake(Connector):
         params = {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": leg_id}
         params |= {"remote_bootstrap_addr": self.bootstrap, "remote_engine_id": self.engine_id}
         return Lease(source, params, whole_prompt=True)
-
-
-async def engine_id(bootstrap: httpx.AsyncClient, rank: str) -> str | None:
-    """The bootstrap server lists an engine for each data-parallel rank."""
-    try:
-        entry = (await get_json(bootstrap, "/query")).get(rank)
-    except httpx.HTTPError:
-        return None
-    found = entry.get("engine_id") if isinstance(entry, dict) else None
-    return found if isinstance(found, str) else None

@@ -12,14 +12,12 @@ class Nixl(Connector):
 
     def lease(self, source: str, leg_id: str, answered: Any, hit_limit: bool) -> Lease | None:
         # Incomplete parameters would kill the engine that received them.
-        if isinstance(answered, dict) and all(answered.get(key) is not None for key in _REQUIRED):
-            # In push mode the two sides find each other by request id.
-            return (
-                Lease(source, answered, True, leg_id)
-                if pushes(answered)
-                else Lease(source, answered)
-            )
-        return None
+        if not isinstance(answered, dict) or any(answered.get(key) is None for key in _REQUIRED):
+            return None
+        # In push mode the two sides find each other by request id.
+        if pushes(answered):
+            return Lease(source, answered, whole_prompt=True, leg_id=leg_id)
+        return Lease(source, answered)
 
 
 class NixlPush(Nixl):

@@ -4,11 +4,12 @@ from collections.abc import Collection
 
 import httpx
 
-from gateway.backends.dialects.base import Dialect, Facts, Json, list_models, no_model
+from gateway.backends.dialects.base import Dialect, Facts, list_models, no_model
 from gateway.backends.dialects.llama_cpp import LlamaCpp
 from gateway.backends.dialects.others import Balancer, Dynamo, Mlx, Ollama, Tgi
 from gateway.backends.dialects.sglang import Sglang
 from gateway.backends.dialects.vllm import Vllm
+from gateway.backends.legs import Json
 from gateway.config import BackendSettings
 
 # In the order in which they are tried. The last takes whatever is left.
@@ -29,10 +30,10 @@ async def discover(
             backend.engine == "auto" and await dialect.recognises(client, owner)
         ):
             break
-    facts = Facts(dialect, opaque=dialect.opaque)
+    facts = Facts(dialect, backend, rank, opaque=dialect.opaque)
     await take_models(client, facts, models, named)
     facts.why_no_transfer = "only vLLM's connectors are supported"
-    await dialect.describe(client, facts, backend, rank)
+    await dialect.describe(client, facts)
     return facts
 
 

@@ -9,12 +9,11 @@ import httpx
 
 from gateway.backends.connectors.base import Connector, Lease
 from gateway.backends.continuation import Continuation
-from gateway.backends.legs import Asking
+from gateway.backends.legs import Asking, Json
 from gateway.config import BackendSettings
 from gateway.http.client import is_unclear, json_of
 from gateway.scheduling.types import Load
 
-Json = dict[str, Any]
 # Writes what it finds out into the facts, and returns whether the answer was clear.
 Question = Callable[[httpx.AsyncClient, "Facts"], Awaitable[bool]]
 MAX_MODELS, MAX_MODEL_NAME = 4096, 512
@@ -29,6 +28,8 @@ class ProbeFailed(Exception):
 
 class Dialect:
     name = "openai"
+    # What it gives as a model's `owned_by`, if that tells it from other engines.
+    owners: tuple[str, ...] = ()
     health_path = "/health"
     # The requests that it runs at once, unless it says otherwise.
     slots = 256
@@ -53,15 +54,13 @@ class Dialect:
 
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
         """`owner` is its first model's `owned_by`."""
-        return True
+        return owner in self.owners
 
     def choose_models(self, facts: "Facts", cards: dict[str, Json], named: Collection[str]) -> None:
         """From the `cards` that it lists. `named` are the models that our config names."""
         facts.models = cards
 
-    async def describe(
-        self, client: httpx.AsyncClient, facts: "Facts", backend: BackendSettings, rank: int | None
-    ) -> None:
+    async def describe(self, client: httpx.AsyncClient, facts: "Facts") -> None:
         """Fills in what it can find out at once, and leaves the rest as `facts.questions`."""
 
     async def name_weights(self, client: httpx.AsyncClient, facts: "Facts") -> str:
@@ -113,6 +112,9 @@ class Dialect:
 @dataclass
 class Facts:
     dialect: Dialect = field(default_factory=Dialect)
+    # What our config says of it, and which of its URL's data-parallel ranks it is.
+    settings: BackendSettings = field(default_factory=BackendSettings.model_construct)
+    rank: int | None = None
     # The backend's own entries in /v1/models, by the name that a request has to give.
     models: dict[str, Json] = field(default_factory=dict)
     # Models that it lists and that we do not send it, each with the reason.
@@ -223,13 +225,11 @@ async def list_models(client: httpx.AsyncClient) -> dict[str, Json]:
     response = await client.get("/v1/models")
     if response.status_code in (401, 403):
         raise ProbeFailed(REFUSES_KEY)
-    cards = json_of(response).get("data")
-    cards = (
-        [c for c in cards[:MAX_MODELS] if isinstance(c, dict)] if isinstance(cards, list) else []
-    )
-    named = [card for card in cards if isinstance(card.get("id"), str)]
     if not response.is_success:
         raise no_model(response.status_code)
+    if not isinstance(cards := json_of(response).get("data"), list):
+        return {}
+    named = [c for c in cards[:MAX_MODELS] if isinstance(c, dict) and isinstance(c.get("id"), str)]
     return {card["id"]: card for card in named if len(card["id"]) <= MAX_MODEL_NAME}
 
 

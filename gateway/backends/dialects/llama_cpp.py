@@ -8,43 +8,30 @@ import httpx
 from gateway.backends.dialects.base import (
     Dialect,
     Facts,
-    Json,
     chat_fields,
     only_prompt,
     short_text,
     token_ids,
     whole,
 )
-from gateway.backends.legs import Asking, ask
+from gateway.backends.legs import Asking, Json, ask
 from gateway.backends.metrics_text import count
-from gateway.config import BackendSettings
 from gateway.http.client import get_json
 from gateway.scheduling.types import Load
-
-OWNER = "llamacpp"
-
-
-def no_prompt_cache(route: str) -> Json:
-    """It has no salt, so the only cache of one's own is none. Its /v1/messages drops the field."""
-    return {} if route == "/v1/messages" else {"cache_prompt": False}
 
 
 class LlamaCpp(Dialect):
     name = "llama.cpp"
+    owners = ("llamacpp",)
     slots = 1
     one_model = takes_stream_options = replays = any_model_name = True
     may_read_salt = False
 
-    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
-        return bool(owner == OWNER)
-
-    async def describe(
-        self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
-    ) -> None:
+    async def describe(self, client: httpx.AsyncClient, facts: Facts) -> None:
         props = await get_json(client, "/props")
         facts.version = short_text(props.get("build_info"))
         if props.get("role") == "router":
-            facts.dialect, facts.opaque = _ROUTER, True
+            facts.dialect, facts.opaque = Router(), True
             return
         facts.slots, facts.loads_models = whole(props.get("total_slots")), False
         facts.has_metrics = bool(props.get("endpoint_metrics"))
@@ -62,7 +49,8 @@ class LlamaCpp(Dialect):
         return Load(None, running, count(metrics, "llamacpp:requests_deferred") or 0)
 
     def own_cache(self, card: Json, route: str, salt: str) -> Json:
-        return no_prompt_cache(route)
+        """It has no salt, so one's only own cache is none. Its /v1/messages drops the field."""
+        return {} if route == "/v1/messages" else {"cache_prompt": False}
 
     def counting_each_event(self, stream_options: Json) -> Json:
         return {"stream_options": stream_options, "timings_per_token": True}
@@ -101,6 +89,3 @@ class Router(LlamaCpp):
 
     async def name_weights(self, client: httpx.AsyncClient, facts: Facts) -> str:
         return ""
-
-
-_ROUTER = Router()

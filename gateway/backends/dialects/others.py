@@ -5,9 +5,9 @@ from typing import Any
 
 import httpx
 
-from gateway.backends.dialects import llama_cpp
-from gateway.backends.dialects.base import Dialect, Facts, Json, short_text, whole
-from gateway.config import BackendSettings
+from gateway.backends.dialects.base import Dialect, Facts, short_text, whole
+from gateway.backends.dialects.llama_cpp import LlamaCpp
+from gateway.backends.legs import Json
 from gateway.http.client import get_json
 
 # MLX's name for the model that it was started with.
@@ -29,9 +29,7 @@ class Ollama(Dialect):
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
         return "version" in await get_json(client, self.health_path)
 
-    async def describe(
-        self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
-    ) -> None:
+    async def describe(self, client: httpx.AsyncClient, facts: Facts) -> None:
         facts.version = short_text((await get_json(client, self.health_path)).get("version"))
 
     def other_names(self, model: str) -> list[str]:
@@ -47,9 +45,7 @@ class Tgi(Dialect):
     async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
         return "max_concurrent_requests" in await get_json(client, "/info")
 
-    async def describe(
-        self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
-    ) -> None:
+    async def describe(self, client: httpx.AsyncClient, facts: Facts) -> None:
         info = await get_json(client, "/info")
         facts.version = short_text(info.get("version"))
         facts.slots = whole(info.get("max_concurrent_requests"))
@@ -85,10 +81,8 @@ class Dynamo(Dialect):
     """Its frontend routes among workers of its own."""
 
     name = "dynamo"
+    owners = ("nvidia",)
     opaque = takes_stream_options = True
-
-    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
-        return bool(owner == "nvidia")
 
 
 class Balancer(Dialect):
@@ -97,8 +91,6 @@ class Balancer(Dialect):
     name = "balancer"
     opaque = True
 
-    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
-        return False
-
     def own_cache(self, card: Json, route: str, salt: str) -> Json:
-        return llama_cpp.no_prompt_cache(route) if card.get("owned_by") == llama_cpp.OWNER else {}
+        is_llama_cpp = card.get("owned_by") in LlamaCpp.owners
+        return LlamaCpp().own_cache(card, route, salt) if is_llama_cpp else {}

@@ -8,7 +8,6 @@ import httpx
 from gateway.backends.dialects.base import (
     Dialect,
     Facts,
-    Json,
     ProbeFailed,
     chat_fields,
     only_prompt,
@@ -16,9 +15,8 @@ from gateway.backends.dialects.base import (
     token_ids,
     whole,
 )
-from gateway.backends.legs import Asking, ask
+from gateway.backends.legs import Asking, Json, ask
 from gateway.backends.metrics_text import count, share
-from gateway.config import BackendSettings
 from gateway.http.client import get_json
 from gateway.scheduling.types import Load
 
@@ -28,14 +26,12 @@ _SALTED = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 class Sglang(Dialect):
     name = "sglang"
+    owners = ("sglang",)
     # Its /health generates a token, which would wait behind any long prefill.
     health_path = "/v1/models"
     one_model = takes_stream_options = replays = any_model_name = True
     chat_ids_field = "input_ids"
     completion_limit = 16
-
-    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
-        return bool(owner == "sglang")
 
     def choose_models(self, facts: Facts, cards: dict[str, Json], named: Collection[str]) -> None:
         # It lists an adapter by its own name, but runs the base model unless asked for both.
@@ -44,9 +40,7 @@ class Sglang(Dialect):
             for name, card in cards.items()
         }
 
-    async def describe(
-        self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
-    ) -> None:
+    async def describe(self, client: httpx.AsyncClient, facts: Facts) -> None:
         info = await get_json(client, "/server_info") or await get_json(client, "/get_server_info")
         if (mode := info.get("disaggregation_mode")) in ("prefill", "decode"):
             raise ProbeFailed(

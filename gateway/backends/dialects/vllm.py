@@ -2,15 +2,14 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 import httpx
 
 from gateway.backends.continuation import Continuation, probe_continuation
-from gateway.backends.dialects.base import Dialect, Facts, Json, short_text
+from gateway.backends.dialects.base import Dialect, Facts, short_text
 from gateway.backends.dialects.vllm_transfer import find_connector, generate
+from gateway.backends.legs import Json
 from gateway.backends.metrics_text import count, has_series, largest, samples, share
-from gateway.config import BackendSettings
 from gateway.http.client import get_json, is_unclear, json_of
 from gateway.scheduling.types import Load
 
@@ -27,16 +26,12 @@ _INDEPENDENT_RANKS = re.compile(r"-dp\d+-\w+$")
 
 class Vllm(Dialect):
     name = "vllm"
+    owners = ("vllm", _RUST_OWNER)
     one_model = takes_stream_options = has_seams = True
     may_read_salt = False
     completion_limit = 16
 
-    async def recognises(self, client: httpx.AsyncClient, owner: Any) -> bool:
-        return owner in ("vllm", _RUST_OWNER)
-
-    async def describe(
-        self, client: httpx.AsyncClient, facts: Facts, backend: BackendSettings, rank: int | None
-    ) -> None:
+    async def describe(self, client: httpx.AsyncClient, facts: Facts) -> None:
         facts.version = short_text((await get_json(client, "/version")).get("version"))
         first, text = (await client.get("/metrics")).text, (await client.get("/metrics")).text
         facts.has_metrics, facts.started = has_series(text, "vllm:"), start_time(text)
@@ -49,9 +44,9 @@ class Vllm(Dialect):
         engines = {labels.get("engine", "0") for labels, _ in running}
         facts.engines = sorted(engines, key=lambda label: (len(label), label))[:MAX_RANKS]
         if len(facts.engines) > 1:
-            if rank is None or rank >= len(facts.engines):
+            if facts.rank is None or facts.rank >= len(facts.engines):
                 return  # Each rank will be described by itself.
-            facts.engine, facts.steps_with_others = facts.engines[rank], True
+            facts.engine, facts.steps_with_others = facts.engines[facts.rank], True
             facts.questions.append(_ask_about_ranks)
         _read_cache_config(facts, text)
         facts.offload_tokens = self.offload_tokens(text, facts)
@@ -60,7 +55,7 @@ class Vllm(Dialect):
         facts.continuation = Continuation(settled=False)
         facts.questions.append(_ask_about_continuing)
         is_rust = facts.models[facts.base_model].get("owned_by") == _RUST_OWNER
-        find_connector(facts, backend, text, shows_role=not is_rust)
+        find_connector(facts, text, shows_role=not is_rust)
 
     def load(self, metrics: str, facts: Facts) -> Load:
         usage = share(metrics, "vllm:kv_cache_usage_perc", facts.engine)
@@ -73,11 +68,8 @@ class Vllm(Dialect):
         return _with_adapters(load, metrics) if facts.engine is None else load
 
     def is_asleep(self, metrics: str, facts: Facts) -> bool:
-        awake = [
-            value
-            for labels, value in samples(metrics, "vllm:engine_sleep_state")
-            if labels.get("sleep_state") == "awake" and facts.engine in (None, labels.get("engine"))
-        ]
+        states = samples(metrics, "vllm:engine_sleep_state", facts.engine)
+        awake = [value for labels, value in states if labels.get("sleep_state") == "awake"]
         return bool(awake) and not any(awake)
 
     def offload_tokens(self, metrics: str, facts: Facts) -> int | None:
@@ -87,8 +79,7 @@ class Vllm(Dialect):
                 ("vllm:kv_offload_config_info", "cpu_kv_cache_size_tokens", 1),
                 ("vllm:simple_kv_offload_info", "capacity_blocks", facts.block_size or 0),
             )
-            for labels, _ in samples(metrics, name)
-            if facts.engine in (None, labels.get("engine"))
+            for labels, _ in samples(metrics, name, facts.engine)
         ]
         return max(sizes, default=0) or None
 

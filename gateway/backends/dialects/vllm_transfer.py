@@ -8,13 +8,13 @@ from uuid import uuid4
 
 import httpx
 
-from gateway.backends.connectors import mooncake
 from gateway.backends.connectors.base import Connector
+from gateway.backends.connectors.mooncake import BOOTSTRAP_PORT, Mooncake
 from gateway.backends.connectors.nixl import Nixl, NixlPush, pushes
-from gateway.backends.dialects.base import Facts, Json
+from gateway.backends.dialects.base import Facts
+from gateway.backends.legs import Json
 from gateway.backends.metrics_text import has_series
-from gateway.config import BackendSettings
-from gateway.http.client import http_client, is_unclear, json_of
+from gateway.http.client import get_json, http_client, is_unclear, json_of
 from gateway.http.transport import Pool
 from gateway.scheduling.types import Role
 
@@ -35,13 +35,13 @@ _GENERATE_TIMEOUT = 60.0
 _PROBE_IDS = [11, 12, 13]
 
 
-def find_connector(facts: Facts, backend: BackendSettings, metrics: str, shows_role: bool) -> None:
+def find_connector(facts: Facts, metrics: str, shows_role: bool) -> None:
     """The Rust front end has the same metrics in any role, and names only a connector in use."""
     version = tuple(map(int, re.findall(r"\d+", facts.version or "")[:2]))
     is_producer = shows_role and not has_series(metrics, _GUARDS_IMPORTS)
     if version < OLDEST_SAFE_VERSION:
         facts.why_no_transfer = "it runs a vLLM older than 0.35, where a hand-off is not safe"
-    elif backend.transfer == "none":
+    elif facts.settings.transfer == "none":
         facts.why_no_transfer = "its transfer setting is none"
     elif not facts.has_metrics:
         # A probe could crash an engine whose connector only imports.
@@ -49,14 +49,16 @@ def find_connector(facts: Facts, backend: BackendSettings, metrics: str, shows_r
     elif facts.offloads:
         facts.why_no_transfer = REPLACED_BY_OFFLOAD
     elif has_series(metrics, "vllm:mooncake_xfer_"):
-        _find_mooncake(facts, backend, is_producer)
-    elif not (shows_role or backend.transfer):
+        _find_mooncake(facts, is_producer)
+    elif not (shows_role or facts.settings.transfer):
         facts.why_no_transfer = HIDES_ROLE
-    elif has_series(metrics, "vllm:nixl_") or (backend.transfer == "import" and not shows_role):
-        _use(facts, Nixl(), backend.transfer, is_producer)
+    elif has_series(metrics, "vllm:nixl_") or (
+        facts.settings.transfer == "import" and not shows_role
+    ):
+        _use(facts, Nixl(), facts.settings.transfer, is_producer)
     else:
         facts.why_no_transfer = _NOT_ANSWERED
-        facts.questions.append(partial(_ask_for_an_export, backend, is_producer))
+        facts.questions.append(partial(_ask_for_an_export, is_producer))
 
 
 async def generate(
@@ -81,36 +83,34 @@ def _use(facts: Facts, connector: Connector, direction: str | None, is_producer:
         facts.why_no_transfer = IS_PRODUCER
 
 
-async def _ask_for_an_export(
-    backend: BackendSettings, is_producer: bool, client: httpx.AsyncClient, facts: Facts
-) -> bool:
+async def _ask_for_an_export(is_producer: bool, client: httpx.AsyncClient, facts: Facts) -> bool:
     leg_id = uuid4().hex
     # NIXL ignores the `transfer_id`, and a Mooncake that its metrics do not show fails without it.
-    response = await generate(client, facts, mooncake.Mooncake().export_params(leg_id), leg_id)
+    response = await generate(client, facts, Mooncake().export_params(leg_id), leg_id)
     if is_unclear(response.status_code):
         return False
     answered = json_of(response).get("kv_transfer_params")
     connector = NixlPush() if pushes(answered) else Nixl()
-    facts.probe_lease = connector.lease(backend.label, leg_id, answered, hit_limit=True)
+    facts.probe_lease = connector.lease(facts.settings.label, leg_id, answered, hit_limit=True)
     if facts.probe_lease:
-        _use(facts, connector, backend.transfer, is_producer)
+        _use(facts, connector, facts.settings.transfer, is_producer)
     else:
         facts.why_no_transfer = NO_CONNECTOR
     return True
 
 
-def _find_mooncake(facts: Facts, backend: BackendSettings, is_producer: bool) -> None:
+def _find_mooncake(facts: Facts, is_producer: bool) -> None:
     """Nothing shows whether it may export, and a leg in the wrong direction crashes the engine."""
-    by_role = {Role.PREFILL: "export", Role.DECODE: "import", None: None}[backend.role]
-    direction = backend.transfer or by_role
+    by_role = {Role.PREFILL: "export", Role.DECODE: "import", None: None}[facts.settings.role]
+    direction = facts.settings.transfer or by_role
     if direction is None:
         facts.why_no_transfer = "Mooncake needs to be told its direction (see --prefill, --decode)"
     elif direction == "import":
-        _use(facts, mooncake.Mooncake(), direction, is_producer)
+        _use(facts, Mooncake(), direction, is_producer)
     else:
-        host = urlsplit(backend.url).hostname or ""
+        host = urlsplit(facts.settings.url).hostname or ""
         host = f"[{host}]" if ":" in host else host
-        bootstrap = backend.bootstrap or f"http://{host}:{mooncake.BOOTSTRAP_PORT}"
+        bootstrap = facts.settings.bootstrap or f"http://{host}:{BOOTSTRAP_PORT}"
         facts.why_no_transfer = f"Mooncake's bootstrap server is not at {bootstrap}"
         facts.questions.append(partial(_ask_bootstrap, bootstrap, direction, is_producer))
 
@@ -118,9 +118,11 @@ def _find_mooncake(facts: Facts, backend: BackendSettings, is_producer: bool) ->
 async def _ask_bootstrap(
     bootstrap: str, direction: str, is_producer: bool, _: httpx.AsyncClient, facts: Facts
 ) -> bool:
-    rank = facts.engine or next(iter(facts.engines), "0")
+    """The bootstrap server lists an engine for each data-parallel rank."""
     with closing(Pool(bootstrap)) as pool:
-        engine_id = await mooncake.engine_id(http_client(pool, 3), rank)
-    if engine_id:
-        _use(facts, mooncake.Mooncake(bootstrap, engine_id), direction, is_producer)
-    return bool(engine_id)
+        by_rank = await get_json(http_client(pool, 3), "/query")
+    match by_rank.get(facts.engine or next(iter(facts.engines), "0")):
+        case {"engine_id": str(engine_id)} if engine_id:
+            _use(facts, Mooncake(bootstrap, engine_id), direction, is_producer)
+            return True
+    return False

@@ -24,27 +24,27 @@ _SCORE_EVERY = 5.0
 
 
 @dataclass
-class Script:
+class Demo:
     compare: bool
     # Requests a second of the demo's own, and for how long.
     rate: float
     seconds: float | None
 
 
-def run_demo(listener: socket.socket, script: Script) -> None:
+def run_demo(listener: socket.socket, demo: Demo) -> None:
     logging.getLogger("gateway").setLevel(logging.ERROR)
     admin_key = secrets.token_hex(8)
     with Processes() as processes:
         sides = [Side("taichi", "taichi", listener, processes, admin_key)]
-        if script.compare:
+        if demo.compare:
             sides.append(
                 Side("plain routing", "aggregated", listen("127.0.0.1", 0), processes, admin_key)
             )
         processes.wait_until_up(*processes.children)
-        run(_show(sides, script, admin_key))
+        run(_show(sides, demo, admin_key))
 
 
-async def _show(sides: list[Side], script: Script, admin_key: str) -> None:
+async def _show(sides: list[Side], demo: Demo, admin_key: str) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
@@ -56,9 +56,9 @@ async def _show(sides: list[Side], script: Script, admin_key: str) -> None:
             server = HttpServer(gateway.asgi, gateway.settings.timeouts.client_idle)
             await stack.enter_async_context(server.serving(side.listener))
             stack.push_async_callback(gateway.finish_streams)
-        print(_instructions(sides, script, admin_key), flush=True)
+        print(_instructions(sides, demo, admin_key), flush=True)
         threading.Thread(target=_read_commands, args=(loop, sides), daemon=True).start()
-        load = asyncio.create_task(_bear(sides, script)) if script.rate else None
+        load = asyncio.create_task(_bear(sides, demo)) if demo.rate else None
         if load:
             load.add_done_callback(lambda _: stop.set())
         await stop.wait()
@@ -68,9 +68,9 @@ async def _show(sides: list[Side], script: Script, admin_key: str) -> None:
                 await load
 
 
-async def _bear(sides: list[Side], script: Script) -> None:
+async def _bear(sides: list[Side], demo: Demo) -> None:
     began = monotonic()
-    loads = asyncio.gather(*(side.bear(script.rate, script.seconds) for side in sides))
+    loads = asyncio.gather(*(side.bear(demo.rate, demo.seconds) for side in sides))
     try:
         while not loads.done():
             await asyncio.wait([loads], timeout=_SCORE_EVERY)
@@ -106,12 +106,12 @@ def _obey(line: str, sides: list[Side]) -> None:
     print(f"emulated-{command[2]} {done[command[1]]}.", flush=True)
 
 
-def _instructions(sides: list[Side], script: Script, admin_key: str) -> str:
+def _instructions(sides: list[Side], demo: Demo, admin_key: str) -> str:
     url = sides[0].url
     body = {"model": "emulated", "stream": True, "messages": [{"role": "user", "content": "Hello"}]}
     pages = "\n".join(f"  {side.url}/dashboard#key={admin_key}  ({side.label})" for side in sides)
-    load = f"Sending {script.rate:g} requests a second of chat, code and long summaries."
-    if script.compare:
+    load = f"Sending {demo.rate:g} requests a second of chat, code and long summaries."
+    if demo.compare:
         load += "\nPlain routing gets the same, on four of its own, and picks the least loaded."
     return f"""
 The gateway is at {url}/v1, in front of four emulated backends.
@@ -121,6 +121,6 @@ No model is running: the GPUs are emulated, and the answers are nonsense.
 
 {pages}
 
-{load if script.rate else "Start it with --compare to see taichi beside plain routing, under load."}
+{load if demo.rate else "Start it with --compare to see taichi beside plain routing, under load."}
 {_HELP}
 """

@@ -11,12 +11,11 @@ from gateway.apis import MESSAGES
 from gateway.apis.body import Body
 from gateway.apis.messages.from_chat import MessagesFromChat
 from gateway.apis.messages.to_chat import TRANSLATED, Habits, Untranslatable, as_chat
+from gateway.backends.legs import Json
 from gateway.errors import Refusal
 from gateway.lab.emulator.choice import Choice
 from gateway.lab.emulator.params import Params, Rejected, parse
 from gateway.lab.emulator.vocabulary import decode
-
-Json = dict[str, Any]
 
 _STOP_REASON = re.compile(rb'(?<="stop_reason":)"\w+"')
 _SAME_IN_CHAT = "model stream temperature cache_salt kv_transfer_params ignore_eos stop".split()

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from starlette.responses import StreamingResponse
 
 from gateway.lab.emulator.apis import Responses
-from gateway.lab.emulator.core import Call, Core
+from gateway.lab.emulator.core import Core, Generation
 from gateway.lab.emulator.params import Rejected
 from gateway.lab.emulator.response import Response
 
@@ -17,7 +17,7 @@ class BackgroundRun:
     def __init__(self, core: Core, response: Response, api: Responses) -> None:
         self._core, self._response, self._api = core, response, api
         self._events: list[bytes] = []
-        self._call = Call(response, self._deliver)
+        self._call = Generation(response, self._deliver)
         self.queued = api.keep_as_queued(response.whole())
         core.submit(self._call)
 

@@ -1,9 +1,8 @@
 """Each connector's `kv_transfer_params`, to and from the NIXL pull form that the core works in."""
 
-from typing import Any
 from urllib.parse import urlsplit
 
-Json = dict[str, Any]
+from gateway.backends.legs import Json
 
 # `nixl` stands for `kv_both` and `kv_consumer`, which act alike.
 CONNECTORS = ("nixl", "nixl-push", "nixl-producer", "mooncake-producer", "mooncake-consumer")

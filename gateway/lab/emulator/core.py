@@ -4,7 +4,7 @@ import asyncio
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
@@ -18,12 +18,13 @@ from gateway.http.transport import Pool
 from gateway.lab.emulator import connectors
 from gateway.lab.emulator.choice import Choice
 from gateway.lab.emulator.leases import Leases, digest
-from gateway.lab.emulator.params import Params, Rejected
+from gateway.lab.emulator.params import Rejected
 from gateway.lab.emulator.response import Response
 from gateway.lab.emulator.setup import Setup
 from gateway.lab.engine import Engine, Sequence
 from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.kv_cache import Offload
+from gateway.live.background import Background
 
 BLOCK_SIZE = 16
 SIDE_CHANNEL = "/emulator/lease"
@@ -57,25 +58,25 @@ class Options:
 
 
 @dataclass(eq=False)
-class Call:
+class Generation:
     response: Response
     # Takes the events that are due, or the error that ends the call.
     deliver: Callable[[list[bytes] | Rejected], None]
-    sequences: dict[Choice, "Sequence[tuple[Call, Choice]]"] = field(default_factory=dict)
+    sequences: dict[Choice, "Sequence[tuple[Generation, Choice]]"] = field(default_factory=dict)
     unread_lease: bool = False
 
 
-Running = Sequence[tuple[Call, Choice]]
+Running = Sequence[tuple[Generation, Choice]]
 
 
 class Core:
     def __init__(self, options: Options, host: str, port: int) -> None:
         self.options = options
-        self.engine: Engine[tuple[Call, Choice]] = Engine(
+        self.engine: Engine[tuple[Generation, Choice]] = Engine(
             options.profile, options.chunk_size, BLOCK_SIZE, Random(port), offload=options.offload
         )
         self.leases = Leases(host, port, options.lease_seconds)
-        self.calls: set[Call] = set()
+        self.calls: set[Generation] = set()
         self.dead = self.asleep = False
         # The ranks that take each step together, this one included.
         self.in_step = [self]
@@ -85,9 +86,9 @@ class Core:
         self.transfer_seconds, self.offload_hits = 0.0, 0
         self._stepping = False
         self._peers: dict[tuple[str, int], tuple[Pool, httpx.AsyncClient]] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._background = Background()
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: Generation) -> None:
         params = call.response.params
         imports = self.options.connector and params.transfer.get("do_remote_prefill")
         whole = all(params.transfer.get(f"remote_{k}") for k in ("host", "port", "request_id"))
@@ -98,11 +99,12 @@ class Core:
             return self.crash()
         call.unread_lease = bool(imports)
         self.engine.cache_answers()
+        adapter = params.model if params.model in self.options.adapters else None
         for choice in call.response.choices:
             if choice.detokenizer.leaks_prompt:
                 self.violation("ids_end_inside_a_character")
             remote = min(params.transfer.get("remote_num_tokens", 1), len(choice.prompt))
-            blocks = _BlockNames(choice, _scope(params, self.options))
+            blocks = _BlockNames(choice, (params.cache_salt or "") + (adapter or ""))
             sequence = Sequence(
                 (call, choice), len(choice.prompt), blocks, remote if imports else 0
             )
@@ -110,7 +112,7 @@ class Core:
             self.engine.add(sequence)
         self._step()
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: Generation) -> None:
         self.calls.discard(call)
         while call.sequences:
             self.engine.remove(call.sequences.popitem()[1])
@@ -122,7 +124,7 @@ class Core:
     def give_back(self, transfer: dict[str, Any]) -> None:
         """Tells a lease's holder that it will not be read."""
         if self.options.connector and transfer.get("do_remote_prefill"):
-            self._in_background(self._ask_peer(transfer, None))
+            self._background.start(self._ask_peer(transfer, None))
 
     def abort_all(self) -> None:
         for call in list(self.calls):
@@ -143,8 +145,7 @@ class Core:
 
     def close(self) -> None:
         self.dead = True
-        for task in self._tasks:
-            task.cancel()
+        self._background.cancel()
         for pool, _ in self._peers.values():
             pool.close()
 
@@ -167,7 +168,7 @@ class Core:
     def _begin_step(self) -> float:
         seconds, imports = self.engine.begin_step()
         for sequence in imports:
-            self._in_background((self._load if sequence.loading else self._import)(sequence))
+            self._background.start((self._load if sequence.loading else self._import)(sequence))
         return seconds
 
     def _end_steps(self, busy: list["Core"], due: float) -> None:
@@ -224,7 +225,7 @@ class Core:
                 call.response.transfer = connectors.to_client(connector, lease)
         self._report(call, choice)
 
-    def _report(self, call: Call, choice: Choice) -> None:
+    def _report(self, call: Generation, choice: Choice) -> None:
         if call.response.params.stream:
             call.deliver(call.response.events(choice))
         elif call.response.finished:
@@ -284,28 +285,17 @@ class Core:
         except (httpx.HTTPError, KeyError, TypeError, ValueError):
             return "unreachable"
 
-    def _fail(self, call: Call, message: str) -> None:
+    def _fail(self, call: Generation, message: str) -> None:
         self.cancel(call)
         call.deliver(Rejected(500, message))
-
-    def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-
-def _scope(params: Params, options: Options) -> str:
-    return (params.cache_salt or "") + (
-        params.model if params.model in options.adapters and params.model else ""
-    )
 
 
 class _BlockNames:
     """Each block's name is a hash of the salt and of every token up to its end."""
 
-    def __init__(self, choice: Choice, salt: str | None) -> None:
+    def __init__(self, choice: Choice, salt: str) -> None:
         self._choice = choice
-        self._hash = crc32((salt or "").encode())
+        self._hash = crc32(salt.encode())
         self._names: list[int] = []
 
     def __call__(self, count: int) -> list[int]:

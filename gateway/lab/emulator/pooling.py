@@ -1,13 +1,11 @@
 """Embeddings and reranking, whose numbers are made from a hash of the tokens."""
 
-from typing import Any
 from zlib import crc32
 
 import msgspec
 
+from gateway.backends.legs import Json
 from gateway.lab.emulator.params import Params, Rejected, parse
-
-Json = dict[str, Any]
 
 
 def as_prefills(data: bytes, field: str) -> Params:

@@ -1,14 +1,11 @@
 """One request's answer in vLLM's own shapes, streamed or whole. It does no I/O."""
 
-from typing import Any
-
 import msgspec
 
+from gateway.backends.legs import Json
 from gateway.lab.emulator.choice import Choice
 from gateway.lab.emulator.params import Params, StreamOptions
 from gateway.lab.emulator.setup import Setup
-
-Json = dict[str, Any]
 
 
 def event(chunk: Json) -> bytes:

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import socket
-from dataclasses import replace
 from time import time
 from typing import Any
 from uuid import uuid4
@@ -13,11 +12,12 @@ from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.replies import json_response
+from gateway.backends.legs import Json
 from gateway.http.server import HttpServer
 from gateway.http.wire import WIRE
 from gateway.lab.emulator import apis, connectors, metrics, pooling, vocabulary
 from gateway.lab.emulator.background import BackgroundRun
-from gateway.lab.emulator.core import SIDE_CHANNEL, Call, Core, Options
+from gateway.lab.emulator.core import SIDE_CHANNEL, Core, Generation, Options
 from gateway.lab.emulator.feed import Feed
 from gateway.lab.emulator.params import Params, Rejected, parse
 from gateway.lab.emulator.response import Response, event
@@ -34,9 +34,8 @@ class Emulator:
         self.core = self.cores[0]
         for core in self.cores if options.expert_parallel else ():
             core.in_step = self.cores
-        self._stored: dict[str, tuple[apis.Json, list[apis.Json]]] = {}
+        self._stored: dict[str, tuple[Json, list[Json]]] = {}
         self._runs: dict[str, BackgroundRun] = {}
-        self._options = options
         self._started = time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,14 +49,8 @@ class Emulator:
         if response:
             await response(scope, receive, send)
 
-    def set_adapters(self, *names: str) -> None:
-        """As loading and unloading them while it runs would."""
-        self._options = replace(self._options, adapters=names)
-        for core in self.cores:
-            core.options = self._options
-
     async def _route(self, request: Request, send: Send) -> HttpResponse | None:
-        options, path = self._options, request.scope["path"]
+        options, path = self.core.options, request.scope["path"]
         authorised = request.headers.get("authorization") == f"Bearer {options.api_key}"
         if options.api_key and path.startswith("/v1") and not authorised:
             return json_response({"error": "Unauthorized"}, 401)
@@ -142,7 +135,7 @@ class Emulator:
         return "ok"
 
     def _accept(self, params: Params, is_chat: bool, request_id: str) -> Response:
-        options = self._options
+        options = self.core.options
         if self.core.dead:
             raise Rejected(500, "The server had an error while processing your request.")
         envelope = {
@@ -181,8 +174,8 @@ class Emulator:
         api: apis.Translation | None = None,
     ) -> HttpResponse | None:
         request_id = request.headers.get("x-request-id") or uuid4().hex[:16]
-        core, connector = self._core_for(request), self._options.connector
-        if self._options.rust:
+        core, connector = self._core_for(request), self.core.options.connector
+        if self.core.options.rust:
             params.transfer.pop("prompt_token_ids", None)
         if connector and params.transfer:
             # A response's id comes from its body, never from the header.
@@ -202,7 +195,7 @@ class Emulator:
                 run = self._runs[api.id] = BackgroundRun(core, response, api)
                 return run.stream() if params.stream else json_response(run.queued)
         feed = Feed(response, request.scope[WIRE], api)
-        call = Call(response, feed.deliver)
+        call = Generation(response, feed.deliver)
         hang_up = asyncio.ensure_future(request.receive())
         hang_up.add_done_callback(lambda _: feed.close())
         try:

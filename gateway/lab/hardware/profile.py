@@ -1,44 +1,56 @@
 """How long an engine's step takes on one kind of GPU, and how much fits there."""
 
 from dataclasses import dataclass, replace
+from typing import Annotated
+
+from pydantic import Field
+
+from gateway.config.values import Count
+
+Time = Annotated[float, Field(ge=0, le=1e6)]
+Positive = Annotated[float, Field(gt=0, le=1e6)]
+Share = Annotated[float, Field(ge=0, le=1)]
+# It is printed, so it holds no control characters.
+Line = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+Lines = Annotated[tuple[Line, ...], Field(max_length=64)]
 
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Times are in milliseconds."""
+    """Times are in milliseconds. The limits are checked when a profile is read from a file."""
 
     name: str
-    overhead_ms: float
+    overhead_ms: Time
     # The dense layers take the time to read the weights, or to compute, whichever is larger;
     # `knee` is how sharply the one gives way to the other.
-    weights_ms: float
-    token_ms: float
-    sequence_ms: float
-    prefill_attention_ms: float
-    decode_attention_ms: float
-    kv_tokens: int
-    kv_bytes_per_token: int
-    knee: float = 2.0
+    weights_ms: Positive
+    token_ms: Positive
+    sequence_ms: Time
+    prefill_attention_ms: Time
+    decode_attention_ms: Time
+    kv_tokens: Annotated[Count, Field(ge=64)]
+    kv_bytes_per_token: Count
+    knee: Annotated[float, Field(ge=1, le=16)] = 2.0
     # How much slower the decodes' attention is in a step that also has a prefill.
-    mixed_step_factor: float = 1.0
+    mixed_step_factor: Positive = 1.0
     # For each token, when a backend spans several GPUs.
-    all_reduce_ms: float = 0.0
-    max_sequences: int = 256
-    max_model_len: int = 131_072
-    gpus: int = 1
-    jitter: float = 0.03
-    link_gb_per_s: float = 100.0
-    transfer_setup_ms: float = 5.0
+    all_reduce_ms: Time = 0.0
+    max_sequences: Count = 256
+    max_model_len: Count = 131_072
+    gpus: Count = 1
+    jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.03
+    link_gb_per_s: Positive = 100.0
+    transfer_setup_ms: Time = 5.0
     # Speculative decoding: the tokens drafted in each step, and the chance that each is kept.
-    draft_tokens: int = 0
-    draft_acceptance: float = 0.0
+    draft_tokens: Annotated[int, Field(ge=0, le=16)] = 0
+    draft_acceptance: Share = 0.0
     # A mixture of experts: the time to read them all, beside `weights_ms`, and the share of them
     # that one token uses. A step reads only those that its tokens use.
-    experts_ms: float = 0.0
-    expert_share: float = 0.0
+    experts_ms: Time = 0.0
+    expert_share: Share = 0.0
     # What `vllm serve` needs for this profile to hold, and what its reader should know.
-    vllm_flags: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    vllm_flags: Lines = ()
+    notes: Lines = ()
 
     @property
     def tokens_per_step(self) -> float:

@@ -4,17 +4,13 @@ import logging
 from collections import Counter
 
 from gateway.errors import UsageError
-from gateway.lab.hardware.gpus import GPUS as GPUS
 from gateway.lab.hardware.gpus import Gpu
-from gateway.lab.hardware.gpus import find_gpu as find_gpu
 from gateway.lab.hardware.memory import Memory, allocate
 from gateway.lab.hardware.model import read_model, size_in_bytes
 from gateway.lab.hardware.notes import not_understood, notes_on
 from gateway.lab.hardware.profile import Profile
 from gateway.lab.hardware.quantisation import Format
-from gateway.lab.hardware.shapes import MODELS as MODELS
 from gateway.lab.hardware.shapes import Shape, named
-from gateway.lab.hardware.shapes import find_shape as find_shape
 
 log = logging.getLogger(__name__)
 

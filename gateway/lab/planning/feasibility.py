@@ -6,7 +6,7 @@ from statistics import fmean
 from gateway.lab.goodput import GOODPUT_SHARE
 from gateway.lab.hardware.profile import Profile
 from gateway.lab.outcomes import percentile
-from gateway.lab.workloads.base import Request
+from gateway.lab.workloads.base import Request, with_cached_tokens
 
 
 def why_impossible(requests: Sequence[Request], profile: Profile) -> str | None:
@@ -17,11 +17,8 @@ def why_impossible(requests: Sequence[Request], profile: Profile) -> str | None:
         return (
             f"{fmean(too_long):.0%} of the requests are longer than its {longest:,}-token context"
         )
-    seen: set[int | None] = set()
     ttfts, tpots, late, slow = [], [], [], []
-    for request in requests:
-        cached = sum(length for name, length in request.segments if name in seen)
-        seen.update([name for name, _ in request.segments], [request.answer_segment])
+    for request, cached in with_cached_tokens(requests):
         fresh = max(request.prompt - cached, 1)
         ttfts.append(profile.step_seconds(fresh, 1, fresh * (cached + fresh / 2), 0))
         step = profile.step_seconds(

@@ -1,7 +1,7 @@
 """A request by its sizes alone, and the ways of arranging such requests in time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
@@ -96,21 +96,24 @@ class Workload(ABC):
 
     def least_seconds(self, profile: Profile, count: int = 4000, seed: int = 0) -> float:
         """The mean GPU time of a request at best, with every repeated prefix cached."""
-        seen: set[int] = set()
-        seconds = []
-        for request in self.sample(1.0, count, seed):
-            cached = sum(length for name, length in request.segments if name in seen)
-            seen.update(name for name, _ in request.segments)
-            if request.answer_segment is not None:
-                seen.add(request.answer_segment)
-            cached = min(cached, request.prompt - 1)
-            seconds.append(profile.least_seconds(request.prompt, request.output, cached))
+        seconds = [
+            profile.least_seconds(r.prompt, r.output, min(cached, r.prompt - 1))
+            for r, cached in with_cached_tokens(self.sample(1.0, count, seed))
+        ]
         return fmean(seconds)
 
     def bound(self, fleet: Sequence[Profile], count: int = 4000, seed: int = 0) -> float:
         """The rate at which the fleet's GPUs would be fully used with no waste at all."""
         each = {p: 1 / self.least_seconds(p, count, seed) for p in set(fleet)}
         return sum(each[p] for p in fleet)
+
+
+def with_cached_tokens(requests: Sequence[Request]) -> Iterator[tuple[Request, int]]:
+    """What each would find in a cache that loses nothing."""
+    seen: set[int | None] = set()
+    for request in requests:
+        yield request, sum(length for name, length in request.segments if name in seen)
+        seen.update([name for name, _ in request.segments], [request.answer_segment])
 
 
 def poisson(requests: Sequence[Request], rate: float, random: Random) -> list[Request]:

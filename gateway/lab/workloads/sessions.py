@@ -40,7 +40,10 @@ class Loop:
 
     def __init__(self, sessions: Sequence[Session], live: int, seed: int, ramp: float) -> None:
         """The places join over the first `ramp` seconds."""
-        self._sessions, self._names = sessions, _Names(sessions)
+        self._sessions, self._segment_names, self._numbers = sessions, count(1), count(1)
+        users = Counter(name for session in sessions for name in session.segment_names)
+        common = [COMMON, *(name for name, used in users.items() if used > 1)]
+        self._common = dict(zip(common, self._segment_names, strict=False))
         self._live, self._seed, self._ramp = live, seed, ramp
         self._going: dict[str, Iterator[list[Request]]] = {}
         # A new session follows the last after an ordinary pause.
@@ -66,7 +69,8 @@ class Loop:
             session = random.choices(self._sessions, cum_weights=weights)[0]
             skip, pause = random.randrange(len(session.turns)), random.uniform(0, self._ramp)
             while True:
-                yield from self._play(session, self._names.new_play(), pause, skip)
+                play = _Play(self._common, self._segment_names)
+                yield from self._play(session, play, pause, skip)
                 session, skip, pause = random.choice(self._sessions), 0, self._pause
 
         return self._followed(plays())
@@ -84,7 +88,7 @@ class Loop:
     def _play(
         self, session: Session, play: "_Play", pause: float, skip: int = 0
     ) -> Iterator[list[Request]]:
-        name = self._names.new_session()
+        name = f"session-{next(self._numbers)}"
         for index in range(skip, len(session.turns)):
             turn = _turn(session.turns[index], name, index - skip, play)
             subagents = [
@@ -105,20 +109,6 @@ class _Play(dict[int, int]):
     def __missing__(self, name: int) -> int:
         self[name] = self._common[name] if name in self._common else next(self._fresh)
         return self[name]
-
-
-class _Names:
-    def __init__(self, sessions: Sequence[Session]) -> None:
-        self._fresh, self._sessions = count(1), count(1)
-        users = Counter(name for session in sessions for name in session.segment_names)
-        common = [COMMON, *(name for name, used in users.items() if used > 1)]
-        self._common = dict(zip(common, self._fresh, strict=False))
-
-    def new_play(self) -> _Play:
-        return _Play(self._common, self._fresh)
-
-    def new_session(self) -> str:
-        return f"session-{next(self._sessions)}"
 
 
 def _turn(turn: Request, session: str, place: int, play: _Play) -> Request:

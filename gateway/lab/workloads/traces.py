@@ -39,10 +39,8 @@ class _Row:
 
 def read_trace(path: Path, text: str | None = None, clock: Clock | None = None) -> list[Request]:
     """The trace's requests by arrival. What is left out or assumed is logged."""
-    table, clock = (
-        Table(path, read_text(path) if text is None else text, is_header),
-        clock or Clock(),
-    )
+    table = Table(path, read_text(path) if text is None else text, is_header)
+    clock = clock or Clock()
     numbers = Numbers(lambda: _counts(table), lambda: _times(table, clock), table.separator)
     arrivals = Arrivals(table, numbers, clock)
     rows = _rows(table, numbers, arrivals)
