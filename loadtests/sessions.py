@@ -131,7 +131,9 @@ def measure(cell, policy, trace, seeds, tuning_half, window):
     deployment = best_knob(cell.trial(trace, 0, True, window), start, cell.live)
     trials = [cell.trial(trace, seed, tuning_half, window) for seed in seeds]
     if cell.replicas > 1 and policy not in BASELINES:
-        trials = [replace(t, replicas=partial(gateways, *[policy] * cell.replicas)) for t in trials]
+        trials = [
+            replace(t, scheduler=partial(gateways, *[policy] * cell.replicas)) for t in trials
+        ]
     runs = [trial.report(deployment, cell.live) for trial in trials]
     result = _mean(runs)
     result["ttft_s"]["max"] = max(run["ttft_s"]["max"] for run in runs)

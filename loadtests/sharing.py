@@ -13,12 +13,12 @@ from pathlib import Path
 from gateway.lab.outcomes import attainment, attainment_by
 from gateway.lab.reports import table
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.replicas import Replicas
 from gateway.lab.simulation.simulator import Simulator
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Slo
 from loadtests.goodput.rows import rows
+from loadtests.replicas import Replicas
 
 ROWS = ("Azure conv 1/100", "Azure code 3/80", "summaries 6/50", "mixed classes")
 TAICHI, STOCK = Deployment("taichi"), Deployment("stock")
@@ -34,7 +34,7 @@ def replicas(trial):
     one = trial.goodput(TAICHI, precision=0.02)
     found = {"one gateway, /s": f"{one:.3g}"}
     for label, delay in (("8 replicas", DELAY), ("8 that share nothing", None)):
-        eight = replace(trial, replicas=partial(gateways, *["taichi"] * 8, delay=delay))
+        eight = replace(trial, scheduler=partial(gateways, *["taichi"] * 8, delay=delay))
         found[label] = f"{eight.goodput(TAICHI, 0.97 * one, 0.02) / one:.2f}"
     return found
 
@@ -45,7 +45,7 @@ def canary(trial):
     requests, found = trial.traffic.script(rate, trial.seed).requests, {}
     for policy in ("aggregated", "taichi"):
         split = gateways("aggregated", policy, delay=None, traffic=(9, 1))
-        outcomes = Simulator(trial.fleet, TAICHI, replicas=split).run(requests).outcomes
+        outcomes = Simulator(trial.fleet, TAICHI, scheduler=split).run(requests).outcomes
         place = {id(request): index for index, request in enumerate(requests)}
         for owner, label in enumerate(("the rest", "the tenth")):
             own = [o for o in outcomes if split.owners.get(place[id(o.request)]) == owner]

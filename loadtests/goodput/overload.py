@@ -39,7 +39,7 @@ def summary(run):
 
 @kept
 def with_replicas(row, seed, load):
-    shared = replace(impatient(row, seed, shorter=2), replicas=lambda: gateways(*["taichi"] * 8))
+    shared = replace(impatient(row, seed, shorter=2), scheduler=lambda: gateways(*["taichi"] * 8))
     run = shared.run(OURS, load * goodput(row, seed, "taichi"))
     return {"attainment": attainment(steady(run.outcomes))}
 

@@ -8,7 +8,6 @@ import pytest
 from gateway.lab.hardware.profile import A100
 from gateway.lab.outcomes import attainment, attainment_by
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.simulation.replicas import Replicas
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads import synthetic
 from gateway.scheduling.decisions import Refuse
@@ -16,6 +15,7 @@ from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.replicas.mirror import Mirror
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Slo, Tuning
+from loadtests.replicas import Replicas
 from tests.scheduling.fleet import CHOSEN, Fleet
 from tests.support.sizes import long_variant
 
@@ -68,7 +68,7 @@ def test_replicas_that_mirror_each_other_do_as_well_as_one_and_leave_nothing():
 
     def met(count, delay):
         schedulers = [Scheduler(POLICIES["taichi"]) for _ in range(count)]
-        run = Simulator(FOUR, TAICHI, replicas=Replicas(schedulers, delay)).run(requests)
+        run = Simulator(FOUR, TAICHI, scheduler=Replicas(schedulers, delay)).run(requests)
         for scheduler in schedulers:
             assert not scheduler.ledger.jobs and not scheduler.policy.queued()
             assert not any(b.booked_kv or b.tpots for b in scheduler.ledger.usable)

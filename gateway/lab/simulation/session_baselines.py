@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-from gateway.lab.simulation.replicas import Replicas
 from gateway.scheduling.decisions import Refuse, Start
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.base import Immediate
-from gateway.scheduling.scheduler import Scheduler
 
 
 @dataclass(slots=True)
@@ -103,8 +101,3 @@ class SessionAdmission(Sticky):
                 held[seat.backend] -= seat.latest.context
                 del self._seats[session]
         return held
-
-
-def tell_of_end(scheduler: Scheduler | Replicas, session: str) -> None:
-    if isinstance(scheduler, Scheduler) and isinstance(scheduler.policy, Sticky):
-        scheduler.policy.session_ended(session)

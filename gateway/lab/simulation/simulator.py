@@ -13,7 +13,6 @@ from gateway.lab.kv_cache import Offload
 from gateway.lab.outcomes import HUNG_UP, UNFINISHED, Outcome
 from gateway.lab.simulation.deployments import SESSION_POLICIES, Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
-from gateway.lab.simulation.replicas import Replicas
 from gateway.lab.simulation.steps import Steps
 from gateway.lab.simulation.timeline import Timeline
 from gateway.lab.workloads.base import Request
@@ -47,7 +46,7 @@ class Simulator:
         deployment: Deployment,
         seed: int = 0,
         tuning: Tuning | None = None,
-        replicas: Replicas | None = None,
+        scheduler: Scheduler | None = None,
         ranks: int = 1,
         tells_limits: bool = True,
         *,
@@ -61,7 +60,7 @@ class Simulator:
         Without `tells_limits`, the scheduler has to learn chunk sizes and limits on sequences.
         With `stretches`, steps that only decode are taken many at a time.
         """
-        self.scheduler = replicas or Scheduler(deployment.build_policy(), tuning)
+        self.scheduler = scheduler or Scheduler(deployment.build_policy(), tuning)
         self.engines: dict[str, Engine[Flight]] = {}
         self._in_engine = deployment.in_engine
         for index, profile in enumerate(fleet[::-1] if deployment.reverse else fleet):
@@ -102,33 +101,18 @@ class Simulator:
         self._run = Run()
 
     def run(
-        self, requests: ReadOnlyList[Request], give_up_at: float = 1.0, until: float = inf
+        self,
+        requests: ReadOnlyList[Request],
+        give_up_at: float = 1.0,
+        until: float = inf,
+        after: Callable[[Request], list[Request]] | None = None,
     ) -> Run:
-        """Stops early once that share of all requests has missed."""
-        self._requests = list(requests)
-        for index, request in enumerate(requests):
-            if request.follows is None:
-                self._time.at(request.at, self._arrive, index)
-            else:
-                self._next_turn[request.follows] = index
-        return self._go(give_up_at * len(requests), until)
+        """An open loop stops early once that share of all requests has missed.
 
-    def run_loop(
-        self, first: list[Request], after: Callable[[Request], list[Request]], until: float
-    ) -> Run:
-        """`after` gives what follows each request. Those under way at the end are unfinished."""
-        self._after = after
-        self._send(first)
-        run = self._go(inf, until)
-        run.outcomes += [flight.outcome(until, UNFINISHED) for flight in self._flights.values()]
-        return run
-
-    def _send(self, requests: list[Request]) -> None:
-        for request in requests:
-            self._time.after(request.at, self._arrive, len(self._requests))
-            self._requests.append(request)
-
-    def _go(self, most_misses: float, until: float) -> Run:
+        In a closed one `after` gives what follows each request, and the last are left unfinished.
+        """
+        self._after, most_misses = after, inf if after else give_up_at * len(requests)
+        self._send(requests)
         while self._misses <= most_misses and self._time.now <= until:
             if self._time.run_next(by=self._decide_at):
                 continue
@@ -138,6 +122,8 @@ class Simulator:
             self._decide()
         self._run.given_up = self._misses > most_misses
         self._run.preemptions = sum(engine.preemptions for engine in self.engines.values())
+        if after:
+            self._run.outcomes += [f.outcome(until, UNFINISHED) for f in self._flights.values()]
         return self._run
 
     def call_at(self, when: float, action: Callable[[float], None]) -> None:
@@ -146,9 +132,13 @@ class Simulator:
 
     # The gateway's side
 
-    def _scheduler_of(self, flight: Flight) -> Scheduler:
-        scheduler = self.scheduler
-        return scheduler.woken_for(flight.job) if isinstance(scheduler, Replicas) else scheduler
+    def _send(self, requests: ReadOnlyList[Request]) -> None:
+        for index, request in enumerate(requests, len(self._requests)):
+            if request.follows is None:
+                self._time.after(request.at, self._arrive, index)
+            else:
+                self._next_turn[request.follows] = index
+        self._requests += requests
 
     def _arrive(self, index: int) -> None:
         request = self._requests[index]
@@ -167,7 +157,7 @@ class Simulator:
         job, sequence, backend = flight.job, flight.sequence, flight.backend
         has_a_token = flight.request.streamed and job.first_token is not None
         if not has_a_token and flight.index in self._flights:
-            self._scheduler_of(flight).finished(job, self._time.now, completed=False)
+            self.scheduler.finished(job, self._time.now, completed=False)
             self._fail(flight, HUNG_UP)
             self._decide_at = self._time.now
             if sequence:
@@ -235,20 +225,20 @@ class Simulator:
     def _move(self, flight: Flight, move: Move) -> None:
         job, sequence = flight.job, flight.sequence
         if sequence is None or flight.left < flight.request.tool_call_tokens:
-            self._scheduler_of(flight).move_declined(job, movable=False)
+            self.scheduler.move_declined(job, movable=False)
             return
         self._run.seams[move.reason] += 1
         source, direct = job.backend, self._in_engine and move.with_kv and bool(sequence.held)
         self.engines[source].remove(sequence, keep_kv=direct)
         self._steps.cut_stretch(source)
-        backend = self._scheduler_of(flight).was_cut(job, job.generated, self._time.now)
+        backend = self.scheduler.was_cut(job, job.generated, self._time.now)
         if direct:
             self._land(flight, source, sequence)
         else:
             self._open_leg(flight, backend, export=move.with_kv)
 
     def _land(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
-        target = self._scheduler_of(flight).exported(flight.job, True, self._time.now).backend
+        target = self.scheduler.exported(flight.job, True, self._time.now).backend
         if target == source:
             self.engines[source].release(sequence)
             self._open_leg(flight, source, export=False)
@@ -263,7 +253,7 @@ class Simulator:
         if not flight.is_observed:
             self._count_prompt(flight, sequence)
             self.scheduler.tokens_came(job, flight.request.output, now)
-        self._scheduler_of(flight).finished(job, now, completed=True)
+        self.scheduler.finished(job, now, completed=True)
         flight.sequence = None
         del self._flights[flight.index]
         self._record(flight.index, flight.outcome(now))
@@ -333,7 +323,7 @@ class Simulator:
     def _slice_returned(self, sequence: Sequence[Flight]) -> None:
         if (flight := sequence.owner).sequence is sequence:
             flight.sequence, flight.was_sliced = None, True
-            self._scheduler_of(flight).sliced(flight.job, sequence.cached, self._time.now)
+            self.scheduler.sliced(flight.job, sequence.cached, self._time.now)
             self._decide_at = self._time.now
 
     def _first_token(self, name: str, sequence: Sequence[Flight]) -> None:
@@ -354,4 +344,4 @@ class Simulator:
     def _count_prompt(self, flight: Flight, sequence: Sequence[Flight]) -> None:
         """After slices, what is cached is their work."""
         cached = None if flight.was_sliced else sequence.cached
-        self._scheduler_of(flight).prompt_counted(flight.job, flight.request.prompt, cached)
+        self.scheduler.prompt_counted(flight.job, flight.request.prompt, cached)

@@ -12,12 +12,12 @@ from gateway.lab.kv_cache import Offload
 from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE
-from gateway.lab.simulation.replicas import Replicas
-from gateway.lab.simulation.session_baselines import tell_of_end
+from gateway.lab.simulation.session_baselines import Sticky
 from gateway.lab.simulation.simulator import Run, Simulator
 from gateway.lab.traffic import ClosedLoop, Traffic
 from gateway.lab.workloads.base import Request
 from gateway.lab.workloads.sessions import mean_prompt
+from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Tuning
 
 # A run is given up at this many times the misses allowed, well past the point of failing.
@@ -34,7 +34,8 @@ class Trial:
     fleet: Sequence[Profile]
     seed: int = 0
     tuning: Tuning = field(default_factory=Tuning)
-    replicas: Callable[[], Replicas] | None = None
+    # Makes what stands in for the one scheduler, such as several replicas.
+    scheduler: Callable[[], Scheduler] | None = None
     offload: Offload | None = None
     # Without it, the scheduler has to learn chunk sizes and limits on sequences.
     tells_limits: bool = True
@@ -67,7 +68,7 @@ class Trial:
             deployment,
             self.seed,
             self.tuning,
-            self.replicas() if self.replicas else None,
+            self.scheduler() if self.scheduler else None,
             tells_limits=self.tells_limits,
             offload=self.offload,
             block_size=block_size,
@@ -85,14 +86,15 @@ class Trial:
         script = self.traffic.script(load, self.seed, length, simulator.longest)
         if script.until == inf:
             return simulator.run(script.requests, give_up_at)
+        policy = None if self.scheduler else simulator.scheduler.policy
 
         def after(request: Request) -> list[Request]:
             following = script.after(request)
-            if script.has_ended(request.session):
-                tell_of_end(simulator.scheduler, request.session)
+            if isinstance(policy, Sticky) and script.has_ended(request.session):
+                policy.session_ended(request.session)
             return following
 
-        return simulator.run_loop(list(script.requests), after, script.until)
+        return simulator.run(script.requests, until=script.until, after=after)
 
     def report(self, deployment: Deployment, load: float, run: Run | None = None) -> dict[str, Any]:
         """Of `run`, or else of a new one."""
