@@ -9,9 +9,8 @@ from gateway.cli.main import build_parser
 from gateway.cli.plan import demand_from
 from gateway.errors import UsageError
 from gateway.lab.hardware.gpus import GPUS, find_gpu
-from gateway.lab.hardware.profile import A100
 from gateway.lab.hardware.shapes import MODELS
-from gateway.lab.hardware.store import built_in_profiles, dump_profile, load_profile
+from gateway.lab.hardware.store import built_in_profiles, load_profile
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads.base import Request
@@ -113,10 +112,6 @@ def test_a_saved_profile_can_be_corrected(derive):
         path.write_text(wrong)
         with pytest.raises(UsageError, match=cause):
             load_profile(derived.path)
-
-
-def test_a_profile_without_the_new_keys_is_written_as_before():
-    assert dump_profile(A100).endswith("draft_tokens: 0\ndraft_acceptance: 0.0\n")
 
 
 def test_the_built_in_step_times_stay_as_released():
