@@ -21,7 +21,7 @@ from gateway.http.sse import SseParser
 from gateway.http.transport import Exchange, Pool, _Connection
 from gateway.lab.reports import table
 from gateway.lab.workloads.traces import read_trace
-from gateway.prompts.prefixes import prefix_marks
+from gateway.prompts.prefixes import hash_prefixes
 from gateway.prompts.seams import seam_rules
 from gateway.prompts.text import prompt_text
 
@@ -42,7 +42,7 @@ def http_response(data):
 def request_body(data):
     body = Body(CHAT, data)
     text = prompt_text(body)
-    prefix_marks(body, text, 1000)
+    hash_prefixes(body, text, 1000).marks(1000)
     seam_rules(body, text, Continuation(Defaults()), None, False)
 
 

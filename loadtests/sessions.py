@@ -25,7 +25,7 @@ from gateway.lab.traffic import ClosedLoop, Window
 from gateway.lab.workloads.base import Request
 from gateway.lab.workloads.coding_agents import coding_agents
 from gateway.lab.workloads.session_files import read_sessions
-from gateway.lab.workloads.sessions import LONGEST_THINK, fitted, scaled
+from gateway.lab.workloads.sessions import LONGEST_THINK, fitted
 from gateway.scheduling.types import BUILT_IN_CLASSES
 from loadtests.sharing import gateways
 
@@ -37,6 +37,28 @@ PROFILE = replace(
     max_model_len=262_144,
     kv_tokens=891_000,
 )
+
+
+def scaled(sessions, size, think):
+    """Prompts and answers times `size`, and think times times `think`."""
+
+    def tokens(count):
+        return max(round(count * size), 1)
+
+    def scale(turn):
+        segments = tuple([(name, round(length * size) or 1) for name, length in turn.segments])
+        own = turn.prompt - sum([length for _, length in turn.segments])
+        return replace(
+            turn,
+            prompt=sum([length for _, length in segments]) + (own and tokens(own)),
+            output=tokens(turn.output),
+            at=turn.at * think,
+            segments=segments,
+            tool_call_tokens=turn.tool_call_tokens and tokens(turn.tool_call_tokens),
+            added=turn.added and tokens(turn.added),
+        )
+
+    return [session.changed(scale) for session in sessions]
 
 
 @dataclass

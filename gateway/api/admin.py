@@ -57,15 +57,6 @@ def admin_routes(
     def shown(name: str) -> Response:
         return json_response(status.backend(cluster.named(known(name))[0].name))
 
-    def progress(name: str) -> dict[str, Any]:
-        backends = [cluster.backend(server.name) for server in cluster.named(name)]
-        return status.drain(name) | {
-            "takes_new_sessions": all(
-                b.spec.takes_new_sessions and not b.draining for b in backends
-            ),
-            "sessions": sum(backend.sessions for backend in backends),
-        }
-
     async def drain_report(name: str, wait: float, until: str = "empty") -> Response:
         def is_over(report: dict[str, Any]) -> bool:
             # Between two turns it is empty, but a backend that keeps its sessions gets the next.
@@ -73,18 +64,15 @@ def admin_routes(
             minds_sessions = keeps_sessions or until == "no_sessions"
             return bool(report["empty"]) and not (minds_sessions and report["sessions"])
 
-        async def read_its_metrics() -> None:
-            await asyncio.gather(*(server.read_load() for server in cluster.named(name)))
-
         if status.has_company:
             await asyncio.sleep(_NEWS_TRAVELS)
-        await read_its_metrics()
+        await asyncio.gather(*(server.read_load() for server in cluster.named(name)))
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
-                while not ((report := progress(name))["takes_new_sessions"] or is_over(report)):
+                while not ((report := status.drain(name))["takes_new_sessions"] or is_over(report)):
                     await asyncio.sleep(_POLL)
         cluster.tidy()
-        report = progress(name)
+        report = status.drain(name)
         return json_response(report, 200 if is_over(report) else 202)
 
     router = APIRouter(prefix="/admin", dependencies=[Depends(authorise)])

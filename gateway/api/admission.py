@@ -26,7 +26,7 @@ Upload = Callable[[Call], Awaitable[bytes]]
 
 class Admission:
     def __init__(self, api: ApiState) -> None:
-        self._api, self._messages = api, MessagesRoute(api.services.cluster.servers)
+        self._api, self._messages = api, MessagesRoute(api.services.cluster)
         self._passthrough = Passthrough(api, self._messages)
         self._turns_of_the_large = asyncio.Semaphore(_LARGE_AT_ONCE)
 

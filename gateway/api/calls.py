@@ -21,9 +21,9 @@ from gateway.http.uploads import hung_up
 from gateway.live.catalog import ServedModel
 from gateway.relay.driver import Driver
 from gateway.relay.misses import Miss, cause_of_refusal
-from gateway.scheduling.job import Job
+from gateway.relay.reporting import Reporter
 from gateway.scheduling.types import BUILT_IN_CLASSES
-from gateway.telemetry.record import RequestRecord, milliseconds
+from gateway.telemetry.record import RequestRecord
 from gateway.telemetry.spans import RequestTrace
 from gateway.tenants.keys import Key
 from gateway.tenants.limits import Pass, limit_headers
@@ -45,8 +45,9 @@ class Call:
         self.caller = UNKNOWN
         self.held = Held()
         self.slo_class = ""
-        self.job: Job | None = None
-        self.driver: Driver | None = None
+        self.reporter: Reporter | None = None
+        self._driver: Driver | None = None
+        self._legs: list[str] = []
         self._api = api
         self._admitting: asyncio.Task[None] | None = None
         self._key: Key | None = None
@@ -56,7 +57,7 @@ class Call:
         self._has_ended = self._found_gateway_full = self._has_lagged = False
 
     async def run(self, admit: Awaitable[None]) -> None:
-        """`admit` gives it a driver, answers it, or raises. This returns once it is delivered."""
+        """`admit` hands it to a driver, answers it, or raises. This ends once it is delivered."""
         api, self._admitting = self._api, asyncio.current_task()
         api.calls.add(self)
         try:
@@ -73,25 +74,28 @@ class Call:
             await self._sink.deliver(self)
         finally:
             self.client_left(False)
-            self.driver = None
+            self._driver = None
             api.calls.discard(self)
             api.waiting.release(self.held)
 
+    def hand_to(self, driver: Driver) -> None:
+        self._driver, self._legs = driver, driver.legs
+
     def abort(self, refusal: Refusal) -> None:
         """Ends it with an error, whatever it is doing."""
-        if self.driver:
-            self.driver.give_up(refusal)
+        if self._driver:
+            self._driver.give_up(refusal)
         elif self._admitting:
             self._admitting.cancel()
 
     def client_left(self, was_too_slow: bool) -> None:
-        if self.driver:
-            self.driver.give_up(slow_reader()) if was_too_slow else self.driver.client_left()
+        if self._driver:
+            self._driver.give_up(slow_reader()) if was_too_slow else self._driver.client_left()
 
     def client_lags(self, lagging: bool) -> None:
         self._has_lagged = True
-        if self.driver:
-            self.driver.client_lags(lagging)
+        if self._driver:
+            self._driver.client_lags(lagging)
 
     def identify(self, key: Key) -> Tenant:
         self._key, self.held.tenant = key, key.tenant.name
@@ -145,7 +149,7 @@ class Call:
             waits = [scheduler.retry_after(self.held.tenant, now) for scheduler in waiting]
             refusal.retry_after = min(waits, default=1)
         self.responder.end(None, refusal)
-        record = self.plain_record(refusal.status)
+        record = self.record(refusal.status)
         is_ours = refusal.code == "overloaded" or refusal.status >= 500
         if is_ours and self._key and self.route in SCHEDULED:
             record.outcome = "failed"
@@ -159,10 +163,9 @@ class Call:
         known.update(*[model.classes for model in settings.models.values()])
         return name if (name := name.strip().lower()) in known else tenant.settings.usual_class
 
-    def plain_record(self, status: int) -> RequestRecord:
-        """For a call that was never scheduled."""
+    def record(self, status: int) -> RequestRecord:
         seconds = monotonic() - self.arrived
-        return RequestRecord(
+        record = RequestRecord(
             timestamp=round(time() - seconds, 4),
             request_id=self.request_id,
             route=self.route,
@@ -170,30 +173,20 @@ class Call:
             model=self.responder.model,
             slo_class=self.slo_class,
             duration_ms=round(seconds * 1000, 2),
+            legs=self._legs,
             status=status,
-            outcome="left",
+            outcome="left" if status else "running",
         )
+        if self.reporter:
+            self.reporter.sum_up(record)
+        self._describe(record)
+        return record
 
     def record_so_far(self) -> RequestRecord | None:
         """For the dashboard, while it runs."""
-        if self._has_ended or not self._key:
-            return None
-        record, job = self.plain_record(0), self.job
-        record.outcome = "running"
-        if job:
-            record.input_tokens, record.output_tokens = job.prompt_tokens, job.generated
-            record.cached_tokens, record.cached_is_reported = job.hit.tokens, job.hit.is_reported
-            record.ttft_ms, record.ttft_slo_ms = milliseconds(job.ttft), milliseconds(job.ttft_slo)
-            record.tpot_ms, record.tpot_slo_ms = milliseconds(job.tpot), milliseconds(job.slo.tpot)
-            record.stall_ms, record.cold = round(job.stall * 1000, 2), job.hit.why_cold or None
-            if not job.started and job.is_late(now := monotonic()):
-                waited = now - self.trace.phases[-1].began
-                record.cause = job.wait.mostly_held_by(waited)
-        self._describe(record, self.caller.session or (job.turn.session if job else ""))
-        return record
+        return None if self._has_ended or not self._key else self.record(0)
 
-    def ended(self, record: RequestRecord, session: str = "") -> None:
-        """`session` is the one that the scheduler knew it by."""
+    def ended(self, record: RequestRecord) -> None:
         api, key, self._has_ended = self._api, self._key, True
         # The tokens of an answer that broke off count if they went out, or if its client left.
         in_part = record.output_tokens and (self.responder.streamed or record.status == CLIENT_LEFT)
@@ -203,7 +196,6 @@ class Call:
         if key and self._passes:
             used = record.input_tokens + record.output_tokens
             api.limiter.release(self._passes, key.tenant.weighed(used, record.cached_tokens))
-        self._describe(record, self.caller.session or session)
         if record.outcome in ("missed", "failed"):
             self._explain(record)
         api.metrics.request_ended(record)
@@ -212,11 +204,11 @@ class Call:
         if key:
             api.on_record(record, self.trace, self.responder.error_message)
 
-    def _describe(self, record: RequestRecord, session: str) -> None:
+    def _describe(self, record: RequestRecord) -> None:
         api, code, user = self._api, self.responder.error_code, self.caller.user
         record.key, record.trace_id = self._key.shown if self._key else None, self.trace.trace_id
         record.policy = api.services.settings.policy
-        if session:
+        if session := self.caller.session or (self.reporter and self.reporter.job.turn.session):
             record.session = api.ids.session(record.tenant, session)
         if user and not api.keys.is_one(user):
             record.user = user[:LONGEST_USER]
@@ -227,7 +219,8 @@ class Call:
             record.requested_model = None if api.keys.is_one(asked) else asked[:_LONGEST_MODEL]
 
     def _explain(self, record: RequestRecord) -> None:
-        if (job := self.job) and self._model:
+        if self.reporter and self._model:
+            job = self.reporter.job
             idle = self._model.fleet.scheduler.idle_times(job)
             Miss(record, job, self.trace.phases, idle, self._has_lagged).explain()
         else:

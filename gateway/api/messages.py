@@ -7,7 +7,6 @@ route would make, so samples are first counted both ways on that backend.
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from math import inf
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -18,12 +17,11 @@ from gateway.apis.body import Body
 from gateway.apis.messages.habits import OF_ANY_ENGINE, RouteSupport, Samples
 from gateway.apis.messages.to_chat import Habits, Untranslatable, as_chat
 from gateway.backends.calling import call_each
-from gateway.backends.server import Server
 from gateway.errors import bad_request, no_backend
 from gateway.live.catalog import ServedModel
+from gateway.live.cluster import Cluster
 from gateway.prompts.text import prompt_text
 from gateway.prompts.threads import off_the_loop
-from gateway.scheduling.scheduler import RESCUE_WAIT
 
 Found = TypeVar("Found")
 
@@ -34,9 +32,9 @@ _ASK_AGAIN = 0.25
 
 
 class MessagesRoute:
-    def __init__(self, servers: dict[str, Server]) -> None:
-        self._servers = servers
-        self._findings, self._habits = _Asked[RouteSupport](servers), _Asked[Habits](servers)
+    def __init__(self, cluster: Cluster) -> None:
+        self._servers = cluster.servers
+        self._findings, self._habits = _Asked[RouteSupport](cluster), _Asked[Habits](cluster)
 
     async def chat_for(self, body: Body, model: ServedModel, may_forward: bool) -> Body | None:
         """`None` if it is to be forwarded."""
@@ -91,8 +89,8 @@ class MessagesRoute:
 class _Asked(Generic[Found]):
     """What each model's backends answer to one question. Requests that come together share it."""
 
-    def __init__(self, servers: dict[str, Server]) -> None:
-        self._servers = servers
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         # By fleet and model. A model is described anew whenever one of its backends changes.
         self._asking: dict[tuple[str, str], tuple[ServedModel, asyncio.Task[Found | None]]] = {}
         self._last: dict[tuple[str, str], Found] = {}
@@ -121,13 +119,11 @@ class _Asked(Generic[Found]):
     ) -> Found | None:
         began = monotonic()
         while monotonic() < began + LONGEST_WAIT:
-            servers = [self._servers[name] for name in model.fleet.eligible(model.name)]
-            for server in servers:
-                if server.up:
-                    with suppress(httpx.HTTPError):
-                        return await question(Samples(server.client, model.name))
-            went_down = max([server.went_down_at for server in servers], default=-inf)
-            if not any(s.up for s in servers) and monotonic() > went_down + RESCUE_WAIT:
+            servers = [self._cluster.servers[name] for name in model.fleet.eligible(model.name)]
+            for server in [server for server in servers if server.up]:
+                with suppress(httpx.HTTPError):
+                    return await question(Samples(server.client, model.name))
+            if not (any(s.up for s in servers) or self._cluster.may_come_back(model.name)):
                 break
             await asyncio.sleep(_ASK_AGAIN)
         return None

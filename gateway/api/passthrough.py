@@ -75,7 +75,7 @@ class Passthrough:
             and (count := await self._messages.count(body, model, tenant.cache))
         ):
             call.responder.end(b'{"input_tokens":%d}' % count, None)
-            return call.ended(call.plain_record(200))
+            return call.ended(call.record(200))
         headers = call.trace.headers()
         if isinstance(body, MultipartBody):
             headers = headers | {"content-type": body.content_type}
@@ -103,8 +103,7 @@ class Passthrough:
     def _forward(
         self, call: Call, backends: Callable[[], list[str]], answer: RawAnswer, tokens: int = 0
     ) -> None:
-        def ended(driver: DirectDriver, status: int, end: End) -> None:
-            _, content_type, metadata = driver.head
+        def ended(status: int, end: End, content_type: bytes, metadata: bytes) -> None:
             responder.whole_status = 200 if end.body is None else status
             if _PRINTABLE.fullmatch(content_type):
                 responder.whole_type = content_type.decode()
@@ -112,19 +111,17 @@ class Passthrough:
                 responder.headers["metadata"] = metadata.decode()
             responder.streamed = answer.commit.is_sent
             responder.end(end.body, end.refusal)
-            record = call.plain_record(status)
-            record.legs, record.input_tokens = driver.legs, tokens
+            record = call.record(status)
+            record.input_tokens = tokens
             if tokens and call.route not in _CHARGED_BY_SIZE:
                 prompt, output = _used(answer.ending)
-                record.input_tokens, record.output_tokens = (
-                    prompt or tokens,
-                    output or answer.events,
-                )
+                record.input_tokens = prompt or tokens
+                record.output_tokens = output or answer.events
             call.ended(record)
 
         services, responder = self._api.services, call.responder
         driver = DirectDriver(services, responder.model, backends, answer, responder, ended)
-        call.driver = driver
+        call.hand_to(driver)
         driver.start()
 
 

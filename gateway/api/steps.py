@@ -1,5 +1,6 @@
 """The steps that take a request on a scheduled route to its scheduler. Any may refuse it."""
 
+from dataclasses import dataclass
 from itertools import count
 from time import monotonic
 
@@ -22,36 +23,31 @@ from gateway.relay.stored.driver import StoredDriver
 from gateway.scheduling.job import Job
 from gateway.scheduling.types import Slo
 from gateway.state.responses import Stored
-from gateway.telemetry.record import RequestRecord
 from gateway.tenants.tenant import Tenant
 
 _job_ids = count()
 
 
+@dataclass(slots=True)
 class AdmissionSteps:
-    def __init__(
-        self,
-        api: ApiState,
-        call: Call,
-        tenant: Tenant,
-        body: Body,
-        model: ServedModel,
-        stored: Stored | None,
-    ) -> None:
-        self._api, self._services, self._call = api, api.services, call
-        self._tenant, self._body, self._model = tenant, body, model
-        self._stored = stored
+    api: ApiState
+    call: Call
+    tenant: Tenant
+    body: Body
+    model: ServedModel
+    # The response that it continues.
+    stored: Stored | None
 
     async def run(self) -> None:
-        call, body, model = self._call, self._body, self._model
+        call, body, model = self.call, self.body, self.model
         self._check_stream_options()
         is_vllm = model.dialect.has_seams or model.card.get("owned_by") == "vllm"
         call.responder.form.take_request(body, model.name, is_vllm)
         slo = self._choose_slo()
         self._require_room_in_queue()
-        await keep_ids_apart(self._api, body, self._tenant)
-        await keep_cache_apart(self._api, body.api.path, body, self._tenant, model)
-        self._services.quarantine.check(body, call.arrived)
+        await keep_ids_apart(self.api, body, self.tenant)
+        await keep_cache_apart(self.api, body.api.path, body, self.tenant, model)
+        self.api.services.quarantine.check(body, call.arrived)
         prompt, tokens = await self._read_prompt()
         await call.charge(tokens, self._repeated_tokens(prompt))
         self._require_room_in_queue()  # Again, since reading and charging may have waited.
@@ -60,23 +56,23 @@ class AdmissionSteps:
 
     def _check_stream_options(self) -> None:
         """vLLM refuses this too, but its legs are streamed, so it would not see it."""
-        body = self._body
-        stitched = body.api.has_choices and self._model.dialect.has_seams
+        body = self.body
+        stitched = body.api.has_choices and self.model.dialect.has_seams
         if stitched and body.stream_options and not body.streamed:
             raise bad_request("stream_options needs stream: true.", "stream_options")
 
     def _choose_slo(self) -> Slo:
-        call, default = self._call, self._tenant.settings.usual_class
-        slo = from_headers.requested_slo(call.headers, self._model.classes, default)
+        call, default = self.call, self.tenant.settings.usual_class
+        slo = from_headers.requested_slo(call.headers, self.model.classes, default)
         call.slo_class = slo.name
-        return self._tenant.within_bounds(slo, self._model.classes[slo.name])
+        return self.tenant.within_bounds(slo, self.model.classes[slo.name])
 
     def _require_room_in_queue(self) -> None:
         """A full queue refuses only the tenants that hold more than their share of it."""
-        fleet, tenant = self._model.fleet, self._tenant.name
-        if self._services.cluster.fleets.get(fleet.name) is not fleet:
+        fleet, tenant = self.model.fleet, self.tenant.name
+        if self.api.services.cluster.fleets.get(fleet.name) is not fleet:
             raise no_backend()
-        scheduler, limit = fleet.scheduler, self._services.settings.limits.queue
+        scheduler, limit = fleet.scheduler, self.api.services.settings.limits.queue
         if scheduler.waiting >= limit:
             waiting = scheduler.waiting_by_tenant()
             share = limit / len(waiting.keys() | {tenant})
@@ -87,25 +83,25 @@ class AdmissionSteps:
 
     async def _read_prompt(self) -> tuple[Prompt, int]:
         """With the tokens that it will take of the context."""
-        self._call.trace.phase("tokenize")
-        body, model, cache = self._body, self._model, self._tenant.cache
+        self.call.trace.phase("tokenize")
+        body, model, cache = self.body, self.model, self.tenant.cache
         prompt = await read_prompt(body, model.counter, cache, model.max_len, self._charge_estimate)
-        earlier = self._stored.tokens if self._stored else 0
+        earlier = self.stored.tokens if self.stored else 0
         return prompt, _tokens_in_context(body, prompt.text, prompt.count, model) + earlier
 
     def _repeated_tokens(self, prompt: Prompt) -> int:
         """Those of an earlier turn, which are likely to be cached."""
-        earlier = self._stored or (prompt.sighting and prompt.sighting.earlier)
+        earlier = self.stored or (prompt.sighting and prompt.sighting.earlier)
         return earlier.tokens if earlier else 0
 
     async def _charge_estimate(self, tokens: int) -> None:
-        await self._call.charge(min(tokens, self._model.max_len or tokens))
+        await self.call.charge(min(tokens, self.model.max_len or tokens))
 
     def _make_job(self, request: RelayRequest, prompt: Prompt, tokens: int, slo: Slo) -> Job:
-        call, model, stored, tenant = self._call, self._model, self._stored, self._tenant.name
+        call, model, stored, tenant = self.call, self.model, self.stored, self.tenant.name
         prefix = () if stored else prompt.hashes.marks(tokens)
         spec = describe(
-            self._body,
+            self.body,
             prompt.text,
             request.rules,
             model,
@@ -120,28 +116,27 @@ class AdmissionSteps:
         return Job(next(_job_ids), call.arrived, spec, eligible)
 
     def _schedule(self, request: RelayRequest, job: Job, prompt: Prompt) -> None:
-        call, model, body, responder = self._call, self._model, self._body, self._call.responder
+        call, model, body, responder = self.call, self.model, self.body, self.call.responder
         body.forget_values()
-        # A pinned request may have fields, such as a suffix, that its backend counts and we do not.
-        odd = request.rules.why_pinned and request.is_stitched
-        teaches = prompt.text.prompts == 1 and not self._stored
-        is_logged, ids = bool(self._services.settings.request_log), self._api.ids
 
-        def ended(record: RequestRecord, answer: Answer) -> None:
-            if record.status == 200 and teaches and answer.counts[0]:
-                prompt.counted(model.counter, record.input_tokens, is_same_text=not odd)
+        def ended(status: int, answer: Answer) -> None:
+            record = call.record(status)
+            record.streamed, record.has_tools = body.streamed, body.has_tools
+            if status == 200 and prompt.text.prompts == 1 and not self.stored and answer.counts[0]:
+                # A pinned one may have fields, such as a suffix, that only its backend counts.
+                is_same_text = not (request.rules.why_pinned and request.is_stitched)
+                prompt.counted(model.counter, record.input_tokens, is_same_text)
                 model.counter.saw_stream(answer.token_events, record.output_tokens)
-            if is_logged and record.output_tokens:
-                record.prefix = ids.prefix(job, record.input_tokens)
-            call.ended(record, job.turn.session)
+            if self.api.services.settings.request_log and record.output_tokens:
+                record.prefix = self.api.ids.prefix(job, record.input_tokens)
+            call.ended(record)
 
-        reporter = Reporter(call.route, job, prompt.count, call.trace, self._api.metrics)
+        call.reporter = reporter = Reporter(job, prompt.count, call.trace, self.api.metrics)
         kind = StoredDriver if responder.form.is_stored else ScheduledDriver
-        call.driver = driver = kind(
-            self._services, model.fleet, request, job, reporter, responder, ended
-        )
+        driver = kind(self.api.services, model.fleet, request, reporter, responder, ended)
         responder.streamed, responder.server_timing = body.streamed, reporter.server_timing
-        call.job = call.held.job = job
+        call.held.job = job
+        call.hand_to(driver)
         model.fleet.admit(job, driver)
 
 

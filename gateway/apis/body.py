@@ -53,11 +53,6 @@ class Body:
             self._values[name] = decode_value(name, self.fields[name])
         return self._values[name]
 
-    def decoded(self, name: str, kind: Any) -> Any:
-        """As `get`, but into that type, and not kept. Raises `msgspec.DecodeError`."""
-        require_few_parts(raw := self.fields.get(name, b"null"))
-        return msgspec.json.decode(raw, type=kind)
-
     def has_items(self, name: str) -> bool:
         """Whether it is a list that is not empty, found without reading it."""
         return name in self.fields and bool(_FILLED_LIST(self.fields[name]))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from gateway.backends.faults import FAILED_FINISHES, Fault, judge_error
+from gateway.backends.faults import FAILED_FINISHES, Fault, judge_error, token_count
 from gateway.backends.legs import Asking, Json
 from gateway.errors import Refusal
 
@@ -83,8 +83,11 @@ class Form:
         """The part of an event that has the answer's id and usage."""
         return event
 
-    def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
-        """Input, output and cached tokens."""
+    def counts(self, usage: Json) -> list[int | None]:
+        """Input, output and cached tokens. It raises if one is not a count."""
+        return [None if count is None else token_count(count) for count in self._counts(usage)]
+
+    def _counts(self, usage: Json) -> tuple[object, object, object]:
         cached = (usage.get(self.prompt_details) or {}).get("cached_tokens")
         return usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
 

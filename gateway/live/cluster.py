@@ -13,6 +13,7 @@ from gateway.live.catalog import Catalog
 from gateway.live.fleet import Fleet
 from gateway.live.leases import Leases
 from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.scheduler import RESCUE_WAIT
 from gateway.scheduling.snapshot import BackendSnapshot
 from gateway.scheduling.types import Load
 from gateway.telemetry.metrics import Metrics
@@ -65,6 +66,11 @@ class Cluster:
 
     def facts_of(self, backend: str) -> Facts:
         return self.servers[backend].facts
+
+    def may_come_back(self, model: str) -> bool:
+        """One of its backends has gone down so lately that requests still wait for it."""
+        serving = [s for s in self.servers.values() if model in s.facts.models]
+        return any(monotonic() < server.went_down_at + RESCUE_WAIT for server in serving)
 
     def leg_opened(self, backend: str) -> None:
         """One that no scheduler books there. A drain waits for it."""

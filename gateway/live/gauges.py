@@ -26,7 +26,7 @@ def read_gauges(status: Status) -> Iterator[Reading]:
     yield "replicas", (), len(state["other_replicas"]) + 1
     yield "kv_in_transfer_tokens", (), state["kv_in_transfer_tokens"]
     for fleet in state["fleets"]:
-        for name in ("backends_needed", "backends_usable", "idle_backends"):
+        for name in ("backends_needed", "backends_usable", "idle_backends", "sessions"):
             yield name, (fleet["name"],), fleet[name]
         yield "fleet_queued_requests", (fleet["name"],), fleet["queued_requests"]
         for slider, value in fleet["sliders"].items():
@@ -47,6 +47,5 @@ def read_gauges(status: Status) -> Iterator[Reading]:
     for link in state["broken_links"]:
         yield "link_broken", (link["source"], link["target"]), 1
     for each in status.fleets:
-        yield "sessions", (each.name,), each.scheduler.snapshot(monotonic()).sessions
         for found in each.unmeetable():
             yield "slo_unmeetable", (each.name, found.slo_class, found.slo), found.possible

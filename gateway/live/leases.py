@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gateway.backends.calling import call
 from gateway.backends.connectors.base import Lease
 from gateway.backends.server import Server
 from gateway.live.background import Background
@@ -30,7 +31,8 @@ class Leases:
         if source is None or not source.up:
             return
         for server in self._helpers(source)[:_HELPERS_TRIED]:
-            if await lease.free(server.client, server.facts.base_model):
+            reply = await call(server.client, lease.freeing_leg(server.facts.base_model))
+            if reply.status in (400, 404):
                 return self._metrics.leases_freed.labels("freed").inc()
         self._metrics.leases_freed.labels("left_to_expire").inc()
 

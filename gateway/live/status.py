@@ -149,9 +149,11 @@ class Status:
         )
         has_none = not unbooked and all(f.scheduler.is_empty(n) for f, n in homes)
         unsure = self._peers.why_unsure() or (self._runs_others(names) if has_none else None)
+        backends = [self._cluster.backend(n) for n in names]
+        takes_new = all(b.spec.takes_new_sessions and not b.draining for b in backends)
         return {
             "name": name,
-            "draining": any(self._cluster.backend(n).draining for n in names),
+            "draining": any(backend.draining for backend in backends),
             "empty": has_none and not unsure,
             "unknown_because": unsure,
             "streams": len(requests) + unbooked,
@@ -160,6 +162,8 @@ class Status:
                 for request in requests
                 if request and request.why_unmovable
             ],
+            "takes_new_sessions": takes_new,
+            "sessions": sum(backend.sessions for backend in backends),
         }
 
     def _runs_others(self, names: list[str]) -> str | None:

@@ -65,16 +65,12 @@ class PrefixHashes:
                 self._last_ends = [*self._last_ends[1 - _LAST_MESSAGES :], (self._hashed, mark)]
 
 
-def hash_prefixes(body: Body, text: PromptText, tokens: int, cache: str) -> PrefixHashes:
+def hash_prefixes(body: Body, text: PromptText, tokens: int, cache: str = "") -> PrefixHashes:
     hashes = PrefixHashes(body, cache)
     if text.prompts <= 1 and body.api.generates:
         with suppress(TypeError, OverflowError):  # What should be token ids is not.
             hashes.extend(text, tokens)
     return hashes
-
-
-def prefix_marks(body: Body, text: PromptText, tokens: int, cache: str = "") -> list[PrefixMark]:
-    return hash_prefixes(body, text, tokens, cache).marks(tokens)
 
 
 def marks_of_segments(segments: Iterable[tuple[int, int]]) -> list[PrefixMark]:

@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.apis import COMPLETIONS
 from gateway.backends.connectors.base import Connector
-from gateway.backends.faults import MALFORMED, Fault, LegError, judge_error, token_count
+from gateway.backends.faults import MALFORMED, Fault, LegError, judge_error
 from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.http.client import is_unclear
 from gateway.prompts.counting import tokenize_body
@@ -35,8 +35,7 @@ def prefill_slice(request: RelayRequest, end: int) -> Asking[EndSlice]:
         raise LegError(cause if isinstance(cause, Fault) else Fault.ERROR)
     if reply.status >= 400:
         return EndSlice(None, declined=True)  # The request itself will be told why.
-    cached = COMPLETIONS.form().counts(reply.json()["usage"])[2]
-    request.note_cached(cached := None if cached is None else token_count(cached))
+    request.note_cached(cached := COMPLETIONS.form().counts(reply.json()["usage"])[2])
     return EndSlice(cached)
 
 
@@ -65,7 +64,7 @@ def pull(
         prompt_tokens, _, cached = api.form().counts(whole["usage"])
         ids = ids or api.prompt_ids_in(whole)
         # KV that is imported under other ids would spoil the target's cache.
-        is_usable = len(ids) == prompt_tokens and (cached is None or token_count(cached) >= 0)
+        is_usable = len(ids) == prompt_tokens
     except MALFORMED:
         is_usable = False
     if not (hand_off.lease and is_usable):

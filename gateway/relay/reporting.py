@@ -1,11 +1,10 @@
 """Reports a request's steps to the trace and the metrics, and sums them up as a record."""
 
-from time import monotonic, time
+from time import monotonic
 
 from gateway.backends.faults import Fault
 from gateway.errors import CLIENT_LEFT, NOT_SUPPORTED
 from gateway.prompts.counting import Count
-from gateway.relay.request import RelayRequest
 from gateway.scheduling.decisions import Landing, Move, Start
 from gateway.scheduling.job import Job, Stage
 from gateway.telemetry.metrics import Metrics
@@ -14,11 +13,9 @@ from gateway.telemetry.spans import RequestTrace
 
 
 class Reporter:
-    def __init__(
-        self, route: str, job: Job, count: Count, trace: RequestTrace, metrics: Metrics
-    ) -> None:
-        self._route, self.trace = route, trace
-        self._job, self._metrics = job, metrics
+    def __init__(self, job: Job, count: Count, trace: RequestTrace, metrics: Metrics) -> None:
+        self.trace = trace
+        self.job, self._metrics = job, metrics
         self._queued = monotonic()
         self._started: float | None = None
         self._prefilled: float | None = None
@@ -31,7 +28,7 @@ class Reporter:
         trace.phase("queue")
 
     def started(self, start: Start) -> None:
-        job = self._job
+        job = self.job
         self._leave_queue(start)
         placement = "hand_off" if start.hand_off else "pin"
         if start.slice_end:
@@ -68,7 +65,7 @@ class Reporter:
         way = "kv" if move.with_kv else "recompute"
         self._metrics.moves.labels(move.reason, way).inc()
         self._await(move.reason, move.predicted_pause)
-        self.trace.phase("migration", reason=move.reason, way=way, tokens=self._job.generated)
+        self.trace.phase("migration", reason=move.reason, way=way, tokens=self.job.generated)
         predicted = milliseconds(move.predicted_pause)
         self.trace.note(source=source, backend=move.target, predicted_ms=predicted)
 
@@ -77,9 +74,9 @@ class Reporter:
             self._arrive()
             self._await("hand-off", landing.predicted_pause)
             self.trace.phase("hand-off", reason=landing.reason, source=source)
-            token = "sent" if self._job.generated else "dropped"
+            token = "sent" if self.job.generated else "dropped"
             self.trace.note(first_token=token, predicted_ms=milliseconds(landing.predicted_pause))
-            if not self._job.spec.observed:
+            if not self.job.spec.observed:
                 self.trace.note(with_decode=True)
             if landing.backend == source:
                 self._metrics.handoffs.labels("in_place").inc()
@@ -91,16 +88,16 @@ class Reporter:
         if self._awaiting == "hand-off":
             self._metrics.handoffs.labels("transferred").inc()
         self._arrive()
-        self.trace.phase("decode", backend=self._job.backend)
+        self.trace.phase("decode", backend=self.job.backend)
 
     def faulted(self, fault: Fault, backend: str) -> None:
         if self._awaiting == "hand-off":
             self._metrics.handoffs.labels("failed").inc()
         self._awaiting = None
         self._metrics.faults.labels(backend, fault).inc()
-        self.trace.fault(fault, self._job.last_token)
+        self.trace.fault(fault, self.job.last_token)
         # An import that fails on a backend which still answers may be the fault of either end.
-        if self._job.stage is not Stage.LANDING or fault in (Fault.UNREACHABLE, Fault.LOST):
+        if self.job.stage is not Stage.LANDING or fault in (Fault.UNREACHABLE, Fault.LOST):
             self.trace.note(failed_backend=backend)
 
     def stayed(self, why_uncut: str | None) -> None:
@@ -109,53 +106,38 @@ class Reporter:
 
     def server_timing(self) -> str:
         now = monotonic()
-        marks = (self._job.arrived, self._queued, self._started or now, self._prefilled or now)
+        marks = (self.job.arrived, self._queued, self._started or now, self._prefilled or now)
         spans = zip(("tokenize", "queue", "prefill"), marks, marks[1:], strict=False)
         return ", ".join([f"{name};dur={(end - start) * 1000:.1f}" for name, start, end in spans])
 
-    def ended(self, request: RelayRequest, legs: list[str], status: int) -> RequestRecord:
-        job, now = self._job, monotonic()
+    def sum_up(self, record: RequestRecord) -> None:
+        """Adds what the scheduler knows. While the request runs, its `status` is 0."""
+        job, now, status, spec = self.job, monotonic(), record.status, self.job.spec
         if status == 200:
-            outcome = "met" if job.met_slo else "missed"
+            record.outcome = "met" if job.met_slo else "missed"
         elif status == 429 or (status >= 500 and status != NOT_SUPPORTED):
-            outcome = "failed"
-        else:
-            outcome = "missed" if status == CLIENT_LEFT and job.is_late(now) else "left"
-        timed = job.spec.observed
-        return RequestRecord(
-            timestamp=round(time() - (now - job.arrived), 4),
-            request_id=request.request_id,
-            route=self._route,
-            model=request.model,
-            tenant=job.spec.tenant,
-            slo_class=job.slo.name,
-            ttft_slo_ms=milliseconds(job.ttft_slo),
-            tpot_slo_ms=milliseconds(job.slo.tpot),
-            input_tokens=job.prompt_tokens,
-            output_tokens=job.generated,
-            ttft_ms=milliseconds(job.ttft) if timed else None,
-            tpot_ms=milliseconds(job.tpot) if timed else None,
-            stall_ms=round(job.stall * 1000, 2),
-            queue_ms=round(((self._started or now) - self._queued) * 1000, 2),
-            duration_ms=round((now - job.arrived) * 1000, 2),
-            legs=legs,
-            status=status,
-            outcome=outcome,
-            stall_limit_met=job.stall <= job.slo.stall,
-            added_tokens=min(job.turn.added_tokens, job.prompt_tokens),
-            cached_tokens=min(job.hit.tokens, job.prompt_tokens),
-            cached_is_reported=job.hit.is_reported,
-            cold=job.hit.why_cold or None,
-            streamed=request.body.streamed,
-            guarded=timed,
-            resumable=job.spec.can_move,
-            can_hand_off=job.spec.can_hand_off,
-            has_tools=request.body.has_tools,
-        )
+            record.outcome = "failed"
+        elif status == CLIENT_LEFT and job.is_late(now):
+            record.outcome = "missed"
+        elif not (status or job.started) and job.is_late(now):
+            record.cause = job.wait.mostly_held_by(now - self._queued)
+        record.ttft_slo_ms = milliseconds(job.ttft_slo)
+        record.tpot_slo_ms = milliseconds(job.slo.tpot)
+        if spec.observed:
+            record.ttft_ms, record.tpot_ms = milliseconds(job.ttft), milliseconds(job.tpot)
+        record.stall_ms = round(job.stall * 1000, 2)
+        record.stall_limit_met = job.stall <= job.slo.stall
+        record.queue_ms = round(((self._started or now) - self._queued) * 1000, 2)
+        record.input_tokens, record.output_tokens = job.prompt_tokens, job.generated
+        record.added_tokens = min(job.turn.added_tokens, job.prompt_tokens)
+        record.cached_tokens = min(job.hit.tokens, job.prompt_tokens)
+        record.cached_is_reported, record.cold = job.hit.is_reported, job.hit.why_cold or None
+        record.guarded, record.resumable = spec.observed, spec.can_move
+        record.can_hand_off = spec.can_hand_off
 
     def _leave_queue(self, start: Start) -> None:
         if self._started is None:
-            self._started, job = monotonic(), self._job
+            self._started, job = monotonic(), self.job
             slack = milliseconds(job.deadline - self._started - start.predicted_seconds)
             self.trace.note(reason=start.reason, demoted=job.wait.demoted, ttft_slack_ms=slack)
 
@@ -167,9 +149,9 @@ class Reporter:
         seconds = now - self._since
         if self._awaiting == "prefill":
             self._prefilled = now
-            if self._job.spec.observed:
+            if self.job.spec.observed:
                 self._metrics.prediction.observe(seconds / self._predicted)
-        elif self._awaiting and self._job.spec.observed:
+        elif self._awaiting and self.job.spec.observed:
             self._metrics.pause.labels(self._awaiting).observe(seconds)
         self.trace.note(actual_ms=milliseconds(seconds))
         self._awaiting = None

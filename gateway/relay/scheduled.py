@@ -20,8 +20,7 @@ from gateway.relay.services import Seam, Services
 from gateway.relay.states import State
 from gateway.relay.stitched.answer import StitchedAnswer
 from gateway.scheduling.decisions import Decision, Move, Start
-from gateway.scheduling.job import Job, Stage
-from gateway.telemetry.record import RequestRecord
+from gateway.scheduling.job import Stage
 
 # After a hang-up, an export that should end this soon is given twice as long to do so.
 _LINGER = 0.3
@@ -36,18 +35,17 @@ class ScheduledDriver(Driver):
         services: Services,
         fleet: Fleet,
         request: RelayRequest,
-        job: Job,
         reporter: Reporter,
         client: Client,
-        on_end: Callable[[RequestRecord, Answer], None],
+        on_end: Callable[[int, Answer], None],
     ) -> None:
         kind = StitchedAnswer if request.is_stitched else ForwardedAnswer
         answer = kind(request, client.form, services.cluster.facts_of)
         retries = Retries(services, request.model, request.body)
         super().__init__(services, answer, client, retries, request)
         self.request_id = request.request_id
-        self._request, self._job, self._reporter, self._on_end = request, job, reporter, on_end
-        self._fleet, self._scheduler = fleet, fleet.scheduler
+        self._request, self._reporter, self._on_end = request, reporter, on_end
+        self._job, self._fleet, self._scheduler = reporter.job, fleet, fleet.scheduler
         # The weights that began its answer, and the backend on which it last failed.
         self._weights = self._failed_on = ""
         self._was_sliced = False
@@ -237,4 +235,4 @@ class ScheduledDriver(Driver):
         if (trace := self._reporter.trace).trace_id:
             shown_id, reasons = self._client.form.shown_id(answer.id), answer.finish_reasons
             trace.answered(shown_id, reasons, request.asked_limit, request.body.streamed)
-        self._on_end(self._reporter.ended(request, self.legs, status), answer)
+        self._on_end(status, answer)

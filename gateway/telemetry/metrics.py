@@ -3,8 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from prometheus_client import (
@@ -184,7 +184,7 @@ class Metrics:
         families = [*registry.collect(), *gauges.values()]
         for family in () if shows_names else families:
             _add_up_over_names(family)
-        return generate_latest(_Families(families))
+        return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 def _add_up_over_names(family: Metric) -> None:
@@ -196,14 +196,6 @@ def _add_up_over_names(family: Metric) -> None:
             others = frozenset(pair for pair in sample.labels.items() if pair[0] not in _NAMES)
             totals[sample.name, others] += sample.value
     family.samples = [Sample(name, dict(labels), total) for (name, labels), total in totals.items()]
-
-
-@dataclass
-class _Families:
-    families: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.families
 
 
 def _series(metric: Any, *labels: str | int) -> Any:

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import pytest
 
+from gateway.api import calls
 from gateway.cli.lab_flags import sessions_from
 from gateway.cli.main import build_parser
 from gateway.errors import UsageError
@@ -20,8 +21,7 @@ from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.traffic import ClosedLoop, Window
 from gateway.lab.workloads.coding_agents import coding_agents
 from gateway.lab.workloads.files import read_workload
-from gateway.lab.workloads.sessions import scaled
-from gateway.relay import reporting
+from loadtests.sessions import scaled
 from tests.support.collector import wait_for
 from tests.support.stack import chat, eventually
 
@@ -115,7 +115,7 @@ def test_a_bad_prefix_is_named_by_its_line(tmp_path, prefix):
 
 @pytest.mark.virtual_time
 async def test_simulating_a_live_runs_log_gives_about_its_attainment(stack, tmp_path, monkeypatch):
-    monkeypatch.setattr(reporting, "time", reporting.monotonic)
+    monkeypatch.setattr(calls, "time", reporting.monotonic)
     profile, path = replace(A100.slowed(4), kv_tokens=14_000), tmp_path / "log"
     backends = [await stack.backend(profile=profile, connector=None) for _ in range(2)]
     await stack.start_gateway(

@@ -9,9 +9,9 @@ import tiktoken
 from gateway.apis import CHAT, COMPLETIONS
 from gateway.apis.body import Body
 from gateway.prompts.counting import TokenCounter
-from gateway.prompts.prefixes import prefix_marks
 from gateway.prompts.text import prompt_text
 from gateway.prompts.tokenizer import ModelTokenizer
+from tests.support.prefixes import prefix_marks
 from tests.support.stack import eventually
 
 TEMPLATE = "{% for m in messages %}{{ bos_token }} {{ m.role }} {{ m.content }} {% endfor %}go"

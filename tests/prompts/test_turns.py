@@ -7,9 +7,9 @@ import pytest
 from gateway.apis import CHAT
 from gateway.apis.body import Body
 from gateway.prompts.counting import TokenCounter
-from gateway.prompts.prefixes import prefix_marks
 from gateway.prompts.sizing import read_prompt
 from gateway.prompts.text import prompt_text
+from tests.support.prefixes import prefix_marks
 from tests.support.stack import chat, streamed
 from tests.support.virtual_time import in_virtual_time
 

@@ -49,6 +49,8 @@ def stream(fleet, url, name, actions=()):
         if reply.is_error:
             return answers.from_whole(json.loads(reply.read()))
         for line in filter(None, reply.iter_lines()):
+            if not lines and line.startswith('data: {"error"'):
+                return answers.from_whole(json.loads(line[6:]))
             lines.append(line)
             if actions and len(lines) % 7 == 0:
                 actions.pop(0)()

@@ -7,10 +7,11 @@ import pytest
 
 from gateway.apis import CHAT
 from gateway.apis.body import Body
-from gateway.prompts.prefixes import marks_of_segments, prefix_marks
+from gateway.prompts.prefixes import marks_of_segments
 from gateway.prompts.text import prompt_text
 from gateway.scheduling.types import Role, Slo
 from tests.scheduling.fleet import Fleet
+from tests.support.prefixes import prefix_marks
 
 PATIENT = Slo("agent", 10_000, 0.1, chosen=True)
 

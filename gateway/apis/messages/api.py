@@ -39,7 +39,7 @@ class MessageForm(NamedEvents):
     def holder(self, event: Json) -> Json:
         return event.get("message") or event
 
-    def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
+    def _counts(self, usage: Json) -> tuple[object, object, object]:
         parts = [usage.get(name) or 0 for name in self.prompt_usage]
         return sum(parts) or None, usage.get("output_tokens"), usage.get("cache_read_input_tokens")
 

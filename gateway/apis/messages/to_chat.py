@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.apis.body import Body
 from gateway.apis.chat import CHAT
+from gateway.apis.fields import require_few_parts
 from gateway.backends.legs import Json
 
 _SAME_IN_CHAT = frozenset(
@@ -138,8 +139,9 @@ def as_chat(body: Body, habits: Habits) -> Body:
 
 
 def _field(body: Body, name: str, kind: Any) -> Any:
+    require_few_parts(raw := body.fields.get(name, b"null"))
     try:
-        return body.decoded(name, kind | None)
+        return msgspec.json.decode(raw, type=kind | None)
     except msgspec.DecodeError as error:
         raise Untranslatable(f"{name}: {error!s:.200}") from None
 

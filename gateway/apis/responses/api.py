@@ -98,7 +98,7 @@ class ResponseForm(NamedEvents):
     def holder(self, event: Json) -> Json:
         return event.get("response") or event
 
-    def counts(self, usage: Json) -> tuple[int | None, int | None, int | None]:
+    def _counts(self, usage: Json) -> tuple[object, object, object]:
         cached = (usage.get(self.prompt_details) or {}).get("cached_tokens")
         return usage.get("input_tokens"), usage.get("output_tokens"), cached
 

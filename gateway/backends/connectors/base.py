@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
+import msgspec
+
+from gateway.backends.legs import Leg, Purpose
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,20 +27,12 @@ class Lease:
         exported = self.params.get("remote_num_tokens", prompt_tokens)
         return not self.whole_prompt and bool(exported == prompt_tokens)
 
-    async def free(self, other: httpx.AsyncClient, model: str) -> bool:
-        """Another backend that rejects a request tells the lease's holder to let go at once."""
-        body = {
-            "model": model,
-            "prompt": [1],
-            "max_tokens": 2**30,
-            "kv_transfer_params": self.params,
-        }
+    def freeing_leg(self, model: str) -> Leg:
+        """Another backend that rejects this tells the lease's holder to let go at once."""
+        too_long = {"model": model, "prompt": [1], "max_tokens": 2**30}
+        body = msgspec.json.encode(too_long | {"kv_transfer_params": self.params})
         headers = {"x-request-id": self.leg_id} if self.leg_id else {}
-        try:
-            response = await other.post("/v1/completions", json=body, headers=headers)
-        except httpx.HTTPError:
-            return False
-        return response.status_code in (400, 404)
+        return Leg(Purpose.QUESTION, "/v1/completions", body, headers=headers)
 
 
 class Connector(ABC):

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import httpx
 
+from gateway.backends.calling import call
 from gateway.backends.continuation import Continuation, probe_continuation
 from gateway.backends.dialects.base import Dialect, Facts, short_text
 from gateway.backends.dialects.vllm_transfer import find_connector, generate
-from gateway.backends.legs import Json
+from gateway.backends.legs import Json, Leg, Purpose
 from gateway.backends.metrics_text import count, has_series, largest, samples, share
 from gateway.http.client import get_json, is_unclear, json_of
 from gateway.scheduling.types import Load
@@ -87,12 +88,11 @@ class Vllm(Dialect):
         return {} if route.startswith(_UNSALTED) else {"cache_salt": salt}
 
     async def count_tokens(self, client: httpx.AsyncClient, body: bytes) -> int | None:
-        try:
-            answer = await client.post("/tokenize", content=body, timeout=_TOKENIZE_TIMEOUT)
-        except httpx.HTTPError:
-            return None
+        reply = await call(
+            client, Leg(Purpose.QUESTION, "/tokenize", body, seconds=_TOKENIZE_TIMEOUT)
+        )
         # Decoding the ids that come with it would hold up every stream.
-        found = answer.is_success and _COUNT(answer.content)
+        found = reply.status == 200 and _COUNT(reply.body)
         return int(found[1]) if found else None
 
 

@@ -154,28 +154,6 @@ def fitted(
     raise UsageError(f"every session starts with more than the {longest:,.0f} tokens that fit")
 
 
-def scaled(sessions: Sequence[Session], size: float, think: float) -> list[Session]:
-    """Prompts and answers times `size`, and think times times `think`."""
-
-    def tokens(count: int) -> int:
-        return max(round(count * size), 1)
-
-    def scale(turn: Request) -> Request:
-        segments = tuple([(name, round(length * size) or 1) for name, length in turn.segments])
-        own = turn.prompt - sum([length for _, length in turn.segments])
-        return replace(
-            turn,
-            prompt=sum([length for _, length in segments]) + (own and tokens(own)),
-            output=tokens(turn.output),
-            at=turn.at * think,
-            segments=segments,
-            tool_call_tokens=turn.tool_call_tokens and tokens(turn.tool_call_tokens),
-            added=turn.added and tokens(turn.added),
-        )
-
-    return [session.changed(scale) for session in sessions]
-
-
 def turn_count(sessions: Sequence[Session]) -> int:
     return sum([len(s.turns) + turn_count([sub for _, sub in s.subagents]) for s in sessions])
 

@@ -10,7 +10,7 @@ import msgspec
 from gateway.apis.form import Form, Reading
 from gateway.backends.connectors.base import Connector
 from gateway.backends.dialects.base import Facts
-from gateway.backends.faults import Fault, LegError, token_count
+from gateway.backends.faults import Fault, LegError
 from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.relay.answer import Answer
 from gateway.relay.commands import CountPrompt, CountTokens, Remember, Send
@@ -137,7 +137,7 @@ class ForwardedAnswer(Answer):
         usage = whole.get("usage") or {}
         self.hand_off.export_ended(whole, "length" in self._form.finish_reasons(whole))
         self._form.limit_cached(usage, self._request.cached_before_fills)
-        prompt_tokens, _, cached = self._counts(usage)
+        prompt_tokens, _, cached = self._form.counts(usage)
         self._prefillers_usage = {k: v for k, v in usage.items() if k in self._form.prompt_usage}
         self.counts = prompt_tokens, None
         self._count_prompt(cached)
@@ -162,7 +162,7 @@ class ForwardedAnswer(Answer):
         if not (usage := holder.get("usage")):
             return False
         changed = form.limit_cached(usage, self._request.cached_before_fills)
-        prompt_tokens, output, cached = self._counts(usage)
+        prompt_tokens, output, cached = self._form.counts(usage)
         self.counts = prompt_tokens or self.counts[0], output or self.counts[1]
         usage |= self._prefillers_usage
         if cached is not None:
@@ -173,6 +173,3 @@ class ForwardedAnswer(Answer):
         if not self._told_cached:
             self._told_cached = cached is not None
             self.commands.append(CountPrompt(self.counts[0], cached))
-
-    def _counts(self, usage: Json) -> list[int | None]:
-        return [None if count is None else token_count(count) for count in self._form.counts(usage)]

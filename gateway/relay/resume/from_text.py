@@ -31,10 +31,6 @@ class FromText(Resume):
     def kept_tokens(self) -> int:
         return self._tokens
 
-    @property
-    def is_resumed(self) -> bool:
-        return bool(self._prompt)
-
     def check_cut(self) -> Asking[str | None]:
         if self.why_not or not self._commit.has_begun or self._commit.is_final:
             return self.why_not or "it is not running"
@@ -49,7 +45,7 @@ class FromText(Resume):
         return None
 
     def carry_on(self, api: Api, fields: Json) -> tuple[Api, Json] | None:
-        if not self.is_resumed:
+        if not self._prompt:
             return api, fields
         request, dialect, ids = self._request, self._request.dialect, self._prompt + self._kept
         limit = request.asked_limit or (None if self._is_chat else dialect.completion_limit)
@@ -73,13 +69,13 @@ class FromText(Resume):
             delta = choice.get("delta") or {}
             if any(value for key, value in delta.items() if key not in ("role", "content")):
                 self.why_not = "its reasoning would be lost"
-                if self.is_resumed:
+                if self._prompt:
                     self.why_not = "its text went on as reasoning"
                     raise ValueError(self.why_not)
             if text := str(delta.get("content") or choice.get("text") or ""):
                 self._pieces.append(text)
                 self._tokens = self._tokens + 1 if in_leg is None else len(self._kept) + in_leg
-        return self._rewrite(chunk) if self.is_resumed else [(chunk, b"" if in_leg else data)]
+        return self._rewrite(chunk) if self._prompt else [(chunk, b"" if in_leg else data)]
 
     def last_events(self) -> list[tuple[Json, bytes]]:
         """For an answer that had reached its limit when its backend failed."""

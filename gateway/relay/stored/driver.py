@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from gateway.apis.responses.api import RESPONSES, ResponseForm
 from gateway.backends.calling import call
-from gateway.backends.faults import MALFORMED, Fault, token_count
+from gateway.backends.faults import MALFORMED, Fault
 from gateway.backends.legs import Json, Leg, Purpose
 from gateway.errors import CLIENT_LEFT
 from gateway.relay import commands
@@ -75,8 +75,8 @@ class StoredDriver(ScheduledDriver):
             response, job = await self._wait_for_end(), self._job
             with suppress(*MALFORMED):
                 prompt, output, _ = self._client.form.counts(response["usage"])
-                self._answer.counts = token_count(prompt), (output := token_count(output))
-                self._scheduler.tokens_came(job, max(output - job.generated, 0), monotonic())
+                self._answer.counts = prompt, output
+                self._scheduler.tokens_came(job, max((output or 0) - job.generated, 0), monotonic())
             if response.get("status") not in ("completed", "incomplete"):
                 was_cancelled = response.get("status") == "cancelled"
                 status = CLIENT_LEFT if was_cancelled else Fault.LOST.refusal().status

@@ -38,8 +38,7 @@ class StoredAnswer(RawAnswer):
         super().take_whole(msgspec.json.encode(response))
 
     def _correct(self, response: Json) -> Asking[None]:
-        stored, aborted = self._stored, self._stored.aborted
-        end_tokens = self._end_tokens
+        stored, aborted, end_tokens = self._stored, self._stored.aborted, self._end_tokens
         # Any other was judged as it ended.
         if stored.background and (check := endings.check(response, end_tokens, lambda _: None)):
             aborted = not (yield from check)
