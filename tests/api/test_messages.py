@@ -92,9 +92,9 @@ def test_it_is_handed_off_and_outlives_its_backend(how, tokens):
             else stack.admin("POST", f"/backends/{decoder.name}/drain")
         )
         ours = (await asking).content
-        theirs = (
-            await stack.http.post((await stack.backend(setup=Setup(True))).url + PATH, json=STORY)
-        ).content
+        # The emulator's route has our translator, so this shows only that the moves left no mark.
+        unmoved = (await stack.backend(setup=Setup(True))).url
+        theirs = (await stack.http.post(unmoved + PATH, json=STORY)).content
         seen = from_named_events(ours)
         assert seen == from_named_events(theirs) and seen.reasoning and seen.text
         assert [e["type"] for e in events(ours)] == [e["type"] for e in events(theirs)]

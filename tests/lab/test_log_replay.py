@@ -115,7 +115,7 @@ def test_a_bad_prefix_is_named_by_its_line(tmp_path, prefix):
 
 @pytest.mark.virtual_time
 async def test_simulating_a_live_runs_log_gives_about_its_attainment(stack, tmp_path, monkeypatch):
-    monkeypatch.setattr(calls, "time", reporting.monotonic)
+    monkeypatch.setattr(calls, "time", calls.monotonic)
     profile, path = replace(A100.slowed(4), kv_tokens=14_000), tmp_path / "log"
     backends = [await stack.backend(profile=profile, connector=None) for _ in range(2)]
     await stack.start_gateway(
