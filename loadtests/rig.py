@@ -27,6 +27,8 @@ class Rig(Processes):
         self._folder, self._started_with = TemporaryDirectory(), {}
         # The settings of each, by its URL.
         self.gateways = {}
+        # Where each timed vLLM server keeps its KV and its logs, by its URL.
+        self.folders = {}
 
     def __exit__(self, *raised):
         super().__exit__(*raised)

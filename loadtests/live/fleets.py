@@ -12,6 +12,8 @@ from gateway.lab.processes import free_port
 class Fleet(ABC):
     # The word for its figures.
     kind = "measured"
+    # How many times as long as real ones its steps take, and so its traffic's times too.
+    dilation = 1.0
 
     @abstractmethod
     def start(self, run):
@@ -24,6 +26,10 @@ class Fleet(ABC):
     def profiles(self):
         """What stands for its backends in the simulator."""
         raise NotImplementedError("this fleet cannot be simulated")
+
+    def review(self, run, since):
+        """Its own figures from that monotonic time on, and why the run is void, if it is."""
+        return {}, None
 
 
 @dataclass(frozen=True)

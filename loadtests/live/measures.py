@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +42,25 @@ def predictions(run):
     _settle(run, 24)
     lone = OpenLoop(Recorded("lone", LONE, real_times=True), recorded=LONE)
     return _predicted(run, "lone", traffic=lone) | _predicted(run, "loaded")
+
+
+def learned_chunk_size(run):
+    """Every backend's, once a second. The first half of the run is for learning it."""
+    status, seen = f"{run.url}/admin/status", []
+    with ThreadPoolExecutor() as threads:
+        sending, is_over = threads.submit(run.bench), False
+        while not is_over:
+            is_over = bool(wait([sending], timeout=1).done)
+            reply = httpx.get(status, headers={"authorization": "Bearer admin"}, **PLAIN_HTTP)
+            seen.append([backend["chunk_size"] for backend in reply.json()["backends"]])
+        sending.result()
+    sizes = [size for each in seen[len(seen) // 2 :] for size in each]
+    close = sum(abs(size / run.scenario.fleet.chunk_size - 1) <= 0.15 for size in sizes)
+    return {
+        "chunk size, least": min(sizes),
+        "chunk size, most": max(sizes),
+        "% of readings within 15%": round(100 * close / len(sizes)),
+    }
 
 
 def sessions(run):

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import iscoroutine
 from statistics import fmean
+from time import monotonic
 
 import psutil
 import uvloop
@@ -16,9 +17,11 @@ from gateway.lab.reports import comparison, table
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.trial import Trial
 from gateway.lab.traffic import OpenLoop, Traffic
+from loadtests.live.dilation import dilated, undilated
 from loadtests.live.fleets import Emulators, Fleet
 from loadtests.live.fronts import FRONTS
 from loadtests.live.measures import latency
+from loadtests.live.results import kept
 from loadtests.rig import Rig
 
 FOUR_A100S = Emulators(4)
@@ -74,8 +77,9 @@ class Run(Rig):
     def bench(self, **changes):
         """Sends its traffic as `taichi-gateway bench` would. The last call's report stands."""
         bench = replace(Bench(self.traffic, self.load, seed=self.seed), **changes)
+        bench.traffic = dilated(bench.traffic, self.scenario.fleet.dilation)
         uvloop.run(bench.run([self.url], ProgressLine()))
-        self.report = bench.results[0]
+        self.report = undilated(bench.results[0], self.scenario.fleet.dilation)
 
 
 def play(scenario, flags):
@@ -83,26 +87,34 @@ def play(scenario, flags):
     results = []
     for load in scenario.loads:
         for seed in scenario.seeds:
-            side_by_side = [_one(scenario, flags, name, load, seed) for name in scenario.fronts]
+            side_by_side = [_kept(scenario, flags, name, load, seed) for name in scenario.fronts]
             print(_shown(scenario, side_by_side), end="\n\n", flush=True)
             results += side_by_side
     if len(scenario.seeds) > 1 and "lasting" in results[0]:
-        print(_over_seeds(results), end="\n\n")
+        print(_over_seeds([result for result in results if not result["void"]]), end="\n\n")
     return results
+
+
+def _kept(scenario, flags, name, load, seed):
+    run = {"scenario": scenario.about, "front": name, "load": load, "seed": seed}
+    return kept(flags, run, partial(_one, scenario, flags, name, load, seed))
 
 
 def _one(scenario, flags, name, load, seed):
     with Run(scenario, flags, load, seed) as run:
         if isinstance(front := FRONTS[name], Deployment):
             run.report = Trial(run.traffic, scenario.fleet.profiles(), seed).report(front, load)
-            kind, figures = "simulated", {}
+            kind, figures, void = "simulated", {}, None
         else:
             run.url = front(run)
             psutil.cpu_percent()
+            began = monotonic()
             kind, figures = scenario.fleet.kind, scenario.measure(run)
             figures = uvloop.run(figures) if iscoroutine(figures) else figures
             figures["this machine's CPUs, % busy"] = round(psutil.cpu_percent())
-    return run.report | {"name": name, "seed": seed, "kind": kind, "figures": figures}
+            own, void = scenario.fleet.review(run, began)
+            figures |= own
+    return run.report | {"name": name, "seed": seed, "kind": kind, "figures": figures, "void": void}
 
 
 def _shown(scenario, results):
@@ -113,7 +125,9 @@ def _shown(scenario, results):
     for label in dict.fromkeys(label for result in results for label in result["figures"]):
         figures = [result["figures"].get(label) for result in results]
         rows.append([label, *("" if f is None else f"{f:.5g}" for f in figures)])
-    return "\n".join([*parts, table(rows)] if rows[1:] else parts)
+    parts += [table(rows)] if rows[1:] else []
+    parts += [f"The run of {r['name']} is VOID: {r['void']}." for r in results if r["void"]]
+    return "\n".join(parts)
 
 
 def _over_seeds(results):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from gateway.lab.hardware.profile import A100
+from gateway.lab.hardware.store import load_profile
 from gateway.lab.traffic import OpenLoop
 from loadtests.live import measures, streams, traffic
 from loadtests.live.fleets import Emulators, Engines, Running
@@ -12,11 +13,22 @@ from loadtests.live.mocker import Mockers
 from loadtests.live.runner import Scenario
 from loadtests.live.soak import soak
 from loadtests.rig import TOKENIZER
+from loadtests.timed import replay
+from loadtests.timed.fleet import Timed
 
 RIVALS = ["simulated", "taichi", *ROUTER_POLICIES]
 NO_CONNECTOR = ("--no-connector",)
 AS_DEPLOYED = {"redis": True, "tokenizer": TOKENIZER}
 LONG_CONTEXT = Emulators(1, 500, replace(A100, max_model_len=200_000), ("--model", "long"))
+QWEN_32B = load_profile("rtxpro6000-qwen3-32b-tp2")
+
+
+def real_run(profile, dilation=1):
+    """With the settings that its vLLM 0.19 had."""
+    fleet = Timed(1, load_profile(profile), dilation=dilation, connector=False, block_size=16)
+    about, measure = f"The real run on {profile}", replay.beside_the_real_run
+    return Scenario(about, replay.real_requests, fleet=fleet, fronts=["direct"], measure=measure)
+
 
 # Unless a row says otherwise, `taichi` runs on four emulated A100s.
 SCENARIOS = {
@@ -67,6 +79,25 @@ SCENARIOS = {
         fleet=Mockers(),
         fronts=["taichi", "dynamo-least-loaded", "dynamo-2p2d-queue"],
         seeds=[7, 8, 9],
+    ),
+    "replay-4090": real_run("rtx4090-llama-3.1-8b"),
+    "replay-6000": real_run("rtxpro6000-llama-3.1-8b", dilation=2),
+    "replay-32b": real_run(QWEN_32B.name),
+    "timed-mixed": Scenario(
+        "The mixed workload on vLLM's own scheduler",
+        OpenLoop(traffic.MIXED, 400),
+        loads=[5],
+        fleet=Timed(4, QWEN_32B, dilation=3),
+        fronts=["simulated", "taichi", "aggregated"],
+        measure=measures.moves,
+        seeds=[7],
+    ),
+    "chunk-size": Scenario(
+        "The chunk size that is learned, of a true 2,048",
+        OpenLoop(traffic.MIXED, 150),
+        loads=[2],
+        fleet=Timed(2, QWEN_32B),
+        measure=measures.learned_chunk_size,
     ),
     "flowing": Scenario(
         "Long answers and too little KV",
@@ -121,6 +152,11 @@ SCENARIOS |= {
         SCENARIOS["mocker"],
         about="Our simulator's forecast of the runs on Dynamo's mocker",
         fronts=["simulated-no-connector", "simulated-stock", "simulated-split", "simulated-8192"],
+    ),
+    "chunk-size-drafts": replace(
+        SCENARIOS["chunk-size"],
+        about="The chunk size that is learned under speculative decoding, of a true 2,048",
+        fleet=Timed(2, replace(QWEN_32B, draft_tokens=3, draft_acceptance=0.7)),
     ),
     "pause-recompute": replace(
         SCENARIOS["pause"],

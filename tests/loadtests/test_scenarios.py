@@ -1,5 +1,6 @@
 """Every live scenario, with a few requests on small and quick fleets."""
 
+import json
 import re
 import shlex
 import sys
@@ -14,6 +15,7 @@ from loadtests.live import __main__ as command
 from loadtests.live import measures, mocker, soak
 from loadtests.live.fleets import Emulators, Fleet
 from loadtests.live.scenarios import SCENARIOS
+from loadtests.timed.fleet import Timed
 
 ENGINE = f"{shlex.quote(sys.executable)} -m gateway emulate --speed 50 --port {{port}}"
 SMALL = ["--requests", "4", "--loads", "50", "--seconds", "0.05"]
@@ -30,8 +32,10 @@ OWN_EMULATORS = {
 class Shared(Fleet):
     """Emulators in the test's own process, which cost nothing to start."""
 
+    chunk_size = 2048
+
     def __init__(self, urls, own):
-        self.urls, self.profiles = urls, own.profiles
+        self.urls, self.profiles, self.dilation = urls, own.profiles, own.dilation
 
     def start(self, run):
         return self.urls
@@ -40,6 +44,16 @@ class Shared(Fleet):
 def shortened(request):
     prompt = request.prompt if request.segments else min(request.prompt, 300)
     return replace(request, prompt=prompt, output=min(request.output, 12), at=0)
+
+
+def real_run(folder, profile):
+    """Its mean TTFT is 0.25 s over the first four requests, and its TPOT 20 ms."""
+    sizes = {"input_toks": 100, "output_toks": 6, "queued_ts": 50}
+    firsts = [50 + n / 10 for n in range(1, 9)]
+    rows = [sizes | {"first_token_ts": at, "last_token_ts": at + 0.1} for at in firsts]
+    (folder / profile).mkdir(exist_ok=True)
+    (folder / profile / "requests.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return str(folder)
 
 
 @pytest.fixture
@@ -55,9 +69,11 @@ def play(monkeypatch, stand_in, tokenizer, emulators, tmp_path):
 
     def run(name, *flags):
         scenario, fleet = SCENARIOS[name], SCENARIOS[name].fleet
+        if name.startswith("replay"):
+            flags += "--measurements", real_run(tmp_path, fleet.profile.name)
         if name in OWN_EMULATORS:
             fleet = replace(fleet, **OWN_EMULATORS[name])
-        elif isinstance(fleet, Emulators):
+        elif isinstance(fleet, Emulators | Timed):
             fleet = Shared(urls, fleet)
         if isinstance(traffic := scenario.traffic, OpenLoop):
             traffic = replace(traffic, workload=Adjusted(traffic.workload, shortened))
@@ -101,6 +117,29 @@ def test_sessions_take_turns_and_the_gateways_log_is_simulated(play):
 def test_answers_stay_right_through_a_soaks_faults(play, name):
     (result,) = play(name, "--requests", "4", "--loads", "20", "--seconds", "0.3")
     assert result["figures"]["faults"] and result["figures"]["whole answers"]
+
+
+def test_a_replay_is_compared_with_the_real_run(play):
+    figures = play("replay-4090", *SMALL)[0]["figures"]
+    assert figures["mean TTFT on the GPU, ms"] == pytest.approx(250)
+    assert figures["mean TPOT on the GPU, ms"] == pytest.approx(20)
+    error = 100 * (figures["mean TTFT, ms"] / 250 - 1)
+    assert figures["mean TTFT's error, %"] == pytest.approx(error, abs=0.1)
+
+
+def test_a_void_run_says_so_and_is_run_again_where_a_kept_one_is_not(
+    play, monkeypatch, capsys, tmp_path
+):
+    reviews = [({}, "it lagged"), ({}, None)]
+    monkeypatch.setattr(Shared, "review", lambda *_: reviews.pop(0))
+    arguments = ["replay-4090", *SMALL, "--results", str(tmp_path / "results.jsonl")]
+    assert play(*arguments)[0]["void"]
+    assert "The run of direct is VOID: it lagged." in capsys.readouterr().out
+    arguments += ["--measurements", str(tmp_path)]
+    whole = command.main(arguments)
+    assert command.main(arguments) == whole and "VOID" not in capsys.readouterr().out
+    with pytest.raises(IndexError):
+        command.main([*arguments, "--requests", "3"])
 
 
 def test_a_scenario_says_which_flag_it_lacks(capsys):
