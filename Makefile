@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-timed timed lint
 
 demo: .venv/installed
 	$(BIN)/taichi-gateway demo $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# Both install vLLM in .venv/timed.
+test-timed: .venv/installed-dev
+	$(BIN)/python -m loadtests.timed --install
+	TAICHI_TEST_TIMED=1 $(BIN)/pytest tests/timed $(ARGS)
+
+timed: .venv/installed-dev
+	$(BIN)/python -m loadtests.timed $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
