@@ -1,6 +1,6 @@
 # Swaps the emulators for real vLLM on two GPUs. MODEL and HF_TOKEN come from the environment.
 x-vllm: &vllm
-  image: &image vllm/vllm-openai:v0.35.0
+  image: &image vllm/vllm-openai:v0.36.0
   command:
     - ${MODEL:-Qwen/Qwen2.5-7B-Instruct}
     - --port=8000
