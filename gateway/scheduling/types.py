@@ -95,6 +95,8 @@ class Load:
     # The LoRA adapters that are running, and how many may run at once.
     adapters: frozenset[str] = frozenset()
     max_adapters: int | None = None
+    # Of those waiting: the ones that wait for KV to load, or for anything else but capacity.
+    deferred: int = 0
 
 
 @dataclass(frozen=True, slots=True)

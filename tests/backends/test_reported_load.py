@@ -7,6 +7,7 @@ import pytest
 from gateway.backends.dialects.base import Facts
 from gateway.backends.dialects.vllm import Vllm
 from gateway.scheduling.types import Load
+from tests.scheduling.fleet import Fleet
 from tests.support.engines import start_engine
 from tests.support.stack import chat, eventually, streamed
 
@@ -40,6 +41,18 @@ def test_the_adapters_that_run_are_read_from_the_newest_series(running, series, 
 
 def test_no_rank_is_given_the_adapters_of_all():
     assert Vllm().load(metrics(2, (1, "a", 1.7e9)), Facts(engine="0")) == Load(None, 2, 3)
+
+
+@pytest.mark.parametrize(("for_capacity", "limit"), [(0, 256), (1, 8)])
+def test_requests_that_wait_for_their_kv_do_not_show_a_limit_on_sequences(for_capacity, limit):
+    fleet, text = Fleet(), metrics(8)
+    for reason, waiting in ("capacity", for_capacity), ("deferred", 3 - for_capacity):
+        text += f'\nvllm:num_requests_waiting_by_reason{{engine="0",reason="{reason}"}} {waiting}'
+    for _ in range(8):
+        fleet.stream(0)
+    for _ in range(3):
+        fleet.scheduler.load_reported("a", Vllm().load(text, Facts()))
+    assert fleet.backends["a"].max_sequences == limit
 
 
 async def test_a_running_adapter_is_seen(stack):

@@ -64,6 +64,7 @@ class Vllm(Dialect):
             share(metrics, "vllm:gpu_cache_usage_perc", facts.engine) if usage is None else usage,
             count(metrics, "vllm:num_requests_running", facts.engine),
             count(metrics, "vllm:num_requests_waiting", facts.engine) or 0,
+            deferred=_deferred(metrics, facts.engine),
         )
         # With several ranks, this one metric does not say whose adapters it names.
         return _with_adapters(load, metrics) if facts.engine is None else load
@@ -117,6 +118,15 @@ def _read_cache_config(facts: Facts, text: str) -> None:
     # NIXL refuses a peer that differs in any of these.
     root = facts.models[facts.base_model].get("root")
     facts.kv_format = f"vLLM {facts.version}, {root}, KV as {labels.get('cache_dtype', 'auto')}"
+
+
+def _deferred(text: str, engine: str | None) -> int:
+    found = [
+        value
+        for labels, value in samples(text, "vllm:num_requests_waiting_by_reason")
+        if labels.get("reason") != "capacity" and engine in (None, labels.get("engine"))
+    ]
+    return int(max([0.0, *found]))
 
 
 def _with_adapters(load: Load, text: str) -> Load:

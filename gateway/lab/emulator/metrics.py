@@ -35,6 +35,8 @@ def _series(core: Core, rank: int) -> list[str]:
 
     add("vllm:num_requests_running", len(engine.decoding) + len(engine.prefilling))
     add("vllm:num_requests_waiting", len(engine.waiting) + len(engine.importing))
+    add("vllm:num_requests_waiting_by_reason", len(engine.waiting), reason="capacity")
+    add("vllm:num_requests_waiting_by_reason", len(engine.importing), reason="deferred")
     if options.rust or (options.connector and not connectors.is_producer(options.connector)):
         add("vllm:num_requests_kv_fetch_by_stage", len(engine.importing), stage="in_progress")
     add("vllm:engine_sleep_state", not core.asleep, sleep_state="awake")

@@ -30,7 +30,7 @@ class SequenceLimit:
     def saw(self, load: Load, decoding: int) -> None:
         running = load.running or 0
         stopped = (
-            load.waiting > 0
+            load.waiting > load.deferred
             and (load.kv_usage or 0.0) < _KV_TO_SPARE
             and decoding >= _MOSTLY_DECODING * running > 0
         )
