@@ -16,6 +16,8 @@ _NEAR = 1024
 _LAST_MESSAGES = 32
 # A prompt is counted only up to its model's context, and text beyond that is not worth hashing.
 _MOST_BYTES_PER_TOKEN = 16
+# A template may write these at the very start of the prompt.
+TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "reasoning_effort", "reasoning")
 
 
 class PrefixHashes:
@@ -25,6 +27,9 @@ class PrefixHashes:
         # vLLM keeps a separate cache for each salt, and for each LoRA adapter.
         scope = body.model, cache, body.get("cache_salt")
         self._chain = blake2b(ascii(scope).encode(), digest_size=7)
+        for name in TEMPLATE_FIELDS:
+            if value := body.get(name):
+                self._chain.update(ascii((name, value)).encode())
         self._hashed = self._size = 0
         # Each mark's hash, and the bytes up to it.
         self._hashes, self._places = array("q"), array("q")

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from zlib import crc32
 
 from gateway.apis.body import Body
-from gateway.prompts.prefixes import PrefixHashes
+from gateway.prompts.prefixes import TEMPLATE_FIELDS, PrefixHashes
 
 # A shorter conversation is quicker to read again.
 _SHORTEST = 16 * 1024
 # A turn takes up to 25 KB.
 _MOST_GROUPS, _MOST_IN_A_GROUP = 4096, 4
-_BEFORE_THE_MESSAGES = ("tools", "documents", "system", "instructions", "chat_template_kwargs")
+_BEFORE_THE_MESSAGES = ("tools", "documents", "system", "instructions", *TEMPLATE_FIELDS)
 
 
 @dataclass(slots=True)

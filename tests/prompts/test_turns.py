@@ -51,6 +51,17 @@ async def test_another_prompt_tenant_or_tool_list_is_not_taken_for_it():
     assert (await read(counter, later))[1].count.method == "turn"
 
 
+@pytest.mark.parametrize(
+    "setting", [{"reasoning_effort": "high"}, {"chat_template_kwargs": {"enable_thinking": True}}]
+)
+async def test_another_setting_of_the_template_shares_no_prefix(setting):
+    counter, marks = TokenCounter(nobody), []
+    for body in conversation(4), conversation(5) | setting, conversation(6) | setting:
+        _, prompt = await read(counter, body)
+        marks.append({mark for mark, _ in prompt.hashes.marks(prompt.count.tokens)})
+    assert not marks[0] & marks[1] and marks[1] < marks[2]
+
+
 @in_virtual_time
 async def test_later_turns_are_not_sent_to_be_counted_and_can_still_move(stack):
     await stack.fleet()

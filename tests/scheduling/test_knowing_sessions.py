@@ -1,5 +1,6 @@
 """Which turns belong together, and what each backend still holds."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -95,6 +96,32 @@ def test_the_size_of_a_cache_is_learned_from_its_hits(true_size):
         fleet.end(job, now)
         really = [session, *(other for other in really if other != session)][: true_size // 20_000]
     assert fleet.backends["a"].prefixes.size == pytest.approx(true_size, rel=0.2)
+
+
+def answer_turns(fleet, count, hit):
+    """Turns of one session of 100,000 tokens, which its backend finds cached or not."""
+    for _ in range(count):
+        job = fleet.turn(0, 1, 100_000, replace(AGENT, ttft=900.0))
+        assert fleet.started(0) == [job]
+        fleet.scheduler.prompt_counted(job, 100_000, 99_999 * hit)
+        fleet.end(job, 0)
+    return fleet.backends["a"].prefixes.size
+
+
+def test_a_cache_shrinks_by_steps_on_repeated_misses_and_recovers():
+    fleet = Agents(kv=900_000)
+    assert answer_turns(fleet, 5, hit=True) == answer_turns(fleet, 1, hit=False) == 900_000
+    assert answer_turns(fleet, 2, hit=False) == pytest.approx(900_000 / 1.1**2)
+    assert answer_turns(fleet, 60, hit=True) == 900_000
+
+
+def test_misses_make_nobody_wait_for_kv_that_is_free():
+    fleet = Agents(kv=900_000)
+    for now in range(0, 50, 10):
+        fleet.serve(now - 50, 1, 100_000, slo=replace(AGENT, ttft=900.0))
+    assert answer_turns(fleet, 23, hit=False) < 120_000
+    new = fleet.turn(1, 2, 50_000)
+    assert fleet.started(1) == [new]
 
 
 def test_memory_has_a_bound_where_the_kv_is_unknown():

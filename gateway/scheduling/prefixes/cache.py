@@ -18,6 +18,8 @@ MOST_MARKS = 32_768
 # A report that is this many tokens off is a surprise, and changes the cache's size by this factor.
 _SURPRISE, _RESIZE = 256, 1.1
 _SMALLEST_SHARE = 0.02
+# A miss after this many hits in a row may have any cause. So many also undo one step of shrinking.
+_HITS_IN_A_ROW = 20
 _HASH = itemgetter(0)
 
 
@@ -50,6 +52,7 @@ class PrefixCache:
     def clear(self) -> None:
         self._changes += 1
         self.size = self._stated
+        self._hits_since_miss = _HITS_IN_A_ROW
         self._owners: dict[int, _Context] = {}
         self._running: dict[Job, _Context] = {}
         # Oldest first. The evicted are remembered for a while: a hit there shows a larger cache.
@@ -106,7 +109,13 @@ class PrefixCache:
                 break
             newer += context.tokens
             kept = newer if context.is_expected_back else kept
-        return self.size - kept - sum([c.tokens for c in self._running.values()]) if kept else inf
+        running = sum([c.tokens for c in self._running.values()])
+        return self._largest_size - kept - running if kept else inf
+
+    @property
+    def _largest_size(self) -> float:
+        """Misses can have other causes than a lack of room, so nobody waits because of them."""
+        return max(self.size, self._stated) if self._stated < inf else self.size
 
     def hold(self, job: Job) -> None:
         context = _Context(job.spec.prefix, job.context)
@@ -132,12 +141,21 @@ class PrefixCache:
             return
         found, once_had = context.found, context.once_had
         if found - reported > max(found / 2, _SURPRISE):
-            least = _SMALLEST_SHARE * self._stated if self._stated < inf else 0.0
-            self.size = max(min(self.size, self._tokens) / _RESIZE, least)
+            self._missed()
         elif once_had - found > _SURPRISE and reported > (found + once_had) / 2:
             self.size *= _RESIZE
+        elif found > _SURPRISE:
+            self._hits_since_miss += 1
+            if self.size < self._stated and not self._hits_since_miss % _HITS_IN_A_ROW:
+                self.size = min(self.size * _RESIZE, self._stated)
         context.found = context.once_had = reported
         self._fit()
+
+    def _missed(self) -> None:
+        if self._hits_since_miss < _HITS_IN_A_ROW:
+            least = _SMALLEST_SHARE * self._stated if self._stated < inf else 0.0
+            self.size = max((self.size if self.size < inf else self._tokens) / _RESIZE, least)
+        self._hits_since_miss = 0
 
     def newest(self, count: int) -> list[int]:
         contexts = *self._running.values(), *reversed(self._idle)
@@ -185,8 +203,7 @@ class PrefixCache:
             self._move(next(reversed(evicted)), is_evicted=False)
         while idle and self._tokens - (oldest := next(iter(idle))).tokens >= self.size:
             self._move(oldest, is_evicted=True)
-        remembered = max(self.size, self._stated if self._stated < inf else 0.0)
-        while evicted and self._evicted_tokens > remembered:
+        while evicted and self._evicted_tokens > self._largest_size:
             self._forget(next(iter(evicted)))
         while self._marks > MOST_MARKS and (evicted or idle):
             self._forget(next(iter(evicted or idle)))
