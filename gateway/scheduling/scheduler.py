@@ -9,6 +9,7 @@ from gateway.scheduling.fleet.moves import drain_moves
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
+from gateway.scheduling.load.links import ANY_TARGET
 from gateway.scheduling.policies.base import Policy
 from gateway.scheduling.predict.feasibility import idle_times, unmeetable
 from gateway.scheduling.snapshot import BackendSnapshot, IdleTimes, Snapshot, Unmeetable
@@ -129,6 +130,7 @@ class Scheduler:
             ledger.start_decode(job, now)
         move = ledger.cancel_move(job)
         if not leased:
+            self.view.links.failed(source.name, ANY_TARGET, now)
             landing = Landing(source.name, "no_lease")
         elif move and ledger.backends[move.target].usable:
             landing = Landing(move.target, move.reason, move.predicted_pause)
@@ -310,7 +312,7 @@ class Scheduler:
         return [b.name for b in sorted(backends, key=lambda b: (b.spec.on_trial, b.requests))]
 
     def broken_links(self, now: float) -> list[tuple[str, str]]:
-        return self.view.links.broken(now)
+        return self.view.links.broken(self.ledger.usable, now)
 
     def unmeetable(self, recent: list[Job]) -> list[Unmeetable]:
         return unmeetable(recent, self.view.sample(self.ledger.usable))

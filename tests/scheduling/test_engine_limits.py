@@ -238,3 +238,17 @@ def test_a_move_is_priced_by_what_exports_have_cost_on_its_source(export_seconds
         fleet.scheduler.finished(stream, now + 5, completed=False)
     assert moves[0].with_kv and moves[-1].with_kv == with_kv
     assert moves[-1].predicted_pause == pytest.approx(export_seconds, rel=0.5, abs=0.05)
+
+
+def test_after_exports_that_give_no_lease_a_drain_moves_by_recompute_and_says_so():
+    fleet, ways = Fleet(Role.DECODE, Role.DECODE), []
+    scheduler, stream = fleet.scheduler, fleet.stream(0, 2000, RELAXED)
+    scheduler.drain_changed("a", True)
+    for now in range(5):
+        for move in fleet.decide(now, Move):
+            ways.append(move.with_kv)
+            if scheduler.was_cut(stream, stream.generated, now) == "a":
+                scheduler.exported(stream, False, now)
+            scheduler.tokens_came(stream, 1, now + 0.03)
+    assert ways == [True, True, False] and stream.backend == "b"
+    assert scheduler.broken_links(5) == [("a", "b")] and not scheduler.broken_links(60)

@@ -41,7 +41,8 @@ class Connector(ABC):
     keeps_token = True
 
     def export_params(self, leg_id: str) -> dict[str, Any]:
-        return {"do_remote_decode": True, "do_remote_prefill": False}
+        # NIXL's pull mode ignores the id, but only an export's answer shows the mode.
+        return {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": leg_id}
 
     @abstractmethod
     def lease(self, source: str, leg_id: str, answered: Any, hit_limit: bool) -> Lease | None:

@@ -17,9 +17,6 @@ class Mooncake(Connector):
     name = "mooncake"
     keeps_token = False
 
-    def export_params(self, leg_id: str) -> dict[str, Any]:
-        return super().export_params(leg_id) | {"transfer_id": leg_id}
-
     def lease(self, source: str, leg_id: str, answered: Any, hit_limit: bool) -> Lease | None:
         # It answers with no parameters, and keeps the blocks only if the token limit ended the leg.
         if not hit_limit:

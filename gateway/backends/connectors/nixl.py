@@ -14,9 +14,10 @@ class Nixl(Connector):
         # Incomplete parameters would kill the engine that received them.
         if not isinstance(answered, dict) or any(answered.get(key) is None for key in _REQUIRED):
             return None
-        # In push mode the two sides find each other by request id.
+        # In push mode the sides find each other by request id, or from 0.36 by `transfer_id`.
         if pushes(answered):
-            return Lease(source, answered, whole_prompt=True, leg_id=leg_id)
+            params = answered | {"transfer_id": leg_id}
+            return Lease(source, params, whole_prompt=True, leg_id=leg_id)
         return Lease(source, answered)
 
 

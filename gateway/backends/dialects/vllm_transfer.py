@@ -85,8 +85,7 @@ def _use(facts: Facts, connector: Connector, direction: str | None, is_producer:
 
 async def _ask_for_an_export(is_producer: bool, client: httpx.AsyncClient, facts: Facts) -> bool:
     leg_id = uuid4().hex
-    # NIXL ignores the `transfer_id`, and a Mooncake that its metrics do not show fails without it.
-    response = await generate(client, facts, Mooncake().export_params(leg_id), leg_id)
+    response = await generate(client, facts, Nixl().export_params(leg_id), leg_id)
     if is_unclear(response.status_code):
         return False
     answered = json_of(response).get("kv_transfer_params")
