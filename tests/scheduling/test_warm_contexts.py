@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gateway.scheduling.types import BUILT_IN_CLASSES, Role
-from tests.scheduling.sessions import AGENT, Agents
+from tests.scheduling.sessions import AGENT, Agents, marks
 
 BATCH = BUILT_IN_CLASSES["batch"]
 
@@ -166,3 +166,22 @@ def test_new_sessions_go_where_the_live_ones_hold_the_least():
             fleet.serve(session, session, tokens + 1000 * turn, slo=replace(AGENT, ttft=900.0))
         homes.append(fleet.last_backend)
     assert "".join(homes) == "abbba"
+
+
+def test_sessions_that_share_a_system_prompt_spread_over_idle_backends():
+    fleet, homes = Agents(3, kv=400_000), []
+    for session in range(1, 5):
+        for turn in range(4):
+            fleet.serve(session, session, 21_000 + 1000 * turn, shared=20_000)
+        homes.append(fleet.last_backend)
+    assert "".join(homes[:3]) == "abc"
+
+
+def test_named_sessions_that_open_alike_spread_from_their_first_turns():
+    fleet, homes = Agents(3, kv=400_000), []
+    for number in range(1, 4):
+        prefix = marks(number, 21_000, shared=20_000)
+        job = fleet.arrive(10 * number, 21_000, AGENT, prefix=prefix, session=f"s{number}")
+        homes += [start.backend for start in fleet.decide(10 * number)]
+        fleet.scheduler.tokens_came(job, 1000, 10 * number + 2)
+    assert "".join(homes) == "abc"

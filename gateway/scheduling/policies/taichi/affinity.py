@@ -4,6 +4,7 @@ from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
+from gateway.scheduling.policies.taichi.warmth import opens_a_large_session
 
 
 def worth_trying(
@@ -23,6 +24,9 @@ def worth_trying(
     best = max(cached.values(), default=0)
     if not best:
         return [(b, 0) for b in open_backends]
+    if opens_a_large_session(view, job, open_backends[0]):
+        # What it shares with others is computed once on each backend, but its growth lasts.
+        return [(b, cached[b]) for b in sorted(open_backends, key=lambda b: -cached[b])]
     near = best - max(tuned.TIE_TOKENS, tuned.TIE_SHARE * (job.prompt_tokens - best))
     holders = [b for b in open_backends if cached[b] >= near]
     others = [b for b in open_backends if cached[b] < near]

@@ -34,14 +34,18 @@ class Warmth:
                 self._oldest = min(self._oldest, queue.cold.jobs[0].arrived)
 
     def allowed(self, job: Job, options: list[Option], now: float) -> list[Option]:
-        if job.slicing.tokens or not (job.slo.is_batch or self._view.sessions.are_most_traffic):
+        if job.slicing.tokens:
             return options
-        allowed = [option for option in options if self._allows(job, *option, now)]
-        sessions = self._view.sessions
-        if len(allowed) > 1 and not job.turn.is_later and allowed[0][0].is_large(sessions.context):
+        if job.slo.is_batch or self._view.sessions.are_most_traffic:
+            options = [option for option in options if self._allows(job, *option, now)]
+        if len(options) > 1 and opens_a_large_session(self._view, job, options[0][0]):
             # A new session will grow where it starts, so it goes where the others hold the least.
-            allowed.sort(key=lambda o: sessions.tokens_on[o[0].name] / o[0].kv_capacity)
-        return allowed
+            return sorted(options, key=lambda option: self._held_by_sessions(option[0]))
+        return options
+
+    def _held_by_sessions(self, backend: Backend) -> tuple[float, int]:
+        """A session counts only once a turn has ended, so those in their first break ties."""
+        return self._view.sessions.tokens_on[backend.name] / backend.kv_capacity, backend.booked_kv
 
     def _allows(self, job: Job, backend: Backend, cached: int, now: float) -> bool:
         # What is pulled is not computed, but it evicts as much.
@@ -68,6 +72,11 @@ class Warmth:
         view = self._view
         backends = view.sample(view.candidates(job)) + view.favourites(job)
         return any(_is_warm(job, b, view.will_have(job, b, now)) for b in backends)
+
+
+def opens_a_large_session(view: FleetView, job: Job, backend: Backend) -> bool:
+    is_first = job.turn.is_expected_back and not job.turn.is_later
+    return is_first and backend.is_large(view.sessions.context)
 
 
 def is_at_its_bound(job: Job, now: float) -> bool:
