@@ -125,7 +125,9 @@ class AdmissionSteps:
             if status == 200 and prompt.text.prompts == 1 and not self.stored and answer.counts[0]:
                 # A pinned one may have fields, such as a suffix, that only its backend counts.
                 is_same_text = not (request.rules.why_pinned and request.is_stitched)
-                prompt.counted(model.counter, record.input_tokens, is_same_text)
+                prompt.counted(
+                    model.counter, record.input_tokens, is_same_text, record.output_tokens
+                )
                 model.counter.saw_stream(answer.token_events, record.output_tokens)
             if self.api.services.settings.request_log and record.output_tokens:
                 record.prefix = self.api.ids.prefix(job, record.input_tokens)

@@ -15,7 +15,7 @@ from gateway.apis.body import Body
 from gateway.prompts.text import PromptText
 from gateway.prompts.threads import off_the_loop
 from gateway.prompts.tokenizer import ModelTokenizer
-from gateway.prompts.turns import Turns
+from gateway.prompts.turns import Conversation, Turns
 
 # Longer text is tokenized in a thread; text longer still is only estimated, by its bytes.
 INLINE_BYTES, LARGEST_BYTES = 16_000, 8_000_000
@@ -120,7 +120,7 @@ class TokenCounter:
             return self._estimate("tiktoken", tokens + overhead, text)
         return estimate
 
-    async def count_turn(self, earlier_tokens: int, added: PromptText, cache: str) -> Count:
+    async def count_turn(self, earlier: Conversation, added: PromptText, cache: str) -> Count:
         size, tokenizer = added.size, self._tokenizer
         counts = tokenizer and size <= LARGEST_BYTES
         tokens = (
@@ -130,7 +130,9 @@ class TokenCounter:
         )
         overhead = _TOKENS_PER_MESSAGE * len(added.pieces)
         rest = self._estimate("text" if tokens else "bytes", (tokens or size / 4) + overhead, added)
-        return Count(earlier_tokens + rest.tokens, "turn")
+        # The scheduler takes the last answer to be cached, so its reasoning is not priced.
+        reasoning = min(added.reasoning_size // 4, earlier.answer_tokens)
+        return Count(earlier.tokens + rest.tokens + reasoning, "turn")
 
     def saw_stream(self, events: int, tokens: int) -> None:
         if events >= _FEWEST_EVENTS:

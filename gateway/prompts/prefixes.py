@@ -34,10 +34,13 @@ class PrefixHashes:
         # Each mark's hash, and the bytes up to it.
         self._hashes, self._places = array("q"), array("q")
         self._last_ends: list[tuple[int, int]] = []
+        # The bytes of the turn before, and its tokens as a backend counted them.
+        self._counted = 0, 0
 
-    def extended(self, text: PromptText, tokens: int) -> "PrefixHashes":
-        """A copy with that text added. `tokens` are those of the whole prompt."""
+    def extended(self, counted: int, text: PromptText, tokens: int) -> "PrefixHashes":
+        """A copy with that text added, which takes it from `counted` tokens to `tokens`."""
         new = copy(self)
+        new._counted = self._size, counted
         new._chain, new._hashes, new._places = self._chain.copy(), self._hashes[:], self._places[:]
         new._last_ends = self._last_ends[:]
         new.extend(text, tokens)
@@ -53,8 +56,15 @@ class PrefixHashes:
         marks: Iterable[tuple[int, int]] = zip(self._places, self._hashes, strict=True)
         if self._last_ends:
             marks = sorted([*marks, *self._last_ends])
-        size = self._size
-        return [(mark, tokens * place // size) for place, mark in marks]
+        size, (start, known) = self._size, self._counted
+        if not (start < size and known < tokens):
+            start = known = 0
+        return [
+            (mark, known * place // start)
+            if place < start
+            else (mark, known + (tokens - known) * (place - start) // (size - start))
+            for place, mark in marks
+        ]
 
     def _add(self, piece: bytes, most: int) -> None:
         start, before, places = 0, self._hashed, self._places

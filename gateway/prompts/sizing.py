@@ -19,13 +19,16 @@ class Prompt:
     hashes: PrefixHashes
     sighting: Sighting | None
 
-    def counted(self, counter: TokenCounter, tokens: int, is_same_text: bool) -> None:
+    def counted(
+        self, counter: TokenCounter, tokens: int, is_same_text: bool, answer_tokens: int = 0
+    ) -> None:
         """Takes a backend's count. `is_same_text` says that it is of just what we counted."""
         if is_same_text and not self.text.media_parts:
             counter.reported(self.count, tokens)
         if self.sighting:
             turn = self.sighting.turn
             turn.tokens, turn.media_parts, turn.hashes = tokens, self.text.media_parts, self.hashes
+            turn.answer_tokens = answer_tokens
             counter.turns.remember(self.sighting)
 
 
@@ -40,9 +43,11 @@ async def read_prompt(
     if sighting and (earlier := sighting.earlier) and (before := earlier.hashes):
         added, sighting.added = sighting.added, b""
         text = await off_the_loop(lambda: added_text(added, earlier.media_parts), len(added))
-        count = await counter.count_turn(earlier.tokens, text, cache)
+        count = await counter.count_turn(earlier, text, cache)
         tokens = min(count.tokens, context or count.tokens)
-        hashes = await off_the_loop(lambda: before.extended(text, tokens), len(added))
+        hashes = await off_the_loop(
+            lambda: before.extended(earlier.tokens, text, tokens), len(added)
+        )
     else:
         text = await off_the_loop(lambda: prompt_text(body), body.size)
         count = await counter.count(body, text, cache, before_asking)

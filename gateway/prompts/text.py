@@ -20,6 +20,7 @@ MEDIA_KINDS = frozenset(
 _TEXT_FIELDS = """
     role name text refusal thinking arguments input content output summary tools action
 """.split()
+_REASONING_KINDS = ("thinking", "reasoning")
 _DEEPEST = 4
 _MAY_HOLD_TEXT = frozenset((str, dict, list))
 
@@ -33,6 +34,8 @@ class PromptText:
     prompts: int = 1
     media_parts: int = 0
     media_tokens: int = 0
+    # Earlier answers' reasoning is in no piece, since most templates drop most of it.
+    reasoning_size: int = 0
 
     @property
     def size(self) -> int:
@@ -91,7 +94,9 @@ def _strings(value: Any, text: PromptText, depth: int) -> list[str]:
     if "role" not in value and (kind := media_kind(value)):
         return [_count_media(value, kind, text)]
     if len(value) == 2 and type(value.get("content")) is type(value.get("role")) is str:
-        return [value["role"], value["content"]]
+        return [value["role"], _without_reasoning(value["role"], value["content"], text)]
+    if reasoning := value.get("reasoning") or value.get("reasoning_content"):
+        text.reasoning_size += len(reasoning) if isinstance(reasoning, str) else 0
     strings = []
     for name in _TEXT_FIELDS:
         if (part := value.get(name)) is not None:
@@ -99,7 +104,19 @@ def _strings(value: Any, text: PromptText, depth: int) -> list[str]:
             strings += [str(part)] if is_data else _strings(part, text, depth)
     if calls := value.get("tool_calls"):
         strings.append(str(calls))
-    return strings
+    if value.get("type") in _REASONING_KINDS:
+        text.reasoning_size += sum(map(len, strings))
+        return []
+    return [_without_reasoning(value.get("role"), string, text) for string in strings]
+
+
+def _without_reasoning(role: Any, string: str, text: PromptText) -> str:
+    """With no reasoning parser, it comes back as the start of an answer's text."""
+    if role != "assistant":
+        return string
+    reasoning, _, rest = string.rpartition("</think>")
+    text.reasoning_size += len(reasoning)
+    return rest
 
 
 def media_kind(part: dict[str, Any]) -> str | None:

@@ -27,6 +27,7 @@ class Conversation:
     checksum: int
     # Known once a backend has counted it.
     tokens: int = 0
+    answer_tokens: int = 0
     media_parts: int = 0
     hashes: PrefixHashes | None = None
 
