@@ -220,7 +220,8 @@ class Scheduler:
         if now >= self._next_tick:
             self._next_tick = now + TICK
             self.view.warm_up.update(now, self.view.tuning.warm_up)
-            self.view.shares.update(now, self.policy.waiting_by_tenant())
+            if self.view.shares.is_due(now):
+                self.view.shares.update(now, self.policy.waiting_by_tenant())
             self.view.capacity.update(now)
             decisions += drain_moves(self.view, now)
             decisions += self.policy.tick(now)

@@ -150,6 +150,8 @@ USAGE_MEMORY = 10.0
 PRESENT = 60.0
 # Asking for this many times both its share and what it gets puts it over its share, this long.
 OVER_SHARE, OVER_SHARE_FOR = 1.15, 3.0
+# Shares are worked out for no more tenants a second than this, but well within `OVER_SHARE_FOR`.
+TENANTS_PER_SECOND, SLOWEST_SHARES = 250, 2.0
 
 # Others at the same backends
 

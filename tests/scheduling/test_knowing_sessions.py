@@ -131,6 +131,16 @@ def test_memory_has_a_bound_where_the_kv_is_unknown():
     assert cache.MOST_MARKS / 2 < len(fleet.backends["a"].prefixes) <= cache.MOST_MARKS
 
 
+def test_a_fleets_memory_has_a_bound_however_many_backends_it_has():
+    fleet = Agents(kv=None)
+    for session in range(1, 200):
+        fleet.serve(session, session, 200_000)
+    for number in range(255):
+        fleet.scheduler.backend_changed(replace(fleet.backends["a"].spec, name=f"{number}"), True)
+    assert 2048 < len(fleet.backends["a"].prefixes) <= 4096
+    assert fleet.holds(199, 200_000) == 200_000
+
+
 def test_the_oldest_session_is_forgotten_at_the_bound(monkeypatch):
     monkeypatch.setattr(index, "MOST_MARKS", 10)
     monkeypatch.setattr(index, "MARKS_PER_BACKEND", 1)

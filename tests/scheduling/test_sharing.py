@@ -109,3 +109,16 @@ def test_a_replica_never_sheds_the_request_of_another():
     Mirror(ours.scheduler).heard("peer", Mirror(theirs.scheduler).everything(0), 0)
     own = ours.arrive(0, 100, slo)
     assert [refusal.job for refusal in ours.decide(2, Refuse)] == [own]
+
+
+@pytest.mark.parametrize(("tenants", "updates"), [(20, 40), (500, 3)])
+def test_the_shares_of_many_tenants_are_worked_out_less_often(tenants, updates, monkeypatch):
+    fleet, times = Fleet(), []
+    shares = fleet.scheduler.view.shares
+    for number in range(tenants):
+        fleet.scheduler.finished(fleet.arrive(0, 10, tenant=f"{number}"), 0, completed=False)
+    update = shares.update
+    monkeypatch.setattr(shares, "update", lambda *given: times.append(update(*given)))
+    for tick in range(40):
+        fleet.decide(tick / 8)
+    assert len(times) == updates

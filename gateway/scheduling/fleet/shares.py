@@ -57,6 +57,11 @@ class Shares:
 
         return sorted(tenants, key=place) if len(tenants) > 1 else list(tenants)
 
+    def is_due(self, now: float) -> bool:
+        """An update looks at every tenant, so with many of them it is made less often."""
+        seconds = min(len(self._accounts) / tuned.TENANTS_PER_SECOND, tuned.SLOWEST_SHARES)
+        return self._updated is None or now >= self._updated + seconds
+
     def update(self, now: float, waiting: Mapping[str, int]) -> None:
         """`waiting` has the number of each tenant's requests in the queue."""
         keep = exp(-(now - (now if self._updated is None else self._updated)) / tuned.USAGE_MEMORY)

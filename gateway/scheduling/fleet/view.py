@@ -50,7 +50,7 @@ class FleetView:
 
     def fleet_changed(self) -> None:
         self._usable.clear()
-        marks = index.MARKS_PER_BACKEND * len(self.ledger.backends)
+        marks = index.MARKS_PER_BACKEND * min(len(self.ledger.backends), index.MOST_BACKENDS)
         self._prefixes.size = max(marks, index.MOST_MARKS)
         self._all_take_new_sessions = all(b.spec.takes_new_sessions for b in self.ledger.usable)
         self.shares.weights = self.tuning.weights

@@ -75,6 +75,7 @@ class Ledger:
         self.usable = [b for b in self.backends.values() if b.usable]
         groups: dict[str, list[Backend]] = {}
         for backend in self.backends.values():
+            backend.prefixes.set_fleet_size(len(self.backends))
             for job in () if backend.usable else list(backend.between_slices):
                 self.forget_slices(job)
             group = backend.spec.steps_with

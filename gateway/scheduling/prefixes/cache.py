@@ -14,7 +14,8 @@ from operator import itemgetter
 from gateway.scheduling.job import Job
 from gateway.scheduling.types import PrefixMark
 
-MOST_MARKS = 32_768
+# For one backend, and for a whole fleet, whose backends get equal parts. A mark takes 250 bytes.
+MOST_MARKS, MOST_FLEET_MARKS = 32_768, 2**20
 # A report that is this many tokens off is a surprise, and changes the cache's size by this factor.
 _SURPRISE, _RESIZE = 256, 1.1
 _SMALLEST_SHARE = 0.02
@@ -47,6 +48,7 @@ class PrefixCache:
     def __init__(self) -> None:
         self._stated = inf
         self._changes = 0
+        self._most_marks = MOST_MARKS
         self.clear()
 
     def clear(self) -> None:
@@ -63,6 +65,11 @@ class PrefixCache:
     def set_size(self, tokens: float) -> None:
         if tokens != self._stated:
             self.size = self._stated = tokens
+            self._fit()
+
+    def set_fleet_size(self, backends: int) -> None:
+        if (most := min(MOST_MARKS, MOST_FLEET_MARKS // backends)) != self._most_marks:
+            self._most_marks = most
             self._fit()
 
     def __len__(self) -> int:
@@ -164,7 +171,8 @@ class PrefixCache:
     def learn_from(self, newest: list[int]) -> None:
         """Takes another replica's marks, if it has seen far more than we have."""
         if len(newest) > 2 * len(self._owners):
-            marks = [(mark, 0) for mark in newest[: MOST_MARKS // 2] if mark not in self._owners]
+            newest = newest[: self._most_marks // 2]
+            marks = [(mark, 0) for mark in newest if mark not in self._owners]
             context = _Context(marks, 0, ended=-inf)
             self._idle[context] = None
             self._idle.move_to_end(context, last=False)
@@ -205,7 +213,7 @@ class PrefixCache:
             self._move(oldest, is_evicted=True)
         while evicted and self._evicted_tokens > self._largest_size:
             self._forget(next(iter(evicted)))
-        while self._marks > MOST_MARKS and (evicted or idle):
+        while self._marks > self._most_marks and (evicted or idle):
             self._forget(next(iter(evicted or idle)))
 
     def _move(self, context: _Context, is_evicted: bool) -> None:

@@ -7,8 +7,8 @@ from math import inf
 
 from gateway.scheduling.types import PrefixMark
 
-# For the whole fleet: the greater of these.
-MOST_MARKS, MARKS_PER_BACKEND = 65_536, 2048
+# For the whole fleet: the greater of the first two, counting no more backends than the third.
+MOST_MARKS, MARKS_PER_BACKEND, MOST_BACKENDS = 65_536, 2048, 256
 
 
 @dataclass(slots=True)

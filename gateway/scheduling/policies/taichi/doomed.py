@@ -26,7 +26,7 @@ class Doomed:
 
     def demote_or_refuse(self, now: float) -> list[Refuse]:
         refused: list[Refuse] = []
-        for queue in list(self._queues.by_tenant.values()):
+        for queue in [q for q in self._queues.by_tenant.values() if q.on_time.jobs]:
             for job in queue.doomed(now, self._view.ledger.usable):
                 if job.wait.latest_start >= job.arrived:
                     self._floor.became_late()
