@@ -135,6 +135,7 @@ class Server:
             block_size=facts.block_size or _USUAL.block_size,
             offload_tokens=facts.offload_tokens or settings.offload_tokens,
             takes_new_sessions=self.takes_new_sessions,
+            decodes_in_prefill=facts.decodes_in_prefill,
         )
 
     def can_send_kv(self, target: "Server", model: str) -> bool:

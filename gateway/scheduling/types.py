@@ -81,6 +81,8 @@ class BackendSpec:
     offload_tokens: int | None = None
     # False while it is drained gently: the sessions that it holds go on.
     takes_new_sessions: bool = True
+    # False if its streams get no token until a prefill's last chunk is over.
+    decodes_in_prefill: bool = True
 
 
 @dataclass(frozen=True, slots=True)

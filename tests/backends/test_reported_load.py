@@ -72,6 +72,14 @@ async def test_slots_are_known_only_if_configured_or_reported(stack):
     assert known == [False, True, True, False]
 
 
+async def test_sglang_decodes_in_a_prefill_only_with_mixed_chunks(stack):
+    plain, mixed = [await start_engine(stack, "sglang") for _ in range(2)]
+    mixed.routes = {"/server_info": plain.routes["/server_info"] | {"enable_mixed_chunk": True}}
+    await stack.start_gateway([plain.url, mixed.url])
+    specs = [stack.gateway.cluster.backend(engine.name).spec for engine in (plain, mixed)]
+    assert [spec.decodes_in_prefill for spec in specs] == [False, True]
+
+
 @pytest.mark.parametrize("experts", [True, False])
 async def test_only_ranks_that_share_experts_step_together(stack, experts):
     servers = [await stack.backend(ranks=n, expert_parallel=experts) for n in (2, 2, 1)]

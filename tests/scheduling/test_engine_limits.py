@@ -149,6 +149,16 @@ def test_a_chunk_size_that_is_stated_later_is_taken():
     assert fleet.started(0) == [job]
 
 
+@pytest.mark.parametrize("slo", [replace(CHOSEN, tpot=0.25), replace(RELAXED, stall=0.3)])
+@pytest.mark.parametrize("decodes", [True, False])
+def test_a_prefill_that_stops_the_streams_counts_as_one_step(slo, decodes):
+    fleet = Fleet()
+    fleet.change("a", decodes_in_prefill=decodes)
+    fleet.stream(0, slo=slo)
+    fleet.arrive(0, 8000, RELAXED)
+    assert bool(fleet.started(0)) == decodes
+
+
 # Ranks that step together
 
 

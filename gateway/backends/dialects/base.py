@@ -145,6 +145,7 @@ class Facts:
     started: float | None = None
     address: tuple[str, int] | None = None
     caches_prefixes: bool = True
+    decodes_in_prefill: bool = True
     speculative: bool = False
     continuation: Continuation = field(default_factory=Continuation)
     connector: Connector | None = None

@@ -51,6 +51,7 @@ class Sglang(Dialect):
         facts.opaque = (whole(info.get("dp_size")) or 1) > 1
         facts.kv_tokens = whole(info.get("max_total_num_tokens"))
         facts.chunk_size = whole(info.get("chunked_prefill_size"))
+        facts.decodes_in_prefill = bool(info.get("enable_mixed_chunk"))
         facts.slots = _slots(info)
         facts.loads_models = bool(info.get("enable_lora"))
         facts.caches_prefixes = not info.get("disable_radix_cache")

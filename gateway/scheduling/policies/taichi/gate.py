@@ -65,8 +65,9 @@ class Gate:
         return min(end - now - self._backend.wait(now), steps * self.stall_limit)
 
     def admits(self, tokens: int, seconds: float, now: float) -> bool:
-        steps = self._backend.latency.steps(tokens, self._backend.decode_sequences)
-        return seconds <= self.affords(steps, now)
+        backend = self._backend
+        steps = backend.latency.steps(tokens, backend.decode_sequences)
+        return seconds <= self.affords(steps if backend.spec.decodes_in_prefill else 1, now)
 
 
 class Gates:
