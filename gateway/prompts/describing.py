@@ -25,6 +25,12 @@ def describe(
 ) -> JobSpec:
     # Slices and pulls are made of the prompt's ids, which vLLM's own /v1/messages never gives.
     has_ids = model.dialect.has_seams and not rules.why_pinned
+    limit = body.get("truncate_prompt_tokens")
+    if type(limit) is int and limit < tokens:
+        # What is left of it may start anywhere in the text. -1 stands for the model's context.
+        has_ids = False
+        if limit > 0:
+            tokens, prefix = min(tokens, limit * max(text.prompts, 1)), ()
     return JobSpec(
         tokens,
         slo,

@@ -25,7 +25,8 @@ from gateway.relay.request import RelayRequest
 def prefill_slice(request: RelayRequest, end: int) -> Asking[EndSlice]:
     if end >= len(ids := (yield from _prompt_ids(request))):
         return EndSlice(None, declined=True)
-    data = msgspec.json.encode(_completion(request, ids[:end]))
+    # Under EAGLE or MTP a block's hash covers the token after it, so that one is sent too.
+    data = msgspec.json.encode(_completion(request, ids[: end + 1]))
     # The driver's clock watches it, as it would the request's own prefill.
     reply = yield Leg(Purpose.SLICE, COMPLETIONS.path, data, seconds=inf)
     if reply.fault:

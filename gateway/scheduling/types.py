@@ -99,6 +99,8 @@ class Load:
     max_adapters: int | None = None
     # Of those waiting: the ones that wait for KV to load, or for anything else but capacity.
     deferred: int = 0
+    # With speculative decoding: the tokens that are drafted for a stream in each step.
+    draft_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,6 +55,14 @@ def test_requests_that_wait_for_their_kv_do_not_show_a_limit_on_sequences(for_ca
     assert fleet.backends["a"].max_sequences == limit
 
 
+def test_drafts_take_their_part_of_a_steps_budget():
+    fleet, text = Fleet(), metrics(100)
+    for name, value in ("drafts", 1000), ("draft_tokens", 3990):
+        text += f'\nvllm:spec_decode_num_{name}_total{{engine="0"}} {value}'
+    fleet.scheduler.load_reported("a", Vllm().load(text, Facts()))
+    assert fleet.backends["a"].latency.steps(10 * (2048 - 500), decodes=100) == 10
+
+
 async def test_a_running_adapter_is_seen(stack):
     (backend,) = await stack.fleet(1, options={"adapters": ("sql", "poet")})
     asking = asyncio.create_task(stack.post(streamed(chat(model="poet", ignore_eos=True))))

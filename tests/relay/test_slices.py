@@ -74,3 +74,24 @@ def test_it_survives(event):
         await neighbours
 
     in_virtual_time(test)()
+
+
+@in_virtual_time
+async def test_a_slice_goes_one_token_past_its_last_block(stack):
+    (backend,), neighbours = await beside_streams(stack)
+    engine, lengths = backend.core.engine, []
+    add = engine.add
+    engine.add = lambda sequence: (lengths.append(sequence.tokens), add(sequence))
+    await stack.post(LONG)
+    assert {length % engine.cache.block_size for length in lengths[:-1]} == {1}
+    await neighbours
+
+
+@in_virtual_time
+async def test_a_truncated_prompt_is_priced_by_what_is_left_and_is_not_sliced(stack):
+    _, neighbours = await beside_streams(stack)
+    asking = asyncio.create_task(stack.post(LONG | {"truncate_prompt_tokens": 3000}))
+    await eventually(lambda: len(stack.jobs) == 2)
+    assert stack.jobs[1].spec.prompt_tokens == 3000
+    assert (await asking).status_code == 200 and not stack.metric("slices_total")
+    await neighbours

@@ -65,6 +65,7 @@ class Vllm(Dialect):
             count(metrics, "vllm:num_requests_running", facts.engine),
             count(metrics, "vllm:num_requests_waiting", facts.engine) or 0,
             deferred=_deferred(metrics, facts.engine),
+            draft_tokens=_draft_tokens(metrics, facts.engine),
         )
         # With several ranks, this one metric does not say whose adapters it names.
         return _with_adapters(load, metrics) if facts.engine is None else load
@@ -121,12 +122,14 @@ def _read_cache_config(facts: Facts, text: str) -> None:
 
 
 def _deferred(text: str, engine: str | None) -> int:
-    found = [
-        value
-        for labels, value in samples(text, "vllm:num_requests_waiting_by_reason")
-        if labels.get("reason") != "capacity" and engine in (None, labels.get("engine"))
-    ]
-    return int(max([0.0, *found]))
+    found = samples(text, "vllm:num_requests_waiting_by_reason", engine)
+    return int(max([0.0, *(n for labels, n in found if labels.get("reason") != "capacity")]))
+
+
+def _draft_tokens(text: str, engine: str | None) -> int:
+    drafts = count(text, "vllm:spec_decode_num_drafts_total", engine)
+    tokens = count(text, "vllm:spec_decode_num_draft_tokens_total", engine)
+    return round(tokens / drafts) if drafts and tokens else 0
 
 
 def _with_adapters(load: Load, text: str) -> Load:

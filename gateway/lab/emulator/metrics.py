@@ -64,6 +64,8 @@ def _series(core: Core, rank: int) -> list[str]:
             add("vllm:kv_offload_config_info", 1, cpu_kv_cache_size_tokens=engine.tier.capacity)
     if options.profile.draft_tokens:
         add("vllm:spec_decode_num_drafts_total", core.generated_tokens)
+        drafted = core.generated_tokens * options.profile.draft_tokens
+        add("vllm:spec_decode_num_draft_tokens_total", drafted)
     # The Rust front end has no series of a connector's until it has been used.
     connector = "" if options.rust and not core.transfers else options.connector or ""
     if connector.startswith("mooncake"):

@@ -178,7 +178,9 @@ class Simulator:
             for name, engine in self.engines.items():
                 usage = engine.cache.used / engine.cache.capacity
                 running = len(engine.decoding) + len(engine.prefilling)
-                scheduler.load_reported(name, Load(usage, running, len(engine.waiting)))
+                drafts = engine.profile.draft_tokens
+                load = Load(usage, running, len(engine.waiting), draft_tokens=drafts)
+                scheduler.load_reported(name, load)
         for decision in scheduler.decide(now):
             flight = self._flights[decision.job.id]
             if isinstance(decision, Start):

@@ -81,6 +81,7 @@ class Backend:
             self.foreign = self._excess[-1] if min(self._excess) > 0 else 0
             if not self.adapters.too_many:
                 self.sequence_limit.saw(load, self.decode_sequences + self.foreign)
+        self.latency.draft_tokens = load.draft_tokens
         self.latency.doubt_export_miss()
 
     @property
@@ -162,7 +163,7 @@ class Backend:
 
     def full_step(self) -> float:
         decodes = self.decode_sequences
-        chunk = max(self.latency.chunk_size - decodes, 16)
+        chunk = self.latency.chunk_beside(decodes)
         return self.latency.prefill(chunk, 0, decodes, self.decode_step())
 
     def cached_tokens(self, job: Job) -> int:

@@ -23,6 +23,7 @@ class LatencyModel:
         # The share of a stream's context that an export computes again. With sliding-window or
         # hybrid attention, the prefix cache may hold none of it.
         self.export_miss = 0.0
+        self.draft_tokens = 0
         # A decode step: a constant, its sequences, and the KV tokens that they read.
         self._decode = OnlineFit((0.015, 5e-5, 1e-7), (1, 30, 40_000), memory=200)
         # A prefill: a constant, then `Work`. The decode steps that it shares are free in part.
@@ -44,9 +45,13 @@ class LatencyModel:
         w = self._decode.weights
         return w[0] + w[1] * decodes + w[2] * kv_tokens
 
+    def chunk_beside(self, decodes: int) -> int:
+        """What those streams and their drafts leave of a step's budget."""
+        room = self.chunk_size - decodes * (1 + self.draft_tokens)
+        return room if room > 16 else 16
+
     def steps(self, tokens: int, decodes: int) -> int:
-        room = self.chunk_size - decodes
-        return -(-tokens // (room if room > 16 else 16))
+        return -(-tokens // self.chunk_beside(decodes))
 
     def work(self, tokens: int, cached: int, decodes: int, decode_step: float) -> Work:
         # Dividing by the scale keeps this feature the same size on fast and slow hardware.
@@ -66,7 +71,7 @@ class LatencyModel:
 
     def tokens_in_step(self, seconds: float, cached: int, decodes: int, decode_step: float) -> int:
         """The most that one step can prefill in that time."""
-        full = max(self.chunk_size - decodes, 16)
+        full = self.chunk_beside(decodes)
         least, most = (self.prefill(n, cached, decodes, decode_step) for n in (1, full))
         return int(full * min(max(seconds - least, 0.0) / (most - least), 1.0))
 
