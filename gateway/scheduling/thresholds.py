@@ -93,6 +93,8 @@ TRANSFER_QUANTILE = 0.25
 PAUSE_QUANTILE = 0.1
 # In choosing a decoder, its step counts this many times: the pause is paid only once.
 DECODER_STEPS = 20
+# A move's target takes no prefill until the stream has landed, or is this long overdue.
+AWAITED_LONGER = 0.5
 # A stream stays this long where it was moved to, so that it cannot bounce.
 SETTLE = 3.0
 # This many streams of a backend are priced for a move in each tick, so that its cost has a bound.

@@ -262,3 +262,34 @@ def test_after_exports_that_give_no_lease_a_drain_moves_by_recompute_and_says_so
             scheduler.tokens_came(stream, 1, now + 0.03)
     assert ways == [True, True, False] and stream.backend == "b"
     assert scheduler.broken_links(5) == [("a", "b")] and not scheduler.broken_links(60)
+
+
+def fleet_with_a_move():
+    """The stream has banked enough to pay for the long prefill that now arrives."""
+    fleet = Fleet(Role.DECODE, Role.DECODE)
+    stream = fleet.stream(0, 2000, RELAXED, generated=100)
+    fleet.scheduler.drain_changed("a", True)
+    assert fleet.decide(0, Move)
+    return fleet, stream, fleet.arrive(0, 20_000, RELAXED)
+
+
+def test_a_moves_target_takes_no_prefill_until_the_stream_has_landed():
+    fleet, stream, job = fleet_with_a_move()
+    assert not fleet.started(0)
+    fleet.scheduler.was_cut(stream, 100, 0.01)
+    assert not fleet.started(0.01)
+    assert fleet.scheduler.exported(stream, True, 0.04).backend == "b"
+    assert not fleet.started(0.04)
+    fleet.scheduler.tokens_came(stream, 1, 0.08)
+    assert fleet.started(0.08) == [job]
+
+
+@pytest.mark.parametrize("end", ["declined", "finished", "overdue"])
+def test_a_move_that_is_not_made_does_not_keep_its_target_shut(end):
+    fleet, stream, job = fleet_with_a_move()
+    assert not fleet.started(0)
+    if end == "declined":
+        fleet.scheduler.move_declined(stream)
+    elif end == "finished":
+        fleet.scheduler.finished(stream, 0, completed=True)
+    assert fleet.started(1 if end == "overdue" else 0.01) == [job]

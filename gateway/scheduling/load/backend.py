@@ -52,6 +52,8 @@ class Backend:
         self.decodes: dict[Job, None] = {}
         # Jobs that wait for their next slice here. Their KV is kept free, or it would be evicted.
         self.between_slices: dict[Job, None] = {}
+        # Streams that are moving here, and until when no prefill may get ahead of each.
+        self.awaited: dict[Job, float] = {}
         # How many of the decodes have each TPOT SLO.
         self.tpots: Counter[float] = Counter()
         self.prefill_sequences = self.decode_sequences = 0
@@ -193,6 +195,8 @@ class Backend:
 
     def is_open(self, limit: float, now: float) -> bool:
         """Ready for its next prefill: what it has will end within one step, and within `limit`."""
+        if self.awaited and now < max(self.awaited.values()):
+            return False
         if not self.prefills or self.spec.opaque:
             return True
         backlog = self.backlog(now)

@@ -1,7 +1,9 @@
 """Books every job on its backend. Nothing else changes a backend's load."""
 
 from dataclasses import dataclass
+from math import inf
 
+from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Move
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend, Prefill
@@ -227,6 +229,8 @@ class Ledger:
         source = self.backends[job.backend]
         self.cancel_move(job)
         self._take_off_backend(job, now)
+        if job.last_moved > -inf:
+            self._await(job, target, now + target.landing_seconds(job.context, now))
         self._join_decodes(job, target)
         self.transfers[job] = Transfer(source, job.context, now)
         source.leased_kv += job.context
@@ -240,12 +244,23 @@ class Ledger:
         self.backends[move.target].incoming_kv += job.context
         self.kv_in_transfer += job.context
         job.last_moved = now
+        export = self.backends[job.backend].backlog(now)
+        self._await(job, self.backends[move.target], now + export + move.predicted_pause)
+
+    def _await(self, job: Job, target: Backend, due: float) -> None:
+        """Its KV or its recompute would wait out any prefill that got there first."""
+        target.awaited[job] = due + tuned.AWAITED_LONGER
+
+    def _stop_awaiting(self, job: Job, target: Backend) -> None:
+        if target.awaited.pop(job, None) is not None:
+            self.stirred[target] = None
 
     def cancel_move(self, job: Job) -> Move | None:
         if job not in self.moves:
             return None
         move, kv_tokens = self.moves.pop(job)
         self.backends[move.target].incoming_kv -= kv_tokens
+        self._stop_awaiting(job, self.backends[move.target])
         self.kv_in_transfer -= kv_tokens
         return move
 
@@ -324,6 +339,7 @@ class Ledger:
     def _end_transfer(self, job: Job) -> Transfer | None:
         transfer = self.transfers.pop(job, None)
         if transfer:
+            self._stop_awaiting(job, self.backends[job.backend])
             transfer.source.leased_kv -= transfer.kv_tokens
             self.kv_in_transfer -= transfer.kv_tokens
         return transfer
