@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import inf
+from random import Random
 
 import msgspec
 import pytest
@@ -123,6 +124,33 @@ def test_the_chunk_size_is_learned_in_both_directions_when_it_changes():
         ]
         start = simulator.run([Request(10, 1500, at=start), *prompts], give_up_at=inf).seconds + 1
         assert backend.latency.chunk_size == pytest.approx(chunk, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "drafts", "late_share"),
+    [(512, 3, 0.0), (512, 3, 0.03), (2048, 0, 0.2), (2048, 3, 0.2)],
+)
+def test_the_chunk_size_is_learned_with_drafts_and_with_late_steps(chunk, drafts, late_share):
+    profile, random = replace(A100, draft_tokens=drafts, draft_acceptance=0.7), Random(0)
+    simulator = Simulator([profile], Deployment("stock", chunk), tells_limits=False)
+    engine, learned = simulator.engines["backend-0"], []
+    latency, begin_step = (
+        simulator.scheduler.ledger.backends["backend-0"].latency,
+        engine.begin_step,
+    )
+
+    def begin_late_step():
+        seconds, imports = begin_step()
+        is_late = seconds and random.random() < late_share
+        return seconds + (random.expovariate(1 / 0.04) if is_late else 0), imports
+
+    engine.begin_step = begin_late_step
+    sizes = [7000] * 3 + [random.choice([100, 400, 900, 1500, 3000]) for _ in range(40)]
+    prompts = [Request(size, 1, at=2 * n) for n, size in enumerate(sizes, 2)]
+    for prompt in prompts[3:]:
+        simulator.call_at(prompt.at, lambda now: learned.append(latency.chunk_size))
+    simulator.run([Request(10, 12_000), *prompts], give_up_at=inf, until=90)
+    assert learned == pytest.approx([chunk] * 40, rel=0.15)
 
 
 @pytest.mark.parametrize("tokens", [20, 300, 1500])

@@ -9,6 +9,7 @@ from gateway.scheduling.load.backend import STEPS_TO_LAND, Backend, Prefill
 _CHUNKS_PER_SAMPLE = 8
 _SAMPLE_EVERY = 8
 _MOST_STEPS = 4096
+_STEPS_REMEMBERED = 50
 
 
 class Stopwatch:
@@ -18,6 +19,8 @@ class Stopwatch:
         self.witness: Job | None = None
         self.backend = backend
         self._quiet_steps = 0
+        # With drafts a step brings several tokens, and the latency model has the time of one.
+        self._tokens_per_step = 1.0
         self._quiet_since = 0.0
         self._busy_since = self._prefill_ended = 0.0
         # When the witness's steps ended, from the last before the prefills that are being timed.
@@ -33,6 +36,8 @@ class Stopwatch:
 
     def witness_stepped(self, now: float, tokens: int) -> None:
         backend = self.backend
+        if tokens <= 1 + backend.latency.draft_tokens:
+            self._tokens_per_step += (tokens - self._tokens_per_step) / _STEPS_REMEMBERED
         if backend.prefills:
             if len(self._step_ends) < _MOST_STEPS:
                 self._step_ends.append(now)
@@ -94,7 +99,7 @@ class Stopwatch:
             backend.latency.saw_export(context, decodes, step, now - self._busy_since)
         elif len(self._step_ends) < _MOST_STEPS:
             gaps = [end - start for start, end in pairwise([*self._step_ends, now])]
-            backend.latency.saw_steps(prefill.tokens, decodes, step, gaps)
+            backend.latency.saw_steps(prefill.tokens, decodes, step * self._tokens_per_step, gaps)
 
     def landed(self, kv_tokens: int, sent: float, now: float) -> None:
         """Only an import that no prefill delayed says how fast the link is."""

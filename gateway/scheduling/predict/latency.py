@@ -1,13 +1,16 @@
 """One backend's latency model, learned online from the times of its tokens."""
 
 from collections import deque
-from statistics import fmean, median_low
+from statistics import median_low
 
+from gateway.scheduling.predict.chunks import count_steps
 from gateway.scheduling.predict.fitting import OnlineFit
 
 DEFAULT_CHUNK_SIZE = 2048
 # The chunk size is the median of this many estimates, so that a hiccup does not move it.
 _CHUNK_ESTIMATES = 5
+# A lower size needs this many steps, and at most this many times the delay that is predicted.
+_FEWEST_STEPS, _MOST_DELAY = 2.3, 1.5
 # Exports that are priced as dear are not made, and so not timed again: the price has to fade.
 _MISS_KEPT_PER_REPORT = 0.999
 
@@ -112,20 +115,15 @@ class LatencyModel:
     def doubt_export_miss(self) -> None:
         self.export_miss *= _MISS_KEPT_PER_REPORT
 
-    def saw_steps(self, tokens: int, decodes: int, decode_step: float, gaps: list[float]) -> None:
-        """`gaps` are those between a neighbour's tokens, while a lone prefill ran."""
+    def saw_steps(self, tokens: int, decodes: int, bare_step: float, gaps: list[float]) -> None:
+        """`gaps` are those between a neighbour's steps, while a lone prefill ran."""
         if self._chunk_size_known:
             return
-        # Only slowed steps count: bare ones go on while a prompt is sent, tokenized and queued.
-        noise = max(decode_step / 4, (max(gaps) - decode_step) / 8)
-        steps = [gap - decode_step for gap in gaps if gap - decode_step > noise]
-        if len(steps) > 1 and sum(steps) > 4 * decode_step:
-            # The last step is shorter, in proportion to what was left for it.
-            last = min(steps[-1] / fmean(steps[:-1]), 1.0)
-            estimate = round(tokens / (len(steps) - 1 + last)) + decodes
-        elif len(steps) == 1 and tokens + decodes > self.chunk_size:
-            estimate = tokens + decodes
-        else:
-            return  # One step says only that the chunk size is no smaller than the prompt.
-        self._chunk_estimates.append(estimate)
-        self.chunk_size = max(median_low(self._chunk_estimates), 1)
+        steps, delay = count_steps([gap - bare_step for gap in gaps])
+        estimate = round(tokens / steps) + decodes * (1 + self.draft_tokens)
+        # Late steps can make a prefill seem to have more of them, but never fewer.
+        explained = _MOST_DELAY * tokens * self.token_seconds(tokens // 2)
+        is_clear = steps > _FEWEST_STEPS and 4 * bare_step < delay < explained
+        if is_clear or (estimate > self.chunk_size and delay > bare_step / 4):
+            self._chunk_estimates.append(estimate)
+            self.chunk_size = max(median_low(self._chunk_estimates), 1)

@@ -14,7 +14,7 @@ from operator import itemgetter
 from gateway.scheduling.job import Job
 from gateway.scheduling.types import PrefixMark
 
-# For one backend, and for a whole fleet, whose backends get equal parts. A mark takes about 200 bytes.
+# For one backend, and for a fleet, whose backends get equal parts. A mark takes about 200 bytes.
 MOST_MARKS, MOST_FLEET_MARKS = 32_768, 2**20
 # A report that is this many tokens off is a surprise, and changes the cache's size by this factor.
 _SURPRISE, _RESIZE = 256, 1.1
