@@ -130,7 +130,7 @@ class AdmissionSteps:
                 )
                 model.counter.saw_stream(answer.token_events, record.output_tokens)
             if self.api.services.settings.request_log and record.output_tokens:
-                record.prefix = self.api.ids.prefix(job, record.input_tokens)
+                record.prefix = self.api.ids.prefix(job, prompt.hashes.marks(record.input_tokens))
             call.ended(record)
 
         call.reporter = reporter = Reporter(job, prompt.count, call.trace, self.api.metrics)

@@ -15,15 +15,14 @@ class OpaqueIds:
     def session(self, tenant: str, name: str) -> str:
         return blake2b(f"{tenant} {name}".encode(), digest_size=8, key=self.secret).hexdigest()
 
-    def prefix(self, job: Job, prompt_tokens: int) -> list[tuple[int, int]]:
-        """A few of a prompt's marks, with their tokens scaled to the prompt's true count."""
-        marks, scale = job.spec.prefix, prompt_tokens / max(job.spec.prompt_tokens, 1)
-        if not marks:
+    def prefix(self, job: Job, marks: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """A few of a prompt's marks, which are the job's, but placed by its true count."""
+        if not job.spec.prefix:
             return []
         # Where an earlier turn ended, so that what a turn repeats is known exactly.
         places = _ladder(len(marks)) | {job.turn.repeated_marks or 1}
         kept = [marks[place - 1] for place in sorted(places)]
-        return [(self._hidden(mark), round(tokens * scale)) for mark, tokens in kept]
+        return [(self._hidden(mark), tokens) for mark, tokens in kept]
 
     def _hidden(self, mark: int) -> int:
         # 48 bits, since jq and JavaScript would round a longer number.

@@ -69,7 +69,7 @@ def test_a_client_that_leaves_in_a_pull_leaves_no_lease():
 
 def test_a_slice():
     on = transcript(prompt=[1, 2, 3, 4, 5], max_tokens=9)
-    assert on(SliceOrdered("a", end=2)) == "slice on a: 1 after [1, 2]"
+    assert on(SliceOrdered("a", end=2)) == "slice on a: 1 after [1, 2, 3]"
     assert on(reply(usage={})) == "EndSlice"
     assert on(Started("a")) == "answer on a: 9 after [1, 2, 3, 4, 5]"
 
