@@ -16,8 +16,8 @@ def to_core(connector: str, params: Json, request_id: str) -> Json:
         # vLLM 0.35 pairs the legs by request id, and 0.36 by `transfer_id`. This asks for both.
         if not params.get("transfer_id"):
             return params | {"do_remote_decode": False, "do_remote_prefill": False}
-        name = f"{request_id}/{params['transfer_id']}"
-        names = {"lease_name": name, "remote_request_id": name}
+        both = f"{request_id}/{params['transfer_id']}"
+        names = {"lease_name": both, "remote_request_id": both}
         return params | names | {"remote_num_tokens": _WHOLE_PROMPT}
     if not connector.startswith("mooncake"):
         return params
