@@ -45,8 +45,7 @@ async def message_events(target, tokens):
     async def events():
         body = {"model": "emulated", "messages": [{"role": "user", "content": uuid4().hex}]}
         body |= {"stream": True, "max_tokens": tokens, "min_tokens": tokens}
-        slos = SLOS
-        reply = await target.client.post("/v1/messages", json=body, headers=slos, timeout=120)
+        reply = await target.client.post("/v1/messages", json=body, headers=SLOS, timeout=120)
         if b"event: message_stop" not in reply.content:
             raise RuntimeError(f"{target.url}: {reply.status_code} {reply.text[-300:]}")
         return reply.content.count(b"event: content_block_delta")

@@ -76,7 +76,7 @@ class Body:
 
     @property
     def has_tools(self) -> bool:
-        return self.has_items("tools") or self.has_items("functions")
+        return any(map(self.has_items, self.fields.keys() & ("tools", "functions")))
 
     @property
     def choices(self) -> int:

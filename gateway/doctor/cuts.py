@@ -16,7 +16,7 @@ def check(settings: Settings, fleet: list[Reached]) -> list[Finding]:
         return []
     if model in settings.models and not settings.models[model].cuts:
         return [Finding("skipped", "cuts", model, TURNED_OFF)]
-    server, why_not = common_continuation({each.continuation for each in facts})
+    server, why_not = common_continuation(frozenset(each.continuation for each in facts))
     if why_not:
         fix = f"Give all the same {_FLAGS}, and run this again once they are idle."
         return [Finding("warning", "cuts", model, f"no answer is cut: {why_not}", fix)]

@@ -5,8 +5,8 @@ outside those ids is either carried over exactly (see `relay.resume`), or is a r
 """
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 from gateway.apis.body import Body
@@ -119,7 +119,8 @@ def seam_rules(
     if why_uncut or defaults is None:
         why_uncut = why_uncut or UNTOLD_DEFAULTS
         return SeamRules(why_pinned, why_uncut, has_tools, (), in_one_piece)
-    if why_uncut := _why_penalties_reset(body, defaults):
+    penalty = _or_default(body, "frequency_penalty", defaults.frequency_penalty)
+    if why_uncut := _why_penalties_reset(body, defaults, penalty):
         return SeamRules(why_pinned, why_uncut, has_tools, (), in_one_piece)
     asked = defaults.token_limit if body.token_limit is None else body.token_limit
     limit = min((each for each in (asked, defaults.token_cap) if each is not None), default=None)
@@ -128,13 +129,13 @@ def seam_rules(
     # A leg that ends at its first token makes the tool parser give up on what it held back. And
     # before the first token there is no running stream beside which a cut could be tried out.
     reuses_first = not has_tools and not (body.is_chat and server.parses_reasoning)
-    penalty = _or_default(body, "frequency_penalty", defaults.frequency_penalty)
     return SeamRules(
         None, None, has_tools, _stops(body), False, limit, penalty, not has_tools, reuses_first
     )
 
 
-def common_continuation(each: Collection[Continuation]) -> tuple[Continuation, str | None]:
+@lru_cache(maxsize=1024)
+def common_continuation(each: frozenset[Continuation]) -> tuple[Continuation, str | None]:
     """What all the backends of a model do, or why none of its answers can be cut."""
     settled = [continuation for continuation in each if continuation.settled]
     if not settled:
@@ -236,12 +237,13 @@ def _why_uncut(body: Body, has_tools: bool, speculative: bool) -> str | None:
     return None
 
 
-def _why_penalties_reset(body: Body, defaults: Defaults) -> str | None:
+def _why_penalties_reset(body: Body, defaults: Defaults, frequency_penalty: float) -> str | None:
     if _or_default(body, "presence_penalty", defaults.presence_penalty):
         return "presence_penalty"
     # A bias stands in for the frequency penalty so far, and a repetition penalty would scale it.
-    is_exact = defaults.bias_is_exact and body.get("repetition_penalty") in (None, 1)
-    if _or_default(body, "frequency_penalty", defaults.frequency_penalty) and not is_exact:
+    if frequency_penalty and not (
+        defaults.bias_is_exact and body.get("repetition_penalty") in (None, 1)
+    ):
         return "frequency_penalty"
     return None
 

@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Callable
+from itertools import starmap
 
 import msgspec
 
@@ -77,7 +78,7 @@ class CommitPoint:
             for event, _ in held:
                 self._gather(event)
         elif held:
-            self._emit(Send(b"".join([self._form.write(event, data) for event, data in held])))
+            self._emit(Send(b"".join(starmap(self._form.write, held))))
 
     def drop_held(self) -> None:
         """For a new leg, which writes it again."""

@@ -64,8 +64,9 @@ class Lifecycle:
 
     def shortcut(self) -> Shortcut | None:
         """The way past all this for a token in mid-leg. It is good until the next event."""
-        is_steady = self.state is State.RUNNING and not self._check
-        return self.answer.shortcut() if is_steady else None
+        is_steady, commit = self.state is State.RUNNING and not self._check, self.answer.commit
+        in_mid_answer = commit.has_begun and not commit.is_final
+        return self.answer.shortcut() if is_steady and in_mid_answer else None
 
     # Before a leg
 

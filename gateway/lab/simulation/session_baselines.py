@@ -7,6 +7,7 @@ from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.base import Immediate
+from gateway.scheduling.scheduler import Scheduler
 
 
 @dataclass(slots=True)
@@ -41,6 +42,11 @@ class Sticky(Immediate):
         for seat in self._seats.values():
             held[seat.backend] += seat.latest.context
         return held
+
+
+def tell_of_end(scheduler: Scheduler, session: str) -> None:
+    if isinstance(scheduler.policy, Sticky):
+        scheduler.policy.session_ended(session)
 
 
 class SessionAdmission(Sticky):

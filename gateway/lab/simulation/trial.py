@@ -12,7 +12,7 @@ from gateway.lab.kv_cache import Offload
 from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.flight import BLOCK_SIZE
-from gateway.lab.simulation.session_baselines import Sticky
+from gateway.lab.simulation.session_baselines import tell_of_end
 from gateway.lab.simulation.simulator import Run, Simulator
 from gateway.lab.traffic import ClosedLoop, Traffic
 from gateway.lab.workloads.base import Request
@@ -86,12 +86,11 @@ class Trial:
         script = self.traffic.script(load, self.seed, length, simulator.longest)
         if script.until == inf:
             return simulator.run(script.requests, give_up_at)
-        policy = None if self.scheduler else simulator.scheduler.policy
 
         def after(request: Request) -> list[Request]:
             following = script.after(request)
-            if isinstance(policy, Sticky) and script.has_ended(request.session):
-                policy.session_ended(request.session)
+            if not self.scheduler and script.has_ended(request.session):
+                tell_of_end(simulator.scheduler, request.session)
             return following
 
         return simulator.run(script.requests, until=script.until, after=after)

@@ -33,6 +33,8 @@ class StitchedAnswer(Answer):
         # The chunks of the open leg, if that is an export.
         self._export: list[Json] | None = None
         self._is_first_chunk = self._dropped_token = False
+        rules = request.rules
+        self._may_need_repair = rules.has_tools or rules.stops or not request.body.streamed
         self.restart()
 
     def restart(self) -> None:
@@ -97,7 +99,11 @@ class StitchedAnswer(Answer):
             raise LegError(Fault.ABORTED)
         if self._export is not None:
             self._take_export(self._export, chunk)
-        elif choices and (repair := repairs.needed(self._request, self._chunks, chunk)):
+        elif (
+            choices
+            and self._may_need_repair
+            and (repair := repairs.needed(self._request, self._chunks, chunk))
+        ):
             return self._deliver_after(repair, chunk)
         else:
             self._deliver(chunk)
@@ -162,9 +168,9 @@ class StitchedAnswer(Answer):
         self._deliver(chunk)
 
     def _deliver(self, chunk: Json) -> None:
-        chunks, before = self._chunks, self._chunks.usage.in_leg
+        chunks, before = self._chunks, self._chunks.usage.completion_tokens
         is_due = chunks.take(chunk)
-        if count := chunks.usage.in_leg - before:
+        if count := chunks.usage.completion_tokens - before:
             self.commands.append(CountTokens(count))
         if self._export is None:
             self.is_over = self.stopped_here = chunks.stopped_here

@@ -115,10 +115,8 @@ class Chunks:
     @property
     def is_between_plain_tokens(self) -> bool:
         """Whether the next event may skip `take`: in mid-leg, with nothing to rewrite."""
-        commit = self.commit
-        in_mid_leg = commit.has_begun and not commit.is_final and self.usage.by_choice.get(0)
-        is_plain = self._is_plain and not (self.resume.why_not or commit.holds_the_rest)
-        return bool(in_mid_leg and is_plain)
+        is_plain = self._is_plain and not (self.resume.why_not or self.commit.holds_the_rest)
+        return bool(is_plain and self.usage.by_choice.get(0))
 
     def take_whole(self, body: Json) -> None:
         """Makes an answer that came in one piece fit for the client."""

@@ -17,10 +17,6 @@ class Usage:
         self.by_choice: dict[int, int] = {}
 
     @property
-    def in_leg(self) -> int:
-        return self.completion_tokens - self.before_leg
-
-    @property
     def cached_tokens(self) -> int | None:
         cached = self._prompt_details.get("cached_tokens")
         return cached if type(cached) is int and 0 <= cached < 2**31 else None

@@ -64,7 +64,7 @@ class LatencyModel:
     def prefill(self, tokens: int, cached: int, decodes: int, decode_step: float) -> float:
         """Seconds to compute `tokens` after `cached` ones, beside that many decodes."""
         w = self._prefill.weights
-        steps = self.steps(tokens, decodes) * decode_step / self._decode.scale
+        steps = -(-tokens // self.chunk_beside(decodes)) * decode_step / self._decode.scale
         return w[0] + w[1] * steps + tokens * (w[2] + w[3] * (cached + tokens / 2))
 
     def token_seconds(self, cached: int) -> float:
