@@ -36,7 +36,8 @@ class Membership:
         self._problems: dict[str, str] = {}
         self._from_sources: set[str] = set()
         self._gone: dict[str, float] = {}
-        self._migrates_until = 0.0
+        # Unknown until the store has answered.
+        self._migrates_until: float | None = None
         self._listed: dict[str, BackendSettings] = {}
 
     def reconfigure(self, settings: Settings) -> None:
@@ -123,15 +124,16 @@ class Membership:
         knows_its_backends = self.has_discovered and self._cluster.probed
         self.mark_deployment()
         keys = self.deployment.own_keys(EDITS_KEY)
-        if not await self._read(keys) and knows_its_backends and not self.has_read_edits:
-            # The first replica after an upgrade. The old ones can change their record until they
-            # stop. It is not read for ever, since another deployment's may write there too.
-            self._migrates_until = monotonic() + KEPT_SECONDS
-        if monotonic() < self._migrates_until:
+        has_record = await self._read(keys)
+        if self._migrates_until is None and knows_its_backends and not self._store.degraded:
+            # With no record, this is the first replica after an upgrade. Old ones can change theirs
+            # until they stop. It is not read for ever, since another deployment may write there.
+            self._migrates_until = 0.0 if has_record else monotonic() + KEPT_SECONDS
+        if monotonic() < (self._migrates_until or 0.0):
             await self._read({VERSION_1_KEY, *self.deployment.own_keys(VERSION_1_KEY)})
         self.has_read_edits |= knows_its_backends
         self._forget_edits_of_the_gone()
-        if self.has_read_edits:
+        if self._migrates_until is not None:
             record = msgspec.json.encode(self.edits)
             for key in keys:
                 self._store.put(key, record, KEPT_SECONDS)

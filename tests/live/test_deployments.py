@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import signal
+
+import pytest
 
 from gateway.state.memory import ready
 from tests.support.stack import chat, eventually
@@ -9,8 +12,9 @@ from tests.support.stack import chat, eventually
 
 async def deploy(stack, backend, redis, key, **settings):
     url = await stack.start_gateway([backend.url], redis=redis, admin_key=key, **settings)
-    await eventually(lambda: stack.gateway.membership.has_read_edits)
-    return stack.gateway, url
+    gateway = stack.gateway
+    await eventually(lambda: gateway.membership.has_read_edits and not gateway.store.degraded)
+    return gateway, url
 
 
 def admin(stack, url, key, path, method="POST", **arguments):
@@ -66,10 +70,19 @@ async def test_they_hold_while_its_key_is_rotated_by_a_reload_with_no_backend_li
     await eventually(lambda: backend.name in stack.gateways[0].cluster.servers)
 
 
-async def test_an_old_deployments_record_is_not_read_by_one_that_has_its_own(stack, start_redis):
-    redis, backend = start_redis()[0], await stack.backend()
+@pytest.mark.parametrize("redis_is_away", [False, True])
+async def test_an_old_deployments_record_is_not_read_by_one_that_has_its_own(
+    stack, start_redis, redis_is_away
+):
+    (redis, server), backend = start_redis(), await stack.backend()
     await exchanged((await deploy(stack, backend, redis, "ours"))[0])
-    later, _ = await deploy(stack, backend, redis, "ours")
+    if redis_is_away:
+        server.send_signal(signal.SIGSTOP)
+    await stack.start_gateway([backend.url], redis=redis, admin_key="ours")
+    later = stack.gateway
+    await eventually(lambda: later.membership.has_read_edits)
+    server.send_signal(signal.SIGCONT)
+    await eventually(lambda: not later.store.degraded)
     # Only the first replica would read it.
     stack.gateways[0].store.get = lambda key: ready(None)
     record = {"version": 1, "by_name": {backend.name: {"stamp": 5, "drained": True}}}

@@ -7,6 +7,8 @@ import pytest
 from gateway.scheduling.decisions import Move, Start
 from gateway.scheduling.job import Job, JobSpec, Stage
 from gateway.scheduling.policies import POLICIES
+from gateway.scheduling.policies.taichi.gate import Gates
+from gateway.scheduling.policies.taichi.slices import Slicer
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BUILT_IN_CLASSES, BackendSpec, Slo
 from tests.support.sizes import long_variant
@@ -40,9 +42,22 @@ def check(scheduler):
     assert scheduler.waiting == sum(job.stage is Stage.QUEUED for job in ledger.jobs)
 
 
+def slice_often(monkeypatch, random):
+    """Random events seldom leave a stream that is worth a slice."""
+
+    def halfway(self, gate, job, backend, cached, now):
+        return (cached + job.prompt_tokens) // 2 if job.prompt_tokens - cached > 200 else None
+
+    admit = Gates.admit
+    monkeypatch.setattr(Gates, "admit", lambda *given: random.random() < 0.5 and admit(*given))
+    monkeypatch.setattr(Slicer, "pays", lambda *_: True)
+    monkeypatch.setattr(Slicer, "next_end", halfway)
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=long_variant) for n in range(1, 5))])
-def test_totals_equal_the_live_jobs_through_any_events(policy, seed):
+def test_totals_equal_the_live_jobs_through_any_events(policy, seed, monkeypatch):
+    slice_often(monkeypatch, Random(seed))
     random, scheduler, now = Random(seed), Scheduler(POLICIES[policy]), 0.0
     kv_tokens = 400_000 if seed % 2 else 40_000
     specs = [BackendSpec(name, kv_tokens=kv_tokens, exports=True, imports=True) for name in "abc"]
@@ -103,4 +118,4 @@ def test_totals_equal_the_live_jobs_through_any_events(policy, seed):
         scheduler.finished(job, now, completed=False)
     check(scheduler)
     assert moves and all(scheduler.is_empty(name) for name in "abc")
-    assert slices or (policy, seed) != ("taichi", 3)
+    assert slices > 5 or policy != "taichi"
