@@ -91,7 +91,9 @@ async def test_a_backend_is_drained(stack, server, name):
         for count, seen in enumerate(await asked, 1):
             assert not seen.error and comparable(seen) == uncut, f"drained after {count} tokens"
         safe += len(safe_cuts)
-    assert stack.metric("moves_total", way="kv") >= 0.9 * safe or not rig.setup.common
+    # Which of them move by recompute depends on how quick the exports have been.
+    if rig.setup.common:
+        assert stack.metric("moves_total") >= 0.9 * safe and stack.metric("moves_total", way="kv")
 
 
 @pytest.mark.parametrize("name", SETUPS)
