@@ -1,6 +1,6 @@
 """One place for each API: its fields, how it becomes a chat, its events and its errors.
 
-To add one, subclass `Api` and `Form` from `base`, and list it in `SCHEDULED`.
+To add one, subclass `base.Api` and `form.Form`, and list it in `SCHEDULED`.
 """
 
 from gateway.apis.base import Api

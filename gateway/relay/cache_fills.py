@@ -73,9 +73,10 @@ def pull(
     leg = hand_off.leg(Purpose.PULL_IMPORT, "", COMPLETIONS, _completion(request, ids), None)
     leg.seconds = order.seconds[1]
     reply = yield leg
-    if reply.json() or reply.fault is Fault.TIMEOUT:
+    imported = bool(reply.json())
+    if imported or reply.fault is Fault.TIMEOUT:
         hand_off.leave_to_importer()
-    if not reply.json():
+    if not imported:
         return EndPull("import_failed")
     request.note_cached(cached)
     return EndPull("pulled")
