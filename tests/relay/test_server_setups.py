@@ -178,3 +178,15 @@ def test_tokens_that_came_in_one_event_with_a_stop_are_not_counted(seed):
     world.tokens_per_step = 4  # As when vLLM's front end falls behind its engine.
     world.start()
     assert world.finish() == direct(body)
+
+
+def test_nor_are_they_once_the_answer_can_no_longer_be_cut():
+    body = streamed({"prompt": "hi", "max_tokens": 90, "ignore_eos": True, "stop": ["e"]})
+    for seed in range(12):
+        world = World(body, Random(seed))
+        world.tokens_per_step = 5
+        world.start()
+        while not world.life.answer.commit.has_begun:
+            world.step()
+        world.life.answer.resume.why_not = "its frequency penalty has outgrown logit_bias"
+        assert world.finish() == direct(body), f"seed {seed}"

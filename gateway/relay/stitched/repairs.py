@@ -15,14 +15,15 @@ _STOP_IDS = 4 * MAX_STOP_LENGTH
 def needed(request: RelayRequest, chunks: Chunks, chunk: Json) -> Asking[None] | None:
     commit, choice = chunks.commit, chunk["choices"][0]
     delta = choice.get("delta") or {}
+    if chunks.stops_early(choice):
+        return _drop_ids_after_stop(request, commit, chunk)
+    # The rest need every id so far, and those are kept only while the answer can be cut.
     if chunks.resume.why_not:
         return None
     if delta.get("tool_calls") and not (commit.holds_the_rest or delta.get("content")):
         begins_leg = commit.kind == "content" and commit.ids_before_leg == len(commit.ids) > 0
         if begins_leg and commit.held_ids:
             return _restore_blanks_before_call(request, chunks)
-    elif chunks.stops_early(choice):
-        return _drop_ids_after_stop(request, commit, chunk)
     elif not request.body.streamed and (delta.get("reasoning") or "").startswith("<"):
         is_last = choice.get("finish_reason") == "length" and commit.kind == "reasoning"
         return _restore_blanks_before_tag(request, commit, choice) if is_last else None
