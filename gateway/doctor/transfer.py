@@ -23,7 +23,7 @@ from gateway.relay.hand_off import HandOff
 _NIXL = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'"""
 _NIXL_AND_OFFLOAD = (
     '{"kv_connector":"MultiConnector","kv_role":"kv_both","kv_connector_extra_config":'
-    '{"connectors":[{"kv_connector":"NixlConnector","kv_role":"kv_both"},'
+    '{"connectors":[{"kv_connector":"NixlConnector","kv_role":"kv_consumer"},'
     '{"kv_connector":"OffloadingConnector","kv_role":"kv_both",'
     '"kv_connector_extra_config":{"cpu_bytes_to_use":BYTES}}]}}'
 )

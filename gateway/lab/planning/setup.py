@@ -35,7 +35,7 @@ def _connector(tier_bytes: int) -> str:
     config: dict[str, Any] = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
     if tier_bytes:
         tier = connector("OffloadingConnector", cpu_bytes_to_use=tier_bytes)
-        config = connector("MultiConnector", connectors=[config | {"kv_role": "kv_both"}, tier])
+        config = connector("MultiConnector", connectors=[config, tier])
     return json.dumps(config, separators=(",", ":"))
 
 
