@@ -1,4 +1,4 @@
-"""The tables of docs/goodput.md. Each takes rows and seeds, and its cells are means over seeds."""
+"""The tables of docs/results.md. Each takes rows and seeds, and its cells are means over seeds."""
 
 from statistics import fmean, geometric_mean
 

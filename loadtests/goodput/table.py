@@ -1,4 +1,4 @@
-"""Makes the tables of docs/goodput.md, from the stored baseline settings. All is simulated.
+"""Makes the tables of docs/results.md, from the stored baseline settings. All is simulated.
 
     python -m loadtests.goodput.table --traces DIR [TABLE ...] [--only TEXT] [--seeds N ...]
 

@@ -1,4 +1,4 @@
-"""Every live load test. docs/benchmarks.md has their results."""
+"""Every live load test. docs/results.md has their results."""
 
 from dataclasses import replace
 from functools import partial

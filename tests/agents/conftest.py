@@ -1,4 +1,4 @@
-"""Opt-in tests of real coding agents, against emulated backends. See docs/development.md."""
+"""Opt-in tests of real coding agents, against emulated backends. See docs/architecture.md."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Opt-in tests of client libraries, against emulated backends. See docs/development.md."""
+"""Opt-in tests of client libraries, against emulated backends. See docs/architecture.md."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Opt-in tests against real llama.cpp and Ollama. See docs/development.md."""
+"""Opt-in tests against real llama.cpp and Ollama. See docs/architecture.md."""
 
 import os
 

@@ -1,4 +1,27 @@
-"""Sizes against published figures. docs/hardware.md names the source of each."""
+"""Sizes against published figures.
+
+Logs of vLLM that their users published, for Llama 3.3, Qwen3-30B-A3B, gpt-oss-120b, gpt-oss-20b,
+DeepSeek's weights (R1's, on what we take to be eight cards), Qwen3.8's KV and Gemma, in that order:
+
+https://github.com/aihpi/litellm-k8s/blob/0ebbad75aa6aea55bc143b4bdc1cd39936e82f9a/docs/adding-models.md
+https://github.com/ovg-project/kvcached/blob/e2fdc1722926ff220f7280c494b3d9eaf3ec1b0a/benchmarks/bench_dgx_spark/rixin.md
+https://github.com/tonghuikang/blog/blob/034b47cfaf722bbf5ae60d05552b1dac14492489/_posts/2025-12-28-vllm-logs.md
+https://github.com/llm-d/llm-d-benchmark/blob/259334868c5075da530cc6c90b43fceb11b6e6a7/config_explorer/empirical-vllm-memory-results.md
+https://github.com/HabanaAI/vllm-fork/issues/809
+https://github.com/mitchross/talos-argocd-proxmox/pull/1995
+https://github.com/pastoriomarco/NemoClaw-Thor/blob/1dcf5cea3145b26d41abf6460bd9f5ac96c46d7e/KV-CACHE-BUDGET.md
+
+MiniMax's figures are from its guide:
+
+https://github.com/MiniMax-AI/MiniMax-M2.5/blob/60fa60fdbfbc8ac9c987fdc611d31d48c0ebd87d/docs/vllm_deploy_guide.md
+
+DeepSeek's KV is V3's, from table 1 of arXiv 2505.09343. GLM-5.3, Kimi-K3 and Qwen3.8's weights are
+from `recipes/models/` in vLLM 0.35's source, and include drafting layers. Nemotron's are the
+parameters of its name.
+
+Gemma's KV is not tested: we give 11,090 bytes a token against the log's 12,653. For a windowed
+layer vLLM counts the chunk that is being prefilled, which is held only until the next step.
+"""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Opt-in tests against vLLM's own parsers. See docs/development.md."""
+"""Opt-in tests against vLLM's own parsers. See docs/architecture.md."""
 
 import os
 

@@ -1,4 +1,18 @@
-"""Opt-in tests against real vLLM servers. See docs/development.md."""
+"""Opt-in tests against real vLLM servers. See docs/architecture.md.
+
+TAICHI_TEST_BACKENDS lists two or more idle servers of one model, with the connector,
+`--enable-auto-tool-choice` and `--tool-call-parser hermes`. Use `--dtype float32` on a small model:
+in 16 bits a greedy answer can differ by rounding alone. TAICHI_BACKEND_KEY is their key, if any.
+
+Some tests need more:
+
+- /v1/messages: the `clients` extra, and a template that renders tools, as chat_template.jinja does.
+- Failovers: TAICHI_TEST_KILL, a command line that kills the backend whose URL it is given, and has
+  it started again. One needs a cap of under 120 tokens (`--override-generation-config`), and one a
+  reasoning parser.
+- Responses: VLLM_SERVER_DEV_MODE=1 and VLLM_ENABLE_RESPONSES_API_STORE=1 on the servers.
+- Weights: TAICHI_TEST_OTHER_WEIGHTS, the URL of a server with other weights under the same name.
+"""
 
 import os
 import shlex

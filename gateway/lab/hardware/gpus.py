@@ -1,4 +1,8 @@
-"""The data sheets of GPUs."""
+"""The data sheets of GPUs.
+
+The Blackwell cards' and the L4's are from ai-dynamo/aiconfigurator, and AMD's from
+SemiAnalysisAI/InferenceX-app.
+"""
 
 import re
 from dataclasses import dataclass

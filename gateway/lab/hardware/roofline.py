@@ -14,11 +14,20 @@ from gateway.lab.hardware.shapes import Shape, named
 
 log = logging.getLogger(__name__)
 
-# The shares of a data sheet's peaks that vLLM's kernels reach. docs/hardware.md has the sources.
+# The shares of a data sheet's peaks that vLLM's kernels reach. Those for dense layers are
+# checked by loadtests.engine_model.
 _WEIGHT_READS, _MATMULS, _KV_READS, _ATTENTION = 0.8, 0.7, 0.75, 0.5
+# The first is fitted to LLMServingSim's timings of Qwen3-30B-A3B on an RTX PRO 6000. The second
+# lies between GPUStack's runs of gpt-oss-120b: we give 23,300 tokens/s on an H100 against 17,059,
+# and 7,400 on an A100 against 9,353.
+# https://github.com/casys-kaist/LLMServingSim/blob/0235d160fb4437359b49937a5346c723b0054c0a/profiler/perf/RTXPRO6000/Qwen/Qwen3-30B-A3B-Instruct-2507/bf16/tp1/moe.csv
+# https://docs.gpustack.ai/latest/performance-lab/gpt-oss-120b/h100
+# https://docs.gpustack.ai/2.0/performance-lab/gpt-oss-120b/a100
 _EXPERT_MATMULS, _UNPACKED_EXPERT_MATMULS = 0.43, 0.2
-# Over 16 bits. Data sheets promise 2 for FP8 and 4 for FP4.
+# Over 16 bits, as an assumption. Data sheets promise 2 for FP8 and 4 for FP4.
 _NARROW_GAIN = 1.5
+# The memory for activations assumes this. At vLLM's default on an H100, llm-d measured up to
+# 7.4 GiB.
 _MOST_SEQUENCES = 256
 CONTEXT = 4096
 

@@ -12,6 +12,9 @@ from gateway.errors import UsageError
 
 Shape = dict[str, Any]
 
+# The newer shapes are from configs in ai-dynamo/aiconfigurator, and gpt-oss's from Transformers'
+# defaults and vLLM's recipe. Qwen3's mixtures have the language model of their VL editions, and
+# Qwen3.8-27B has Qwen3.6-27B's shape. Qwen2.5 and Qwen3 assume a context of 131,072 tokens.
 MODELS: dict[str, Shape] = json.loads(files(__package__).joinpath("models.json").read_bytes())
 
 # A list of unquantised modules can name every expert of every layer.

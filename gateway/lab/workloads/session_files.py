@@ -1,4 +1,9 @@
-"""Reads recorded sessions: kv-cache-tester's files, and a compact form with one on each line."""
+"""Reads recorded sessions: kv-cache-tester's files, and a compact form with one on each line.
+
+A line is `{"tool_tokens": N, "turns": [[t, think, in, out, stop, keep, runs], ...]}`. A turn's
+64-token blocks are the first `keep` of the turn before, and then `runs` of ids, as first, count,
+first, count. Its `subagents` have the same form, and start at `t`, `after` so many turns.
+"""
 
 import json
 import logging
