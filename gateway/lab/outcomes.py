@@ -92,6 +92,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "worst_lateness_s": max([o.lateness for o in outcomes], default=0.0),
         "cache_hits": sum([o.cached or 0 for o in counted]) / prompts if prompts else None,
         "ttft_s": spread([o.ttft for o in served]),
+        "ttft_in_slos": spread([o.ttft / o.ttft_slo for o in served if o.ttft_slo < inf]),
         "tpot_s": spread([o.tpot for o in decoded]),
         "stall_s": spread([o.stall for o in decoded]),
         "end_to_end_s": spread([o.end_to_end for o in served]),

@@ -51,6 +51,8 @@ def comparison(results: Sequence[Result]) -> str:
     add("still waiting at the end", ".0f", "still_waiting")
     add("longest wait, s", ",.1f", "ttft_s", "max")
     add("worst lateness, s", ",.1f", "worst_lateness_s")
+    add("TTFT p99, in SLOs", ",.2f", "ttft_in_slos", "p99")
+    add("worst TTFT, in SLOs", ",.2f", "ttft_in_slos", "max")
     for label, key in (("TTFT", "ttft_s"), ("TPOT", "tpot_s"), ("stall", "stall_s")):
         for rank in ("p50", "p90", "p99"):
             add(f"{label} {rank}, ms", ",.1f", key, rank, times=1000)
