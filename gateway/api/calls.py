@@ -202,6 +202,8 @@ class Call:
         self.trace.end(record)
         # Strangers must not be able to fill the disk.
         if key:
+            if self._model and self.reporter:
+                record.fleet = self._model.fleet.record_if_due(monotonic())
             api.on_record(record, self.trace, self.responder.error_message)
 
     def _describe(self, record: RequestRecord) -> None:

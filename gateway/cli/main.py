@@ -5,7 +5,7 @@ import sys
 from typing import NoReturn
 
 from gateway import __version__
-from gateway.cli import bench, demo, doctor, emulate, plan, profile, serve, simulate
+from gateway.cli import bench, demo, doctor, emulate, plan, profile, report, serve, simulate
 from gateway.errors import UsageError
 from gateway.telemetry.logs import start_logging
 
@@ -18,6 +18,7 @@ COMMANDS = {
     "profile": profile,
     "bench": bench,
     "doctor": doctor,
+    "report": report,
 }
 _EXAMPLES = """examples:
   taichi-gateway demo --compare

@@ -26,7 +26,7 @@ def plot(
     rate: float,
 ) -> None:
     """The scatters are all at `rate`, in multiples of each request's own SLOs."""
-    figure = Figure(figsize=(12, 4.8), layout="constrained")
+    figure = new_figure(12, 4.8)
     figure.suptitle(title, parse_math=False)
     left, right = figure.subplots(1, 2)
     colours = {name: f"C{index}" for index, name in enumerate(curves)}
@@ -55,6 +55,14 @@ def plot(
     right.add_patch(Rectangle((x, y), 1 - x, 1 - y, fill=False, lw=1.5, label="both SLOs"))
     right.set(xlim=(x, max(right_end, 2)), ylim=(y, max(top, 2)))
     right.legend(loc="upper left", markerscale=2.5)
+    save(figure, path)
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def save(figure: Figure, path: Path) -> None:
     try:
         figure.savefig(path, dpi=110)
     except (OSError, ValueError) as error:

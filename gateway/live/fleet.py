@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Mapping
 from math import inf
+from statistics import median_high
 from time import monotonic
 from typing import Protocol
 
@@ -18,8 +19,10 @@ from gateway.scheduling.replicas.reports import Report
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.snapshot import Unmeetable
 from gateway.scheduling.types import BackendSpec
+from gateway.telemetry.record import FleetRecord
 
 _RECENT_JOBS = 50
+_SECONDS_BETWEEN_RECORDS = 10.0
 
 
 class LiveRequest(Protocol):
@@ -38,6 +41,7 @@ class Fleet:
         self.scheduler = Scheduler(POLICIES[settings.policy], settings.tuning())
         self.mirror = Mirror(self.scheduler, self.eligible)
         self.backends: set[str] = set()
+        self._up: set[str] = set()
         # Each model's backends. Kept up to date in place, so that a running request can move to
         # a backend that was added later.
         self.serving: dict[str, set[str]] = {}
@@ -50,6 +54,7 @@ class Fleet:
         self._soon = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
+        self._record_due = -inf
 
     def eligible(self, model: str) -> set[str]:
         return self.serving.setdefault(model, set())
@@ -64,15 +69,33 @@ class Fleet:
     def unmeetable(self) -> list[Unmeetable]:
         return self.scheduler.unmeetable(list(self._recent))
 
+    def record_if_due(self, now: float) -> FleetRecord | None:
+        if now < self._record_due:
+            return None
+        self._record_due = now + _SECONDS_BETWEEN_RECORDS
+        up = [self.scheduler.backend(name) for name in self._up]
+        if not (usable := [backend for backend in up if not backend.draining]):
+            return None
+        return FleetRecord(
+            backends=len(usable),
+            requests=sum([b.requests + b.foreign for b in up]),
+            chunk_size=median_high([b.chunk_size for b in usable]),
+            kv_tokens=median_high([b.spec.kv_tokens or 0 for b in usable]) or None,
+            max_sequences=median_high([b.max_sequences for b in usable]),
+            transfers=any(b.spec.exports for b in usable) and any(b.spec.imports for b in usable),
+        )
+
     def set_backend(self, spec: BackendSpec, up: bool, weights: Mapping[str, str]) -> None:
         """`weights` has each of its models."""
         self.backends.add(spec.name)
+        (self._up.add if up else self._up.discard)(spec.name)
         self._set_models(spec.name, weights)
         self.scheduler.backend_changed(spec, up)
         self.decide_soon()
 
     def remove_backend(self, name: str) -> None:
         self.backends.remove(name)
+        self._up.discard(name)
         self._set_models(name, {})
         del self._weights[name]
         self.scheduler.backend_removed(name)

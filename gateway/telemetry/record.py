@@ -6,6 +6,19 @@ from math import isinf
 import msgspec
 
 
+class FleetRecord(msgspec.Struct, kw_only=True):
+    """What a replay needs of a fleet, and cannot learn from its requests' times."""
+
+    # Those in service, and the requests on them from any replica or from anyone else.
+    backends: int
+    requests: int
+    # The median backend's.
+    chunk_size: int
+    kv_tokens: int | None
+    max_sequences: int
+    transfers: bool
+
+
 class RequestRecord(msgspec.Struct, kw_only=True):
     version: int = 1
     # Unix time of its arrival.
@@ -64,6 +77,8 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     resumable: bool | None = None
     can_hand_off: bool | None = None
     has_tools: bool | None = None
+    # Its fleet as it ended, in one line every few seconds.
+    fleet: FleetRecord | None = None
     # Some points of its prompt: an id for all the text up to there, and the tokens of that text.
     prefix: Sequence[tuple[int, int]] = ()
 

@@ -13,6 +13,7 @@ from gateway.errors import UsageError
 from gateway.lab.bench.prompts import Prompts
 from gateway.lab.bench.stream import TimedStream
 from gateway.lab.bench.target import Target
+from gateway.lab.hardware.least_squares import least_squares
 from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.progress import ProgressLine
 from gateway.lab.workloads.base import Request
@@ -81,9 +82,6 @@ def profile_from_times(
 
 
 def _fit(rows: list[tuple[float, ...]], times: list[float], relative: bool = True) -> list[float]:
-    """Least squares. A term that comes out negative is dropped, and the rest fitted again."""
     scale = 1 / numpy.array(times) if relative else numpy.ones(len(times))
     x, y = numpy.array(rows, dtype=float) * scale[:, None], numpy.array(times) * scale
-    while (weights := numpy.linalg.lstsq(x, y)[0]).min() < -1e-15:
-        x[:, weights.argmin()] = 0
-    return [max(float(weight), 0.0) for weight in weights]
+    return [float(weight) for weight in least_squares(x, y)]

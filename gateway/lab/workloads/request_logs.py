@@ -13,10 +13,11 @@ from msgspec import Meta
 from gateway.errors import UsageError
 from gateway.lab.workloads.base import TOOL_CALL_TOKENS, Recorded, Request, Segment, Session
 from gateway.lab.workloads.sessions import COMMON, leading
+from gateway.scheduling.types import Slo
 
 MOST_MARKS, MOST_SEGMENTS = 256, 50_000_000
 _Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-_Prefix = Annotated[list[tuple[_Whole, _Whole]], Meta(max_length=MOST_MARKS)]
+Prefix = Annotated[list[tuple[_Whole, _Whole]], Meta(max_length=MOST_MARKS)]
 
 
 @dataclass(slots=True)
@@ -33,11 +34,16 @@ def read_prefix(value: Any) -> Sequence[int]:
     """It is text where the log has been turned into CSV."""
     try:
         pairs = msgspec.json.decode(value) if isinstance(value, str) else value
-        return array("q", chain(*msgspec.convert(pairs, _Prefix, strict=False)))
+        return array("q", chain(*msgspec.convert(pairs, Prefix, strict=False)))
     except (msgspec.DecodeError, RecursionError):
         raise ValueError(
             f"prefix must be a list of up to {MOST_MARKS} pairs of whole numbers, [id, tokens]"
         ) from None
+
+
+def logged_slo(name: str, ttft: float, tpot: float) -> Slo:
+    """A line has the SLOs that its request came to, whoever or whatever set them."""
+    return Slo(name, ttft, tpot, chosen=True)
 
 
 def of_its_kind(request: Request, values: dict[str, Any]) -> Request:

@@ -20,9 +20,8 @@ from gateway.lab.workloads.columns import (
     is_header,
 )
 from gateway.lab.workloads.numbers import Numbers
-from gateway.lab.workloads.request_logs import Line, linked, of_its_kind, read_prefix
+from gateway.lab.workloads.request_logs import Line, linked, logged_slo, of_its_kind, read_prefix
 from gateway.lab.workloads.tables import Table, normalise, read_text
-from gateway.scheduling.types import Slo
 
 MAX_TOKENS = 10_000_000
 _EMPTY = (None, "")
@@ -128,7 +127,7 @@ def _logged(request: Request, values: dict[str, Any], numbers: Numbers) -> Line:
     if values.get("version", 1) not in (1, "1"):
         raise ValueError(f"request log version {values['version']!r} needs a newer gateway")
     ttft, tpot = (_seconds(values.get(key), numbers) or inf for key in ("ttftsloms", "tpotsloms"))
-    slo = Slo(str(values["sloclass"]), ttft, tpot, chosen=True)
+    slo = logged_slo(str(values["sloclass"]), ttft, tpot)
     line = Line(
         replace(of_its_kind(request, values), slo=slo, tenant=str(values.get("tenant") or ""))
     )

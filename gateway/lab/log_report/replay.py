@@ -1,0 +1,158 @@
+"""Replays one fleet's stretch: as it ran, to see if the simulator is right, and then plainly."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from math import ceil
+from statistics import geometric_mean, median
+from typing import Any
+
+from gateway.lab.log_report.files import Progress
+from gateway.lab.log_report.fleets import Given, Hardware, hardware_of
+from gateway.lab.log_report.lines import FullLine
+from gateway.lab.log_report.minutes import Stretch
+from gateway.lab.log_report.script import JUDGED, Script, make_script
+from gateway.lab.log_report.totals import LONGEST_NAME
+from gateway.lab.outcomes import Outcome
+from gateway.lab.simulation.deployments import Deployment
+from gateway.lab.simulation.simulator import Simulator
+
+PLAIN = "aggregated"
+FEWEST_REQUESTS = 100
+# A fleet does as well as another if its attainment is no more than this below.
+AS_WELL = 0.01
+MOST_TIMES_AS_MANY = 4
+# The estimate is given again for backends that are this much slower, and this much quicker.
+SPEED_MARGIN = 0.03
+# How far the replay of what ran may be from the log: in attainment, in time, and in cache hits.
+_MOST_POINTS_OFF, _MOST_TIME_OFF, _MOST_HITS_OFF = 0.05, 0.15, 0.1
+_MOST_BORROWED, _FEWEST_LIFETIMES = 0.1, 5
+# With this share of prompt tokens cached, a router that follows prefixes is the fairer rival.
+_MANY_HITS = 0.1
+_LONGEST_RUN = 4 * 3600.0
+_MOST_MODELS = 20
+
+
+def replay(
+    lines: Sequence[FullLine], stretch: Stretch, given: Given, progress: Progress
+) -> dict[str, Any]:
+    hardware = hardware_of(lines, stretch, given)
+    script = make_script(lines, stretch, hardware.backends)
+    judged = script.judged
+    models = {line.model[:LONGEST_NAME] for line in lines if line.model}
+    result: dict[str, Any] = {
+        "source": "simulated",
+        "models": sorted(models)[:_MOST_MODELS],
+        "start": script.stretch.start,
+        "end": script.stretch.end,
+        "requests": len(judged),
+        "backends": hardware.backends,
+        "policy": hardware.policy,
+    }
+    runs = _Runs(script, hardware, progress)
+    if runs.judged < FEWEST_REQUESTS:
+        return result | {"skipped": f"it has under {FEWEST_REQUESTS} requests that can be replayed"}
+    if not hardware.profiles:
+        return result | {"skipped": "its times do not show the backends' speed; give --profile"}
+    logged = sum([line.outcome == "met" for line in judged]) / len(judged)
+    as_it_ran = runs.outcomes(hardware.policy, script.backends)
+    replayed, plain = runs.share_met(as_it_ran), runs.attainment(PLAIN, script.backends)
+    doubts = hardware.doubts + _doubts(script, as_it_ran, logged, replayed)
+    result |= {
+        "skipped": None,
+        "simulated_backends": script.backends,
+        "chunk_size": hardware.chunk_size,
+        "profile": asdict(hardware.of_size(1)[0]),
+        "fit_error": hardware.fit_error,
+        "batch_requests": sum([line.is_batch for line in lines]),
+        "logged_attainment": logged,
+        "replayed_attainment": replayed,
+        "plain_attainment": plain,
+        "assumed": hardware.assumed,
+        "trusted": not doubts,
+        "doubts": doubts,
+    }
+    estimates = "plain_range", "cache_aware_attainment", "target", "more_backends"
+    result |= dict.fromkeys(estimates)
+    if doubts or hardware.policy == PLAIN:
+        return result | {"more_backends": None if doubts else 0}
+    slowed = [runs.attainment(PLAIN, script.backends, 1 + m) for m in (SPEED_MARGIN, -SPEED_MARGIN)]
+    result["plain_range"] = [min(plain, *slowed), max(plain, *slowed)]
+    if _logged_hits(judged) > _MANY_HITS:
+        result["cache_aware_attainment"] = runs.attainment("cache-aware", script.backends)
+    result["target"] = target = max(min(logged, replayed) - AS_WELL, 0.0)
+    if needed := _fewest(lambda count: runs.attainment(PLAIN, count) >= target, script.backends):
+        result["more_backends"] = round(hardware.backends * (needed / script.backends - 1))
+    return result
+
+
+class _Runs:
+    def __init__(self, script: Script, hardware: Hardware, progress: Progress) -> None:
+        self._script, self._hardware, self._progress = script, hardware, progress
+        self.judged = sum([request.phase == JUDGED for request in script.requests])
+        self._known: dict[tuple[str, int, float], float] = {}
+
+    def outcomes(self, policy: str, backends: int, slowness: float = 1.0) -> list[Outcome]:
+        hardware, script = self._hardware, self._script
+        # Batch work only filled idle time, which another router cannot do.
+        requests = script.requests if policy == hardware.policy else script.without_batch_work
+        fleet = [profile.slowed(slowness) for profile in hardware.of_size(backends)]
+        deployment = Deployment(policy, hardware.chunk_size, connector=hardware.transfers)
+        simulator = Simulator(fleet, deployment, stretches=True)
+        doing, last = f"simulating {policy} on {backends} backends", max([r.at for r in requests])
+        for step in range(100):
+            simulator.call_at(
+                last * step / 100, lambda now: self._progress(doing, now / (last or 1))
+            )
+        outcomes = simulator.run(requests, until=_LONGEST_RUN).outcomes
+        outcomes = [outcome for outcome in outcomes if outcome.request.phase == JUDGED]
+        self._known[policy, backends, slowness] = self.share_met(outcomes)
+        return outcomes
+
+    def attainment(self, policy: str, backends: int, slowness: float = 1.0) -> float:
+        if (policy, backends, slowness) not in self._known:
+            self.outcomes(policy, backends, slowness)
+        return self._known[policy, backends, slowness]
+
+    def share_met(self, outcomes: Sequence[Outcome]) -> float:
+        """One that had not ended when the run did has missed."""
+        return sum([outcome.met for outcome in outcomes]) / self.judged
+
+
+def _doubts(script: Script, outcomes: list[Outcome], logged: float, replayed: float) -> list[str]:
+    doubts, judged = [], script.judged
+    if abs(replayed - logged) > _MOST_POINTS_OFF:
+        doubts.append(f"what ran had {logged:.1%} in SLO, but its replay has {replayed:.1%}")
+    if (borrowed := sum([not x.input_tokens for x in judged]) / len(judged)) > _MOST_BORROWED:
+        doubts.append(f"{borrowed:.0%} of the requests were not served, so their sizes are unknown")
+    if served := [o for o in outcomes if not o.error and o.end_to_end and o.request.took]:
+        ratio = geometric_mean([o.end_to_end / o.request.took for o in served])
+        if abs(ratio - 1) > _MOST_TIME_OFF:
+            doubts.append(f"in the replay of what ran, requests take {ratio:.2f} times as long")
+        hits = sum([o.cached or 0 for o in served]) / sum([o.request.prompt for o in served])
+        if abs(hits - _logged_hits(judged)) > _MOST_HITS_OFF:
+            doubts.append(
+                f"{_logged_hits(judged):.0%} of the prompts' tokens were cached, "
+                f"but {hits:.0%} are in the replay"
+            )
+    lifetime = median([line.duration_ms for line in judged]) / 1000
+    if script.stretch.end - script.stretch.start < _FEWEST_LIFETIMES * lifetime:
+        doubts.append(f"the stretch is short beside a typical request's {lifetime:.3g} s")
+    return doubts
+
+
+def _logged_hits(lines: Sequence[FullLine]) -> float:
+    prompts = sum([line.input_tokens for line in lines])
+    return sum([line.cached_tokens for line in lines]) / max(prompts, 1)
+
+
+def _fewest(is_enough: Callable[[int], bool], start: int) -> int | None:
+    """From `start` on; None if even `MOST_TIMES_AS_MANY` are too few."""
+    too_few, enough, most = start - 1, start, MOST_TIMES_AS_MANY * start
+    while not is_enough(enough):
+        if enough == most:
+            return None
+        too_few, enough = enough, min(ceil(1.4 * enough), most)
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if is_enough(middle) else (middle, enough)
+    return enough
