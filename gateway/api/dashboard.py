@@ -51,6 +51,7 @@ def dashboard_routes(
         replicas = {"answered": len(parts), "all": max(peers.count(), settings.workers, len(parts))}
         more = {"replicas": replicas, "samples": list(history.samples)}
         state["drains"] = drains(api.services.cluster, status)
+        state["batches"] = api.batches and api.batches.describe()
         return json_response(state | more | {"trace_ui": settings.trace_ui})
 
     return router

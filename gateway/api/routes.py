@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api import passthrough
 from gateway.api.admission import Admission
+from gateway.api.batch_routes import batch_routes
 from gateway.api.calls import Call
 from gateway.api.replies import json_response, refusal_response
 from gateway.api.shared import ApiState
@@ -61,6 +62,7 @@ class Routes:
         self._api, self._admission = api, admission
         self._others = _other_routes(api, status, membership)
         self._others.include_router(admin)
+        self._others.include_router(batch_routes(api))
         self._others.include_router(page_routes())
         self._for_pages: ASGIApp | None = None
 
@@ -174,7 +176,8 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
     @app.get("/metrics")
     async def show_metrics(request: Request) -> Response:
         note_own_load(status, api.metrics)
-        text = api.metrics.render(read_gauges(status), api.keys.may_see_names(request.headers))
+        readings = [*read_gauges(status), *(api.batches.readings() if api.batches else ())]
+        text = api.metrics.render(readings, api.keys.may_see_names(request.headers))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     def card(name: str) -> dict[str, Any]:

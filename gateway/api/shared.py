@@ -8,6 +8,7 @@ from opentelemetry.trace import Tracer
 
 from gateway.api.outages import Outages
 from gateway.api.waiting import WaitingBodies
+from gateway.batches.service import Batches
 from gateway.errors import shutting_down
 from gateway.relay.services import Services
 from gateway.telemetry.metrics import Metrics
@@ -32,6 +33,7 @@ class ApiState:
     metrics: Metrics
     tracer: Tracer | None
     on_record: Callable[[RequestRecord, RequestTrace, str], None]
+    batches: Batches | None = None
     accepting: bool = True
     calls: set["Call"] = field(default_factory=set)
     waiting: WaitingBodies = field(default_factory=WaitingBodies)

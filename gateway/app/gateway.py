@@ -11,9 +11,11 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from gateway.api.admin import admin_routes
 from gateway.api.admission import Admission
+from gateway.api.batch_host import BatchHost
 from gateway.api.dashboard import dashboard_routes, running_calls
 from gateway.api.routes import Routes
 from gateway.api.shared import ApiState
+from gateway.batches.service import Batches
 from gateway.config import Settings
 from gateway.dashboard.history import History
 from gateway.errors import shutting_down
@@ -70,6 +72,9 @@ class Gateway:
         admin = admin_routes(self.api, self.status, self.membership, self.request_log.add)
         admin.include_router(dashboard_routes(self.api, self.status, history, self.peers, store))
         self.admission = Admission(self.api)
+        if settings.batches.store:
+            host = BatchHost(self.api, self.admission, lambda: self.has_looked_around)
+            self.api.batches = Batches(settings.batches, host, self.metrics)
         self.asgi = Routes(self.api, self.admission, self.status, self.membership, admin)
         self.asgi.allow_origins(settings.cors.origins)
 
@@ -116,9 +121,14 @@ class Gateway:
             rounds.append(repeat(self.status.publish_slack, lambda: TICK))
             rounds.append(repeat(self._services.responses.save_again, lambda: 0.1))
         tasks = [asyncio.create_task(each) for each in rounds]
+        if batches := self.api.batches:
+            batches.start()
         try:
             yield
         finally:
+            if batches:
+                await batches.stop()
+                batches.close()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=2)
@@ -136,6 +146,8 @@ class Gateway:
         if calls:
             log.info("Shutting down once %d requests have ended", len(calls))
         try:
+            if self.api.batches:
+                await self.api.batches.stop()
             # A background response outlives its call, and has yet to be billed.
             while (calls or self.status.load()[1]) and monotonic() < deadline:
                 await asyncio.sleep(0.05)

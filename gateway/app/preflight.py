@@ -2,11 +2,13 @@
 
 import os
 from contextlib import suppress
+from errno import ENOSPC
 from pathlib import Path
 from stat import S_ISFIFO
 
 from gateway.app.gateway import open_store
 from gateway.backends import discovery
+from gateway.batches.objects import Folder, open_objects
 from gateway.config import Settings
 from gateway.config.reading import noting_files
 from gateway.config.tls import client_context, server_context
@@ -32,6 +34,20 @@ def preflight(settings: Settings) -> None:
         LogFile(settings.request_log).close()
     open_store(settings)
     otlp_protocol()
+    if settings.batches.store and isinstance(store := open_objects(settings.batches.store), Folder):
+        _require_writable(store)
+
+
+def _require_writable(folder: Folder) -> None:
+    """A disk that is full must not keep the gateway from starting."""
+    try:
+        folder.prepare()
+    except OSError as error:
+        if error.errno != ENOSPC:
+            raise SettingError("batches.store", f"cannot be used: {error.strerror}") from None
+    else:
+        if not os.access(folder.root, os.W_OK):
+            raise SettingError("batches.store", "cannot be written to")
 
 
 def _is_pipe(path: Path) -> bool:

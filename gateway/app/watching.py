@@ -13,7 +13,7 @@ from gateway.config.reading import Stamps, noting_files, stamp
 from gateway.errors import UsageError
 from gateway.live.background import repeat
 
-NEED_A_RESTART = ("host", "port", "workers", "redis", "fleet")
+NEED_A_RESTART = ("host", "port", "workers", "redis", "fleet", "batches")
 _POLL = 0.5
 # What stopped a reload can pass with no file changing: a missing folder, or no descriptor free.
 RETRY = 3.0

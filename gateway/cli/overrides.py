@@ -21,6 +21,7 @@ _MAY_GIVE_KEYS = ("TAICHI_API_KEY", "TAICHI_API_KEY_FILE", "TAICHI_CONFIG")
 # Each flag that has one value, and its key in the file.
 _KEYS = {name: name for name in _PLAIN} | {
     "backends_file": "discovery.file",
+    "batch_store": "batches.store",
     "ttft_slo": "classes.chat.ttft",
     "tpot_slo": "classes.chat.tpot",
 }

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--admin-key", metavar="KEY", help="turn on /admin, behind this key")
     add("--metrics-key", metavar="KEY", help="lets /metrics show the names of tenants and keys")
     add("--tokenizer", metavar="NAME", help="a folder or Hub name; auto (default); or none")
+    add("--batch-store", metavar="FOLDER", help="turn on the Batch API; or s3://BUCKET/PREFIX")
     add("--request-log", metavar="FILE", help="append a JSON line for each request")
 
 

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from gateway.config.batches import BatchSettings
 from gateway.config.secrets import HashedKey, Key, RedisUrl
 from gateway.config.tenants import Keys, KeySettings, TenantSettings, in_full
 from gateway.config.values import (
@@ -207,6 +208,7 @@ class Settings(Section):
     request_log: File | None = None
     # Jaeger's address, for the dashboard's links.
     trace_ui: Url | None = None
+    batches: BatchSettings = BatchSettings()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
 

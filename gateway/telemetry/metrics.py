@@ -52,6 +52,9 @@ GAUGES = {
     "backend_foreign_requests": ("Requests that came through no gateway.", "backend"),
     "backend_kv_usage": ("Share of its KV in use.", "backend"),
     "link_broken": ("1 while a pair is pinning.", "source", "target"),
+    "batches": ("Batches that have not ended.", "tenant", "status"),
+    "batch_requests": ("Their requests: completed, failed or left.", "tenant", "state"),
+    "batch_store_failing": ("1 if the batch store has just failed, or is full.",),
     "replicas": ("The replicas that this one hears, and itself.",),
     "state_degraded": ("1 while Redis cannot be used.",),
 }
@@ -98,6 +101,7 @@ class Metrics:
         self.faults = counter("leg_faults", "Legs that failed.", "backend", "fault")
         self.leases_freed = counter("leases_freed", "Unused leases given back.", "outcome")
         self.counts = counter("prompt_counts", "Prompts sized.", "method")
+        self.batches_ended = counter("batches_ended", "Batches, by how they ended.", "status")
         self.dropped_log_lines = counter("request_log_dropped", "Lines that were not written.")
 
         self.ttft = histogram("ttft_seconds", "Arrival to first token.", _WAITS, "slo_class")
@@ -115,6 +119,8 @@ class Metrics:
         # A series that first appears at 1 shows no increase.
         for outcome in ("applied", "failed"):
             self.reloads.labels(outcome)
+        for status in ("completed", "failed", "expired", "cancelled"):
+            self.batches_ended.labels(status)
         for cause in _REFUSALS:
             self.refusals.labels(cause)
 

@@ -50,6 +50,8 @@ class Keys:
         self._by_hash: dict[str, Key] = {
             hashed: replace(key, revoked=True) for hashed, key in removed[-MOST_REMOVED:]
         } | keys
+        valid = [self._anyone] if self._anyone else [k for k in keys.values() if not k.revoked]
+        self._as_shown = {(key.tenant.name, key.shown): key for key in valid}
         self._admin, self._metrics = settings.admin_key, metrics
         readers = settings.admin_key, settings.metrics_key
         self._readers_of_names = {key.get_secret_value() for key in readers if key}
@@ -75,6 +77,10 @@ class Keys:
         if revoked:
             self._count(revoked, 1)
         raise _wrong_key()
+
+    def shown_as(self, tenant: str, shown: str | None) -> Key | None:
+        """For work that outlives its call, and must not keep the key itself."""
+        return self._as_shown.get((tenant, shown))
 
     def is_one(self, text: str) -> bool:
         hashed = hash_key(text.strip().encode())

@@ -61,13 +61,24 @@ class Limiter:
                 self._store.spend(spend)
                 self._spend_own(spend)
 
-    async def _admit(self, account: str, limits: Limits, tokens: int) -> Pass:
-        stream = f"{self._replica}:{next(self._numbers)}"
-        spend = Spend("admit", account, limits, [stream], tokens)
+    async def balance(self, account: str, limits: Limits) -> Balance:
+        """It spends nothing."""
+        spend = Spend("vouch", account, limits, [])
+        if shared := await self._ask(spend):
+            return shared
+        own, replicas = self._spend_own(spend), self._replicas()
+        return Balance("", own.requests * replicas, own.tokens * replicas)
+
+    async def _ask(self, spend: Spend) -> Balance | None:
         asked = self._store.spend(spend)
         if not asked.done():
             await asyncio.wait([asked], timeout=PATIENCE)
-        shared = asked.result() if asked.done() else None
+        return asked.result() if asked.done() else None
+
+    async def _admit(self, account: str, limits: Limits, tokens: int) -> Pass:
+        stream = f"{self._replica}:{next(self._numbers)}"
+        spend = Spend("admit", account, limits, [stream], tokens)
+        shared = await self._ask(spend)
         balance = shared if shared and shared.exceeded else self._spend_own(spend)
         ticket = Pass(account, limits, stream, tokens, shared or balance)
         if ticket.balance.exceeded:

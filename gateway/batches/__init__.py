@@ -1,0 +1,1 @@
+"""OpenAI's Batch API: stores files and batches, and runs them. docs/batches.md has the format."""
