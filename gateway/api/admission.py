@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
+from gateway.api.as_chats import AsChats
 from gateway.api.calls import Call
 from gateway.api.chains import follow_chain
 from gateway.api.isolation import cache_fields
@@ -10,9 +12,10 @@ from gateway.api.messages import MessagesRoute
 from gateway.api.passthrough import Passthrough
 from gateway.api.shared import ApiState
 from gateway.api.steps import AdmissionSteps
-from gateway.apis import MESSAGES, SCHEDULED
+from gateway.apis import MESSAGES, RESPONSES, SCHEDULED, Api
 from gateway.apis.body import Body
-from gateway.apis.messages.from_chat import MessagesFromChat
+from gateway.apis.messages.samples import AS_CHAT as MESSAGE_AS_CHAT
+from gateway.apis.responses.samples import AS_CHAT as RESPONSE_AS_CHAT
 from gateway.http.sink import Sink
 from gateway.tenants.keys import Key
 from gateway.tenants.tenant import Tenant
@@ -26,8 +29,10 @@ Upload = Callable[[Call], Awaitable[bytes]]
 
 class Admission:
     def __init__(self, api: ApiState) -> None:
-        self._api, self._messages = api, MessagesRoute(api.services.cluster)
-        self._passthrough = Passthrough(api, self._messages)
+        messages = MessagesRoute(api.services.cluster, MESSAGE_AS_CHAT)
+        responses = AsChats(api.services.cluster, RESPONSE_AS_CHAT)
+        self._as_chats: dict[Api, AsChats[Any]] = {MESSAGES: messages, RESPONSES: responses}
+        self._api, self._passthrough = api, Passthrough(api, messages)
         self._turns_of_the_large = asyncio.Semaphore(_LARGE_AT_ONCE)
 
     def submit(
@@ -77,9 +82,9 @@ class Admission:
             call.responder.model = model.name
         if api.passes_through(body):
             return await self._passthrough.post(call, tenant, body, model)
-        if api is MESSAGES:
+        if route := self._as_chats.get(api):
             # Some engines can keep tenants' caches apart on a chat, and not on this route.
             may_forward = await cache_fields(self._api, api.path, tenant, model) is not None
-            if chat := await self._messages.chat_for(body, model, may_forward):
-                body, call.responder.form = chat, MessagesFromChat()
+            if chat := await route.chat_for(body, model, may_forward):
+                body, call.responder.form = chat
         await AdmissionSteps(self._api, call, tenant, body, model, stored).run()

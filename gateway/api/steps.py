@@ -40,6 +40,7 @@ class AdmissionSteps:
 
     async def run(self) -> None:
         call, body, model = self.call, self.body, self.model
+        call.responder.streamed = body.streamed
         self._check_stream_options()
         is_vllm = model.dialect.has_seams or model.card.get("owned_by") == "vllm"
         call.responder.form.take_request(body, model.name, is_vllm)
@@ -136,7 +137,7 @@ class AdmissionSteps:
         call.reporter = reporter = Reporter(job, prompt.count, call.trace, self.api.metrics)
         kind = StoredDriver if responder.form.is_stored else ScheduledDriver
         driver = kind(self.api.services, model.fleet, request, reporter, responder, ended)
-        responder.streamed, responder.server_timing = body.streamed, reporter.server_timing
+        responder.server_timing = reporter.server_timing
         call.held.job = job
         call.hand_to(driver)
         model.fleet.admit(job, driver)

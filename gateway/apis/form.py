@@ -1,6 +1,7 @@
 """What the events of an API's answers mean, and how they and its errors are written."""
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -26,6 +27,15 @@ class Reading(NamedTuple):
     failed: bool = False
     # Only the next event shows whether what it says is true.
     is_in_doubt: bool = False
+
+
+class PlainToken(NamedTuple):
+    """How the next token's text, as JSON, becomes an event. Empty if the backend's own will do."""
+
+    before: bytes = b""
+    after: bytes = b""
+    # In place of those, for a form that numbers its events or keeps their text.
+    write: Callable[[bytes], bytes] | None = None
 
 
 class Form:
@@ -105,11 +115,9 @@ class Form:
         """`data` is the event as it came, if it has not been changed."""
         return b"data: %b\n\n" % (data.replace(b"\n", b"\ndata: ") if data else _encode(event))
 
-    def plain_token(self, kind: str) -> tuple[bytes, bytes] | None:
-        """What goes before and after the text of the next token in that field: nothing if the
-        backend's own event will do, and `None` if one event will not.
-        """
-        return b"", b""
+    def plain_token(self, kind: str) -> PlainToken | None:
+        """For a token in that field. `None` if one event will not do."""
+        return PlainToken()
 
     def closing(self) -> bytes:
         return b"data: [DONE]\n\n"

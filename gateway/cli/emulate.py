@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reasoning", action="store_true", help="think before each chat answer")
     add("--parser-habit", metavar="NAME", help="go wrong at a seam as some vLLM parser does")
     add("--max-new-tokens", type=values.count, metavar="N", help="cap every answer's tokens")
+    add("--store-responses", action="store_true", help="keep responses, which vLLM does if told to")
     add("--api-key", metavar="KEY", help="require this bearer key")
     add("--exit-with-parent", action="store_true", help=argparse.SUPPRESS)
 
@@ -75,7 +76,13 @@ def run(arguments: argparse.Namespace) -> None:
         lease_seconds=arguments.lease,
         offload=arguments.offload_tokens
         and Offload(arguments.offload_tokens, arguments.offload_gbps / 8),
-        setup=Setup(arguments.reasoning, habit, arguments.max_new_tokens, caps=True),
+        setup=Setup(
+            arguments.reasoning,
+            habit,
+            arguments.max_new_tokens,
+            caps=True,
+            stores_responses=arguments.store_responses,
+        ),
         api_key=arguments.api_key,
     )
     listener = listen(arguments.host, arguments.port)

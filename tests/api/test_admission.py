@@ -25,7 +25,7 @@ TURNS = chat()["messages"] * 2
         ("embeddings", {"input": [[5, 6], [7]], "n": 9}, 2),
         ("embeddings", {"input": TURNS}, 1),
         ("embeddings", {"messages": [TURNS] * 3}, 3),
-        ("responses", {"input": TURNS, "model": "tuned"}, 1),
+        ("responses", {"input": TURNS, "model": "tuned", "made_up": 1}, 1),
     ],
 )
 async def test_sequences_are_counted_as_vllm_counts_them(stack, route, body, sequences):

@@ -1,10 +1,11 @@
-"""/v1/responses, /v1/messages, /v1/embeddings, and the routes that pass through."""
+"""Forwarded responses and messages, /v1/embeddings, and the routes that pass through."""
 
 import asyncio
 import json
 
 import pytest
 
+from gateway.lab.emulator.setup import Setup
 from tests.support.answers import events
 from tests.support.stack import chat, eventually
 
@@ -15,6 +16,7 @@ BODIES = {
         "input": TEXT,
         "max_output_tokens": 20,
         "ignore_eos": True,
+        "made_up": 1,
     },
     "/v1/messages": chat(TEXT, max_tokens=20, system="Be brief.", ignore_eos=True),
 }
@@ -127,10 +129,10 @@ async def test_a_failure_before_the_first_token_is_retried_unseen(stack, path):
 @pytest.mark.virtual_time
 async def test_a_later_turn_follows_its_prefix(stack, path):
     backends = await stack.fleet(4, policy="taichi")
-    field = "input" if "responses" in path else "messages"
+    field, kind = ("input", "input_text") if "responses" in path else ("messages", "text")
     for turn in range(1, 4):
         # The cache marker moves to the last turn, as coding agents move it.
-        parts = [[{"type": "text", "text": f"{n} " + TEXT * 20}] for n in range(turn)]
+        parts = [[{"type": kind, "text": f"{n} " + TEXT * 20}] for n in range(turn)]
         parts[-1][0]["cache_control"] = {"type": "ephemeral"}
         body = BODIES[path] | {field: [{"role": "user", "content": part} for part in parts]}
         content(await stack.http.post(stack.url + path, json=body))
@@ -160,7 +162,7 @@ async def test_messages_has_anthropics_key_header_and_errors(stack):
 async def test_a_stored_response_is_read_and_continued_where_it_is_and_by_its_tenant(
     stack, start_redis
 ):
-    backends = [await stack.backend() for _ in range(4)]
+    backends = [await stack.backend(setup=Setup(stores_responses=True)) for _ in range(4)]
     one, other = await stack.replicas(
         backends, start_redis()[0], policy="disaggregated", tenants=TENANTS
     )

@@ -1,15 +1,17 @@
-"""Responses that are aborted, that run in the background, and that are continued."""
+"""Responses that a backend stores: aborted, run in the background, and continued."""
 
 import asyncio
 import signal
 
 import pytest
 
+from gateway.lab.emulator.setup import Setup
 from gateway.lab.hardware.profile import A100
 from tests.support.answers import events
 from tests.support.stack import eventually
 
-SLOW = {"profile": A100}
+STORING = {"setup": Setup(stores_responses=True)}
+SLOW = STORING | {"profile": A100}
 LONG = {"input": "Hi 12", "max_output_tokens": 60, "ignore_eos": True}
 BACKGROUND = LONG | {"background": True}
 RED = {"headers": {"x-api-key": "red"}}
@@ -53,7 +55,7 @@ async def test_an_aborted_response_that_is_not_streamed_is_made_again(stack):
 @pytest.mark.virtual_time
 @pytest.mark.parametrize("more", [{}, {"stop": ["e"]}, {"enable_response_messages": True}])
 async def test_one_that_has_ended_is_as_a_direct_call_gives_it_now_and_later(stack, more):
-    (backend,) = await stack.fleet(1)
+    (backend,) = await stack.fleet(1, options=STORING)
     body = {"input": "Hi 12"} | more
     ours, theirs = [(await post(stack, body, url)).json() for url in (stack.url, backend.url)]
     assert ours["status"] == "completed" and ours.keys() == theirs.keys()
@@ -86,6 +88,7 @@ async def test_a_background_response_is_limited_billed_and_waited_for(stack, how
     )
     bodies = [BACKGROUND | {"stream": "stream" in how}] * 2
     asking = asyncio.gather(*(post(stack, body) for body in bodies))
+    await eventually(lambda: len(stack.jobs) == 2)
     await asyncio.sleep(0.3)
     asking.cancel()
     await asyncio.sleep(0.3)
@@ -116,7 +119,7 @@ async def test_a_background_response_can_be_read_while_it_takes_its_tenants_only
 @pytest.mark.virtual_time
 @pytest.mark.parametrize("allowed", [None, ["prod"]])
 async def test_a_chain_stays_with_its_model_when_its_alias_is_pointed_elsewhere(stack, allowed):
-    old, new = await stack.backend(model="v1"), await stack.backend(model="v2")
+    old, new = [await stack.backend(model=name, **STORING) for name in ("v1", "v2")]
     tenants = {"red": {"keys": ["red"]} | ({"models": allowed} if allowed else {})}
     await stack.start_gateway(
         [old.url, new.url], models={"v1": {"aliases": "prod"}}, tenants=tenants
@@ -132,7 +135,7 @@ async def test_a_chain_stays_with_its_model_when_its_alias_is_pointed_elsewhere(
 async def test_its_client_has_its_id_only_once_every_replica_can_find_it(
     stack, start_redis, stream
 ):
-    backends, (redis, _) = [await stack.backend() for _ in range(2)], start_redis()
+    backends, (redis, _) = [await stack.backend(**STORING) for _ in range(2)], start_redis()
     one, other = await stack.replicas(
         backends, redis, tenants={n: {"keys": [n]} for n in ("red", "b")}
     )
@@ -159,7 +162,7 @@ async def test_its_client_has_its_id_only_once_every_replica_can_find_it(
 async def test_a_chain_is_not_called_gone_while_redis_is_away_and_is_found_after(
     stack, start_redis
 ):
-    backends, (redis, server) = [await stack.backend() for _ in range(2)], start_redis()
+    backends, (redis, server) = [await stack.backend(**STORING) for _ in range(2)], start_redis()
     one, _ = await stack.replicas(backends, redis)
     server.send_signal(signal.SIGSTOP)
     try:

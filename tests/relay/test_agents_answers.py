@@ -26,6 +26,7 @@ RESPONSE = {
     "store": False,
     "max_output_tokens": 40,
     "ignore_eos": True,
+    "made_up": 1,
 }
 
 
@@ -61,7 +62,9 @@ def test_a_held_tool_call_is_made_again_elsewhere(how):
 
 
 @in_virtual_time
-async def test_a_response_that_is_cut_in_plain_text_fails_since_its_ids_are_not_known(stack):
+async def test_a_forwarded_response_that_is_cut_in_plain_text_fails_since_its_ids_are_not_known(
+    stack,
+):
     backends = await stack.fleet(2, "aggregated", SLOW)
     asking = asyncio.create_task(stack.http.post(f"{stack.url}/v1/responses", json=RESPONSE))
     await (await serving(stack, backends, 5)).kill()
@@ -72,9 +75,14 @@ async def test_a_response_that_is_cut_in_plain_text_fails_since_its_ids_are_not_
 @in_virtual_time
 async def test_codexs_new_kinds_of_item_are_text_and_do_not_pin_it(stack):
     await stack.fleet(2)
-    found = {"type": "tool_search_output", "tools": [{"name": "look", "about": "word " * 100}]}
+    look = {"type": "function", "name": "look", "description": "word " * 100}
+    found = {"type": "tool_search_output", "call_id": "c", "tools": [look]}
     said = {"type": "agent_message", "content": [{"type": "input_text", "text": "Done."}]}
-    items = [{"type": "tool_search_call", "arguments": {"query": "look"}}, found, said]
+    items = [
+        {"type": "tool_search_call", "call_id": "c", "arguments": {"query": "look"}},
+        found,
+        said,
+    ]
     body = RESPONSE | {"input": [*items, {"role": "user", "content": "Hi"}]}
     text = prompt_text(Body(RESPONSES, json.dumps(body).encode()))
     assert not text.media_parts and text.size > 500
@@ -99,8 +107,9 @@ async def test_codexs_ordinary_tools_do_not_pin_it(stack):
         assert stack.metric("handoffs_total", outcome="transferred") == handed_off
 
 
-@in_virtual_time
-async def test_a_long_wait_reaches_codex_as_events_of_one_response(stack):
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("more", [{}, {"store": False, "extra_body": {"made_up": 1}}])
+async def test_a_long_wait_reaches_codex_as_events_of_one_response(stack, more):
     (backend,) = await stack.fleet(1, timeouts={"probe_interval": "60s"})
 
     async def in_five_minutes(body, reply):
@@ -110,7 +119,7 @@ async def test_a_long_wait_reaches_codex_as_events_of_one_response(stack):
     backend.script, now, times = in_five_minutes, asyncio.get_running_loop().time, []
     async with (
         openai.AsyncOpenAI(base_url=f"{stack.url}/v1", api_key="x") as client,
-        client.responses.stream(model="emulated", input="Hi", store=False) as stream,
+        client.responses.stream(model="emulated", input="Hi", **more) as stream,
     ):
         seen = [event async for event in stream if not times.append(now())]
         final = await stream.get_final_response()

@@ -148,7 +148,7 @@ async def test_context_overflow_has_the_form_that_codex_acts_on(stack, found_by)
         error = {"code": "context_length_exceeded", "message": "Too long."}
         failed = {"type": "response.failed", "response": {"status": "failed", "error": error}}
         backend.script = answering(f"data: {json.dumps(failed)}\n\n", kind="text/event-stream")
-    body = {"input": "word " * 2000, "stream": True}
+    body = {"input": "word " * 2000, "stream": True, "made_up": 1}
     response = await stack.http.post(f"{stack.url}/v1/responses", json=body)
     failed = events(response.text)[0]
     assert (response.status_code, failed["type"], len(backend.legs)) == (200, "response.failed", 1)
@@ -166,7 +166,7 @@ async def test_context_overflow_has_one_code_whoever_finds_it(stack):
 
 async def test_a_response_that_is_cut_ends_with_both_events(stack):
     (backend,) = await stack.fleet(1)
-    body = {"input": "Hi", "stream": True, "ignore_eos": True}
+    body = {"input": "Hi", "stream": True, "ignore_eos": True, "made_up": 1}
     asking = asyncio.create_task(stack.http.post(f"{stack.url}/v1/responses", json=body))
     await eventually(lambda: stack.jobs and stack.jobs[0].generated > 2)
     await backend.kill()

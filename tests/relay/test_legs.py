@@ -26,6 +26,7 @@ async def test_the_prefill_leg_is_held_to_one_token_by_the_newer_limit_too(stack
 async def test_a_prefill_leg_that_is_not_streamed_has_no_stream_options(stack):
     prefiller, _ = await stack.fleet()
     body = {"input": "Hi", "stream": True, "stream_options": {"include_obfuscation": False}}
+    body["made_up"] = 1  # So that it is forwarded.
     reply = await stack.http.post(f"{stack.url}/v1/responses", json=body)
     assert events(reply.text)[-1]["response"]["usage"]
     assert not (prefiller.legs[0]["stream"] or prefiller.legs[0]["stream_options"])

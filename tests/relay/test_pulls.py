@@ -23,6 +23,7 @@ APIS = {
     "completion": ("/v1/completions", lambda text: {"prompt": text, "max_tokens": 12}),
     "message": ("/v1/messages", lambda text: chat(text, max_tokens=12)),
     "response": ("/v1/responses", lambda text: {"input": text, "max_output_tokens": 12}),
+    "forwarded": ("/v1/responses", lambda text: {"input": text, "max_output_tokens": 12, "a": 1}),
 }
 TURN = streamed(chat(EARLIER + ADDED, max_tokens=12))
 
@@ -34,6 +35,8 @@ async def after_a_drain(
     backends = [await stack.backend(profile=PROFILE, connector=each) for each in connectors]
     source, (path, body) = backends[0], APIS[api]
     await stack.start_gateway([backend.url for backend in backends], tracing, policy=policy)
+    if path == "/v1/responses":
+        await stack.http.post(stack.url + path, json={})  # The gateway's samples are computed too.
     await stack.http.post(source.url + path, json=body(EARLIER) | more)
     await stack.admin("POST", f"/backends/{source.name}/drain")
     for backend in backends:
@@ -65,6 +68,7 @@ async def test_the_next_turn_is_served_from_pulled_kv(stack, api, stream):
         read = {
             "message": (chaos_requests.from_message, chaos_requests.from_named_events),
             "response": (chaos_requests.from_response, chaos_requests.from_named_events),
+            "forwarded": (chaos_requests.from_response, chaos_requests.from_named_events),
         }.get(api, (answers.from_whole, answers.from_stream))
         return read[stream](response.content if stream else response.json())
 
@@ -75,7 +79,7 @@ async def test_the_next_turn_is_served_from_pulled_kv(stack, api, stream):
     assert stack.metric("pulls_total", outcome="pulled") == 1
     assert computed(source, target) < job.prompt_tokens / 5
     assert target.core.prompt_tokens["external_kv_transfer"] > job.prompt_tokens * 0.8
-    if api in ("chat", "message"):
+    if api in ("chat", "message", "response"):
         assert job.hit.is_reported and job.hit.tokens > job.prompt_tokens * 0.8
 
 
@@ -92,7 +96,7 @@ async def test_it_works_in_push_mode(stack):
     assert computed(*backends) < 400
 
 
-@pytest.mark.parametrize("api", ["chat", "response"])
+@pytest.mark.parametrize("api", ["chat", "response", "forwarded"])
 async def test_what_the_source_had_to_compute_is_not_told_of_as_cached(stack, api):
     source, _ = await after_a_drain(stack, api)
     source.core.engine.cache._idle.clear()

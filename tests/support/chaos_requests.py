@@ -51,7 +51,7 @@ def on_other_api(dice, setup, same):
     if kind == "response":
         body = {"input": text, "max_output_tokens": same["max_tokens"], "stream": same["stream"]}
         body |= {"tools": [{"type": "function", "name": "look"}]} if tools else {}
-        body["store"] = dice.random() < 0.5
+        body |= dice.choice([{}, {"store": False}, {"made_up": 1}])
         return Case("/v1/responses", body, right, from_named_events, from_response)
     body = same | ({"tools": [{"name": "look", "input_schema": {}}]} if tools else {})
     body |= {"made_up": 1} if kind == "forwarded message" else {}

@@ -27,7 +27,8 @@ class Recorder(Backend):
         await reply.write(b'{"ok": true}', kind="application/json", last=True)
 
     async def __call__(self, scope, receive, send):
-        if scope["path"] not in self.paths:
+        is_sample = "responses" in scope["path"] and b"x-request-id" not in dict(scope["headers"])
+        if scope["path"] not in self.paths or is_sample:
             return await super().__call__(scope, receive, send)
         request = Request(scope, receive)
         self.seen.append(Seen(scope["path"], dict(request.headers), await request.body()))

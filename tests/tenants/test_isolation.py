@@ -5,6 +5,7 @@ import json
 import pytest
 from starlette.responses import Response
 
+from gateway.lab.emulator.setup import Setup
 from tests.support.engines import start_engine, start_front
 from tests.support.recording import recorders
 from tests.support.stack import Served, chat
@@ -139,7 +140,8 @@ async def test_llama_cpps_own_messages_route_would_cache_so_it_is_sent_a_chat(st
 
 
 async def test_what_a_removed_tenant_has_left_stays_out_of_reach(stack):
-    (backend,) = await stack.fleet(1, tenants=TENANTS)
+    storing = {"setup": Setup(stores_responses=True)}
+    (backend,) = await stack.fleet(1, options=storing, tenants=TENANTS)
     url = f"{stack.url}/v1/responses"
     await cached(stack, "blue")
     blues_salt = backend.legs[-1]["cache_salt"]

@@ -7,8 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from gateway.apis.body import Body
-from gateway.apis.chat import CHAT
-from gateway.apis.fields import require_few_parts
+from gateway.apis.translating import Untranslatable, chat_of, typed_field
 from gateway.backends.legs import Json
 
 _SAME_IN_CHAT = frozenset(
@@ -33,10 +32,6 @@ _NEEDS_ANTHROPIC = frozenset(("mcp_servers", "container"))
 _BILLING = "x-anthropic-billing-header"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _LEAST_BUDGET = 1024
-
-
-class Untranslatable(Exception):
-    """It is wrong, or has a part that we cannot be sure of. The message names that part."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,32 +117,21 @@ def as_chat(body: Body, habits: Habits) -> Body:
     if not body.model or type(body.get("max_tokens")) is not int:
         raise Untranslatable("model and max_tokens are required")
     try:
-        messages = _field(body, "messages", list[_Message])
+        messages = typed_field(body, "messages", list[_Message])
         chat = {"messages": _conversation(body, messages, habits)} | _effort(body, habits)
         chat |= _tools(_tools_in_effect(body, messages, habits), body.get("tool_choice"))
-        chat |= {"stop": stops} if (stops := _field(body, "stop_sequences", list[str])) else {}
-        chat |= {"stream_options": {"include_usage": True}} if body.streamed else {}
-        fields = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in chat.items()}
+        chat |= {"stop": stops} if (stops := typed_field(body, "stop_sequences", list[str])) else {}
+        return chat_of(body, _SAME_IN_CHAT, chat)
     except msgspec.DecodeError as error:
         raise Untranslatable(f"a tool_result: {error!s:.200}") from None
     except (LookupError, TypeError, AttributeError, RecursionError):
         raise Untranslatable(
             "thinking, tool_choice, output_config or an image is malformed"
         ) from None
-    same = {name: raw for name, raw in body.fields.items() if name in _SAME_IN_CHAT}
-    return Body(CHAT, same | fields)
-
-
-def _field(body: Body, name: str, kind: Any) -> Any:
-    require_few_parts(raw := body.fields.get(name, b"null"))
-    try:
-        return msgspec.json.decode(raw, type=kind | None)
-    except msgspec.DecodeError as error:
-        raise Untranslatable(f"{name}: {error!s:.200}") from None
 
 
 def _conversation(body: Body, messages: list[_Message], habits: Habits) -> list[Json]:
-    system = _field(body, "system", str | list[_Block]) or ""
+    system = typed_field(body, "system", str | list[_Block]) or ""
     if _tool_changes(system):
         raise Untranslatable("system adds or removes a tool")
     system = system if isinstance(system, str) else _system_text(system)
@@ -231,7 +215,7 @@ def _tool_changes(content: str | list[_Block]) -> list[_Block]:
 
 def _tools_in_effect(body: Body, messages: list[_Message], habits: Habits) -> list[_Tool]:
     """A template sees one list of tools, so it gets the one that the conversation ends with."""
-    tools: list[_Tool] | None = _field(body, "tools", list[_Tool])
+    tools: list[_Tool] | None = typed_field(body, "tools", list[_Tool])
     if changes := [c for m in messages if m.role == "system" for c in _tool_changes(m.content)]:
         if not habits.loads_tools:
             raise Untranslatable(f"a {changes[0].type} is not supported")

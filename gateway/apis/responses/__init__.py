@@ -1,1 +1,1 @@
-"""OpenAI's /v1/responses, which is forwarded."""
+"""OpenAI's /v1/responses, which is served as a chat where it can be, and otherwise forwarded."""

@@ -1,4 +1,4 @@
-"""Its fields, events and errors."""
+"""Its fields and errors, and the events of a response that is forwarded."""
 
 from time import time
 from typing import ClassVar
@@ -80,7 +80,7 @@ class ResponseForm(NamedEvents):
             return super().keep_alive()
         if self._response:
             return self.write({"type": "response.in_progress", "response": self._response})
-        response = _new_response() | {"model": self._may_begin, "status": "in_progress"}
+        response = new_response() | {"model": self._may_begin, "status": "in_progress"}
         created = self.write({"type": "response.created", "response": response})
         self._has_our_id = True
         return created
@@ -107,14 +107,19 @@ class ResponseForm(NamedEvents):
         return refusal.code == CONTEXT_OVERFLOW
 
     def error_event(self, refusal: Refusal) -> bytes:
-        """Codex reads only the first of these two, and OpenAI's packages raise only on the last."""
-        response = _new_response() | self._response | {"status": "failed"}
-        response["error"] = {"code": refusal.code or "server_error", "message": refusal.message}
-        error = refusal.body()["error"] | {"type": "error"} | refusal.body()
-        return self.write({"type": "response.failed", "response": response}) + self.write(error)
+        failed, error = failure_events(new_response() | self._response, refusal)
+        return self.write(failed) + self.write(error)
 
 
-def _new_response() -> Json:
+def failure_events(response: Json, refusal: Refusal) -> tuple[Json, Json]:
+    """Codex reads only the first of these two, and OpenAI's packages raise only on the last."""
+    cause = {"code": refusal.code or "server_error", "message": refusal.message}
+    failed = response | {"status": "failed", "error": cause}
+    error = refusal.body()["error"] | {"type": "error"} | refusal.body()
+    return {"type": "response.failed", "response": failed}, error
+
+
+def new_response() -> Json:
     head = {"id": f"resp_{uuid4().hex}", "object": "response", "created_at": int(time())}
     return head | {"output": [], "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 

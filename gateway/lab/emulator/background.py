@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 
 from starlette.responses import StreamingResponse
 
-from gateway.lab.emulator.apis import Responses
 from gateway.lab.emulator.core import Core, Generation
 from gateway.lab.emulator.params import Rejected
 from gateway.lab.emulator.response import Response
+from gateway.lab.emulator.responses import Responses
 
 _LOOK_AGAIN = 0.005
 
@@ -18,7 +18,7 @@ class BackgroundRun:
         self._core, self._response, self._api = core, response, api
         self._events: list[bytes] = []
         self._call = Generation(response, self._deliver)
-        self.queued = api.keep_as_queued(response.whole())
+        self.queued = api.keep_as_queued()
         core.submit(self._call)
 
     def cancel(self) -> None:

@@ -12,7 +12,6 @@ from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.replies import json_response
-from gateway.backends.legs import Json
 from gateway.http.server import HttpServer
 from gateway.http.wire import WIRE
 from gateway.lab.emulator import apis, connectors, metrics, pooling, vocabulary
@@ -21,6 +20,7 @@ from gateway.lab.emulator.core import SIDE_CHANNEL, Core, Generation, Options
 from gateway.lab.emulator.feed import Feed
 from gateway.lab.emulator.params import Params, Rejected, parse
 from gateway.lab.emulator.response import Response, event
+from gateway.lab.emulator.responses import Responses, Store
 
 VLLM_IDLE_SECONDS = 5
 _RESPONSES_KEPT = 10_000
@@ -34,7 +34,7 @@ class Emulator:
         self.core = self.cores[0]
         for core in self.cores if options.expert_parallel else ():
             core.in_step = self.cores
-        self._stored: dict[str, tuple[Json, list[Json]]] = {}
+        self._stored: Store = {}
         self._runs: dict[str, BackgroundRun] = {}
         self._started = time()
 
@@ -61,11 +61,8 @@ class Emulator:
                 )
             case "POST", "/v1/messages" | "/v1/responses":
                 data = await request.body()
-                api = (
-                    apis.Messages(data)
-                    if "messages" in path
-                    else apis.Responses(data, self._stored)
-                )
+                store = self._stored if options.setup.stores_responses else None
+                api = apis.Messages(data) if "messages" in path else Responses(data, store)
                 if len(self._stored) > _RESPONSES_KEPT:
                     del self._stored[oldest := next(iter(self._stored))]
                     self._runs.pop(oldest, None)
@@ -179,7 +176,7 @@ class Emulator:
             params.transfer.pop("prompt_token_ids", None)
         if connector and params.transfer:
             # A response's id comes from its body, never from the header.
-            known_as = api.id if isinstance(api, apis.Responses) else request_id
+            known_as = api.id if isinstance(api, Responses) else request_id
             params.kv_transfer_params = connectors.to_core(connector, params.transfer, known_as)
         try:
             response = self._accept(params, is_chat, request_id)
@@ -189,8 +186,8 @@ class Emulator:
                 body = event(rejected.body) + b"data: [DONE]\n\n"
                 return HttpResponse(body, media_type="text/event-stream")
             raise
-        if isinstance(api, apis.Responses):
-            api.choice = response.choices[0]
+        if isinstance(api, Responses):
+            api.accepted(response.choices[0], params.model or self.core.options.model)
             if api.body.get("background"):
                 run = self._runs[api.id] = BackgroundRun(core, response, api)
                 return run.stream() if params.stream else json_response(run.queued)

@@ -36,3 +36,5 @@ class Setup:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    # As with VLLM_ENABLE_RESPONSES_API_STORE=1.
+    stores_responses: bool = False

@@ -5,6 +5,7 @@ writes them differently is only slower.
 """
 
 import re
+from collections.abc import Callable
 
 import msgspec
 
@@ -43,10 +44,12 @@ class PlainTokens:
         usage: Usage,
         before: bytes,
         after: bytes,
+        write: Callable[[bytes], bytes] | None = None,
     ) -> None:
-        """With `before` and `after`, a token's event is its text between those two."""
+        """The last three are the form's `PlainToken`."""
         self._envelope, self._commit, self._usage = envelope, commit, usage
-        self._translates, self._before, self._after = bool(before), before, after
+        self._translates, self._before, self._after = bool(before or write), before, after
+        self._write = write
         self._field = commit.kind[:1].encode()
         # What the leg's events have before their text, between it and the token, and after that.
         self._start, self._middle, self._counts = b"", b"?", b"?%d%d"
@@ -83,7 +86,7 @@ class PlainTokens:
         commit.ids.append(int(token))
         commit.texts.append(quoted)
         commit.in_doubt = False
-        return self._before + quoted + self._after
+        return write(quoted) if (write := self._write) else self._before + quoted + self._after
 
     def _read(self, event: bytes, nth: int) -> tuple[bytes, bytes] | None:
         """Its text and its token."""
