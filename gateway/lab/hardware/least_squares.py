@@ -8,7 +8,8 @@ Floats = NDArray[numpy.float64]
 
 def least_squares(x: Floats, y: Floats) -> Floats:
     """A term that comes out negative is dropped, and the rest fitted again."""
-    x = x.copy()
-    while (weights := numpy.linalg.lstsq(x, y)[0]).min() < -1e-15:
-        x[:, weights.argmin()] = 0
-    return numpy.asarray(weights.clip(min=0.0), numpy.float64)
+    weights, kept = numpy.zeros(x.shape[1]), list(range(x.shape[1]))
+    while (found := numpy.linalg.lstsq(x[:, kept], y)[0]).min(initial=0) < 0:
+        del kept[found.argmin()]
+    weights[kept] = found
+    return weights

@@ -16,7 +16,7 @@ from gateway.lab.workloads.request_logs import Logged, linked, logged_slo, of_it
 # A larger fleet is replayed as this many backends, with their share of the sessions.
 MOST_BACKENDS = 8
 # The simulator's work for a replay, in short requests; and the tokens that cost as much as one.
-_MOST_WORK, _PROMPT_TOKENS, _OUTPUT_TOKENS = 10_000, 20_000, 500
+_MOST_WORK, _PROMPT_TOKENS, _OUTPUT_TOKENS = 6000, 20_000, 500
 # The `phase` of a request whose outcome counts.
 JUDGED = 1
 _OVERLOADED = 429

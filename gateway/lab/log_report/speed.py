@@ -7,6 +7,7 @@ prefill that had its backend to itself. The times here are in milliseconds.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy
 from numpy.typing import NDArray
@@ -16,16 +17,27 @@ from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.log_report.lines import FullLine
 
 FEWEST_TIMES = 20
-_ROUNDS = 10
+_ROUNDS = 16
 # From outside, a step's fixed cost cannot be split; this is the usual overhead over weights.
 _OVERHEAD = 0.25
-# Weights, a token, a sequence, the two kinds of attention, and a request's way to its backend.
-_USUAL = numpy.array(
-    [
-        *(A100.weights_ms, A100.token_ms, A100.sequence_ms),
-        *(A100.prefill_attention_ms, A100.decode_attention_ms, 5.0),
-    ]
-)
+
+class _Costs(NamedTuple):
+    """As in a `Profile`, and by default of its usual proportions."""
+
+    weights: float = A100.weights_ms
+    token: float = A100.token_ms
+    # For each token, but never hidden behind the reading of the weights.
+    all_reduce: float = A100.token_ms / 10
+    sequence: float = A100.sequence_ms
+    prefill_attention: float = A100.prefill_attention_ms
+    decode_attention: float = A100.decode_attention_ms
+    # What a prefill in the same step adds to that.
+    mixed_attention: float = A100.decode_attention_ms / 2
+    # A request's way to its backend and back.
+    trip: float = 5.0
+
+
+_USUAL = numpy.array(_Costs())
 # What the usual proportions weigh against one typical time. They settle what the log leaves open.
 _PRIOR = 0.05
 # A time that is off by this share counts half.
@@ -58,21 +70,26 @@ def fit_speed(lines: Sequence[FullLine], start: float, end: float, chunk: int) -
         own = took / slowness[backends]
         # The first round finds only the scale, since the hardware may be a hundred times slower.
         costs = _refit(work, own, costs) if done else costs * numpy.median(own / (work @ costs))
-        if done >= _ROUNDS // 2:
+        if done > 1:
             slowness = _slowness(took / (work @ costs), backends, history.backends)
     error = numpy.median(abs(took / slowness[backends] / (work @ costs) - 1))
-    weights, token, sequence, prefill_attention, decode_attention, _ = costs.tolist()
-    profile = replace(
+    profile = _profile(_Costs(*costs.tolist()))
+    return Speed([profile.slowed(factor) for factor in sorted(slowness.tolist())], float(error))
+
+
+def _profile(costs: _Costs) -> Profile:
+    return replace(
         A100,
         name="fitted",
-        overhead_ms=_OVERHEAD * weights,
-        weights_ms=weights,
-        token_ms=token,
-        sequence_ms=sequence,
-        prefill_attention_ms=prefill_attention,
-        decode_attention_ms=decode_attention,
+        overhead_ms=_OVERHEAD * costs.weights,
+        weights_ms=costs.weights,
+        token_ms=costs.token,
+        all_reduce_ms=costs.all_reduce,
+        sequence_ms=costs.sequence,
+        prefill_attention_ms=costs.prefill_attention,
+        decode_attention_ms=costs.decode_attention,
+        mixed_step_factor=1 + costs.mixed_attention / costs.decode_attention,
     )
-    return Speed([profile.slowed(factor) for factor in sorted(slowness.tolist())], float(error))
 
 
 def _refit(work: Floats, took: Floats, costs: Floats) -> Floats:
@@ -83,7 +100,7 @@ def _refit(work: Floats, took: Floats, costs: Floats) -> Floats:
     usual = _USUAL * numpy.median(expected / (work @ _USUAL))
     x = numpy.vstack([work * usual * weight[:, None], _PRIOR * numpy.eye(len(usual))])
     y = numpy.concatenate([took * weight, numpy.full(len(usual), _PRIOR)])
-    fitted: Floats = numpy.maximum(usual * least_squares(x, y), costs / 10)
+    fitted: Floats = numpy.maximum(usual * least_squares(x, y), usual / 1e4)
     return fitted
 
 
@@ -120,7 +137,9 @@ class _History:
         self, costs: Floats, slowness: Floats, is_guess: bool
     ) -> tuple[Floats, Floats, NDArray[numpy.int64]]:
         """For each time that was measured: how much of each cost it holds, it, and its backend."""
-        alone = self._fresh * costs[1] + self._attention * costs[3] + costs[0]
+        known = _Costs(*costs)
+        alone = self._fresh * (known.token + known.all_reduce) + known.weights
+        alone += self._attention * known.prefill_attention
         began, first, is_lone = self._prefills(alone * slowness[self._prefiller] * (not is_guess))
         is_seen, has_moved = ~numpy.isnan(self._first), self._prefiller != self._decoder
         # Of an answer in one piece, only the end is seen.
@@ -167,12 +186,13 @@ class _History:
     def prefills_on(
         self, backend: int, began: Floats, first: Floats, streams: "_Spread", costs: Floats
     ) -> "_Spread":
-        """Of what they add to the steps that they are in: weights, tokens and attention."""
+        """Of what they add to the steps that they are in, by the costs that they add to."""
         here = self._prefiller == backend
         begins, ends, chunks = began[here], first[here], self._chunks[here]
-        beside = streams.mean(begins, ends)[0]
+        beside, context = streams.mean(begins, ends)
         full, bare = _dense(beside + self._fresh[here] / chunks, costs), _dense(beside, costs)
-        return _Spread(begins, ends, [*(chunks * (full - bare)), self._attention[here]])
+        others = self._fresh[here], self._attention[here], chunks * context
+        return _Spread(begins, ends, [*(chunks * (full - bare)), *others])
 
 
 class _Load:
@@ -187,23 +207,29 @@ class _Load:
     ) -> tuple[Floats, Floats]:
         """For spans of so many steps: how much of each cost they hold, and their lengths."""
         sequences, context = self._streams.mean(begins, ends)
-        weights, tokens, attention = self._prefills.within(begins, ends)
+        weights, arithmetic, tokens, attention, mixed = self._prefills.within(begins, ends)
         if is_prefill:
             steps = steps + numpy.minimum(sequences, 1) / 2  # It waits for the running step.
         dense = steps * _dense(sequences, self._costs)
-        work = numpy.column_stack(
-            [
-                *(dense[0] + weights + _OVERHEAD * steps, dense[1] + tokens, steps * sequences),
-                *(attention, steps * context, numpy.full(len(steps), float(is_prefill))),
-            ]
-        )
+        amounts = {
+            "weights": dense[0] + weights + _OVERHEAD * steps,
+            "token": dense[1] + arithmetic,
+            "all_reduce": steps * sequences + tokens,
+            "sequence": steps * sequences,
+            "prefill_attention": attention,
+            "decode_attention": steps * context,
+            "mixed_attention": mixed,
+            "trip": numpy.full(len(steps), float(is_prefill)),
+        }
+        work = numpy.column_stack([amounts[name] for name in _Costs._fields])
         is_sound = (ends > begins) & (work @ self._costs > 0)
         return work[is_sound], (ends - begins)[is_sound]
 
 
 def _dense(tokens: Floats, costs: Floats) -> Floats:
     """A step's dense layers, as so much of the weights' cost and so much of a token's."""
-    weights, arithmetic = costs[0], costs[1] * tokens
+    known = _Costs(*costs)
+    weights, arithmetic = known.weights, known.token * tokens
     whole = numpy.hypot(weights, arithmetic)
     return numpy.array([weights / whole, tokens * arithmetic / whole])
 

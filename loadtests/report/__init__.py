@@ -1,0 +1,1 @@
+"""How well and how quickly `taichi-gateway report` does its job."""

@@ -1,0 +1,71 @@
+"""The estimate of plain routing from an emulated run's log, beside a run under plain routing.
+
+python -m loadtests.report.emulated [--workload mixed --rate 6.3 --requests 600] [--logs DIR]
+
+Both runs get the same requests, on four emulated A100s. The report is given only the first log.
+"""
+
+import argparse
+from pathlib import Path
+
+import uvloop
+
+from gateway.lab.bench.runs import Bench
+from gateway.lab.log_report.fleets import Given
+from gateway.lab.log_report.report import make_report
+from gateway.lab.log_report.text import describe
+from gateway.lab.progress import ProgressLine
+from gateway.lab.traffic import OpenLoop
+from gateway.lab.workloads.synthetic import BUILT_IN
+from loadtests.live.dilation import dilated, factor
+from loadtests.rig import Rig
+
+MOST_POINTS_OFF = 5
+
+
+def play(flags, policy, backends, log):
+    log.unlink(missing_ok=True)
+    ports = [flags.port and flags.port + n for n in range(backends + 1)]
+    with Rig() as rig:
+        speed = "--speed", str(1 / flags.dilation), *["--no-connector"] * flags.no_connector
+        urls = [rig.start("emulate", *speed, port=port) for port in ports[1:]]
+        rig.wait_until_up(*urls, within=180)
+        settings = [f"--backend={url}" for url in urls]
+        settings += f"--policy={policy}", "--tokenizer=none", f"--request-log={log}"
+        url = rig.start("serve", *settings, port=ports[0])
+        rig.wait_until_up(url, path="/ready", within=180)
+        traffic = dilated(OpenLoop(BUILT_IN[flags.workload](), flags.requests), flags.dilation)
+        uvloop.run(Bench(traffic, flags.rate, seed=flags.seed).run([url], ProgressLine()))
+        # Its log is whole once it has stopped.
+        rig.children[url].terminate()
+        rig.children[url].wait()
+    return log
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--workload", choices=BUILT_IN, default="mixed")
+    add("--rate", type=float, default=6.3, help="requests a second, before dilation")
+    add("--requests", type=int, default=600)
+    add("--seed", type=int, default=11)
+    add("--dilation", type=factor, default=3.0, help="steps, arrivals and SLOs are this much slower")
+    add("--no-connector", action="store_true")
+    add("--port", type=int, help="the first of the ports to use; any by default")
+    add("--logs", type=Path, metavar="DIR", help="keeps the request logs")
+    flags = parser.parse_args(arguments)
+    with Rig() as scratch:
+        folder = flags.logs or Path(scratch.path())
+        ours, _ = make_report([play(flags, "taichi", 4, folder / "taichi.jsonl")], given=Given())
+        print(describe(ours), end="\n\n", flush=True)
+        plain, _ = make_report([play(flags, "aggregated", 4, folder / "aggregated.jsonl")])
+    (replay,), real = ours["replays"], plain["total"]["attainment"]
+    if replay["skipped"] or replay["requests"] != flags.requests:
+        parser.error("the run must be within one busiest stretch, with enough requests to replay")
+    off = 100 * (replay["plain_attainment"] - real)
+    print(f"Plain routing had {real:.1%} in SLO (emulated); the estimate is {off:+.1f} points off.")
+    return replay["trusted"] and abs(off) <= MOST_POINTS_OFF
+
+
+if __name__ == "__main__":
+    raise SystemExit(not main())
