@@ -9,7 +9,7 @@ RUN python -m venv /opt/gateway \
 
 FROM python:3.12.8-slim-bookworm
 COPY --from=build /opt/gateway /opt/gateway
-RUN useradd --create-home --uid 10001 gateway
+RUN useradd --create-home --uid 10001 gateway && install -d -o gateway /var/lib/taichi
 USER 10001
 ENV PATH=/opt/gateway/bin:$PATH
 EXPOSE 8080

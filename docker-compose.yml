@@ -16,7 +16,7 @@ services:
       TAICHI_ADMIN_KEY:
       TAICHI_API_KEY:
       TAICHI_METRICS_KEY:
-    volumes: ["./config:/etc/taichi:ro"]
+    volumes: ["./config:/etc/taichi:ro", "batches:/var/lib/taichi"]
     ports: ["127.0.0.1:8080:8080"]
     depends_on: [redis, jaeger]
     # Longer than timeouts.shutdown, so that streams can finish.
@@ -61,3 +61,7 @@ services:
   backend-2: {<<: *emulator, hostname: backend-2}
   backend-3: {<<: *emulator, hostname: backend-3}
   backend-4: {<<: *emulator, hostname: backend-4}
+
+volumes:
+  # The Batch API's prompts and answers. `docker compose down -v` removes them.
+  batches:

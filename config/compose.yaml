@@ -4,6 +4,7 @@ host: 0.0.0.0
 redis: redis://redis:6379/0
 tokenizer: none
 trace_ui: http://localhost:16686
+batches: {store: /var/lib/taichi}
 backends:
   - {url: "http://backend-1:8000", role: prefill}
   - {url: "http://backend-2:8000", role: prefill}

@@ -100,7 +100,6 @@ def cpu_in_rounds(rig, urls, path, size, turns, rounds):
 
 def longest_hold_up(rig, url, path, size):
     """The longest gap in a quick stream beside six turns: in the loop's CPU, and in all; in ms."""
-    stats, marks = Path(f"/proc/{rig.children[url].pid}/schedstat"), []
 
     def talk():
         with httpx.Client(timeout=120, trust_env=False) as http:
@@ -108,7 +107,12 @@ def longest_hold_up(rig, url, path, size):
                 session.turn(http)
 
     session = Session(url, path, size)
-    talking = multiprocessing.Process(target=talk)
+    return longest_gap_beside(rig, url, talk)
+
+
+def longest_gap_beside(rig, url, work):
+    stats, marks = Path(f"/proc/{rig.children[url].pid}/schedstat"), []
+    talking = multiprocessing.Process(target=work)
     body = {"model": "neighbour", "prompt": "Hi", "stream": True, "ignore_eos": True}
     body |= {"max_tokens": 100_000, "allowed_token_ids": [270]}
     with httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False) as reply:
@@ -117,7 +121,10 @@ def longest_hold_up(rig, url, path, size):
             marks.append((int(stats.read_text().split()[0]) / 1e6, 1e3 * time.monotonic()))
             if len(marks) > 1 and not talking.is_alive():
                 break
+        else:
+            talking.kill()
+            raise RuntimeError("the stream ended before the work beside it")
     talking.join()
     if talking.exitcode:
-        raise RuntimeError(f"a turn on {path} failed")
+        raise RuntimeError("the work beside the stream has failed")
     return [max(b - a for a, b in pairwise(each)) for each in zip(*marks, strict=True)]

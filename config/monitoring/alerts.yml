@@ -97,3 +97,10 @@ groups:
         annotations:
           summary: Lines of the request log are being dropped, so billing is short.
           action: Free space on its disk, or move it to a faster one.
+      - alert: BatchStoreFailing
+        expr: taichi_batch_store_failing > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The batch store is full or cannot be used, so batches wait and their windows run on.
+          action: The gateway's log has the cause. They go on by themselves once it is fixed.

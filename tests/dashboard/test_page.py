@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from playwright.async_api import async_playwright, expect
 
 from gateway.lab.hardware.profile import A100
+from tests.support.batches import Client, line, lines
 from tests.support.sizes import long_variant
 from tests.support.stack import ADMIN, Served, Stack, chat, eventually, streamed
 
@@ -314,3 +315,15 @@ async def test_with_workers_the_page_is_the_whole_gateways(stack, page, processe
     await has(page, "#found", "Found 20: met (20).")
     processes.children[url].terminate()
     await asyncio.to_thread(processes.children[url].wait, 30)
+
+
+@long_variant
+async def test_a_batch_has_a_bar_until_it_ends(stack, page, tmp_path):
+    batches = {"store": str(tmp_path), "takeover": "2s"}
+    await stack.fleet(1, options={"profile": A100}, batches=batches)
+    client = Client(stack)
+    batch = await client.start(lines(3) + line("long", chat(max_tokens=7000, ignore_eos=True)))
+    await page.goto(f"{stack.url}/dashboard#key=admin")
+    await has(page, "#batch-work", "1 unfinished", f"default: {batch.id}", "3 of 4, due")
+    await client.batches.cancel(batch.id)
+    await has(page, "#batch-work", "none unfinished")

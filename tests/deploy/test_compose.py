@@ -44,6 +44,8 @@ def test_the_same_commands_and_config_serve_a_request(processes, start_redis, ht
     config = (ROOT / "config/compose.yaml").read_text().replace("0.0.0.0", "127.0.0.1")
     redis_url, _ = start_redis()
     config = config.replace("redis://redis:6379/0", redis_url)
+    (mounted,) = (v for v in services["gateway"]["volumes"] if v.startswith("batches:"))
+    config = config.replace(mounted.removeprefix("batches:"), str(tmp_path / "batches"))
     for name in (name for name in services if name.startswith("backend-")):
         port, command = free_port(), services[name]["command"]
         processes.start(*(part.replace("0.0.0.0", "127.0.0.1") for part in command), port=port)
@@ -64,6 +66,7 @@ def test_the_same_commands_and_config_serve_a_request(processes, start_redis, ht
         processes.wait_until_up(url, path="/ready")
         answer = http.post(f"{url}/v1/chat/completions", json=chat())
         assert answer.json()["choices"][0]["finish_reason"] == "stop"
+        assert http.get(f"{url}/v1/batches").is_success and (tmp_path / "batches").is_dir()
         with Redis.from_url(redis_url) as redis:
             wait_for(lambda: redis.keys("taichi:v1:default:slack:*"))
         processes.children[url].terminate()

@@ -2,6 +2,7 @@
 
 import { admin, key, keyInAddress, setKey } from "./admin.js";
 import { showBackends } from "./backends.js";
+import { showBatches } from "./batches.js";
 import { byId, clock } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { dismiss, isFollowing, showFollowed } from "./notice.js";
@@ -53,6 +54,7 @@ function show(news) {
   byId("emulated").hidden = !state.backends.some((backend) => backend.emulated);
   showFigures(state);
   showCards(state);
+  showBatches(state);
 }
 
 const showCards = (news) => showBackends(news, () => refresh(showCards));

@@ -11,6 +11,7 @@ import socket
 import threading
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from time import monotonic
 
 from gateway.http.server import HttpServer, listen, run
@@ -34,11 +35,18 @@ class Demo:
 def run_demo(listener: socket.socket, demo: Demo) -> None:
     logging.getLogger("gateway").setLevel(logging.ERROR)
     admin_key = secrets.token_hex(8)
-    with Processes() as processes:
-        sides = [Side("taichi", "taichi", listener, processes, admin_key)]
+    with Processes() as processes, TemporaryDirectory(prefix="taichi-demo-") as folder:
+        sides = [Side("taichi", "taichi", listener, processes, admin_key, folder)]
         if demo.compare:
             sides.append(
-                Side("plain routing", "aggregated", listen("127.0.0.1", 0), processes, admin_key)
+                Side(
+                    "plain routing",
+                    "aggregated",
+                    listen("127.0.0.1", 0),
+                    processes,
+                    admin_key,
+                    folder,
+                )
             )
         processes.wait_until_up(*processes.children)
         run(_show(sides, demo, admin_key))
@@ -116,6 +124,7 @@ def _instructions(sides: list[Side], demo: Demo, admin_key: str) -> str:
     return f"""
 The gateway is at {url}/v1, in front of four emulated backends.
 No model is running: the GPUs are emulated, and the answers are nonsense.
+OpenAI's Batch API is on. Its files are removed when the demo stops.
 
   curl -N {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{json.dumps(body)}'
 

@@ -21,7 +21,13 @@ _EMULATE = ("emulate", "--exit-with-parent")
 
 class Side:
     def __init__(
-        self, label: str, policy: str, listener: socket.socket, processes: Processes, admin_key: str
+        self,
+        label: str,
+        policy: str,
+        listener: socket.socket,
+        processes: Processes,
+        admin_key: str,
+        folder: str,
     ) -> None:
         self.label, self.listener, self._processes = label, listener, processes
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -35,6 +41,7 @@ class Side:
         ]
         values = {"policy": policy, "backends": backends, "classes": self._classes}
         values |= {"tokenizer": "none", "admin_key": admin_key, "warm_up": "5s"}
+        values["batches"] = {"store": f"{folder}/{policy}"}
         settings = validate(Settings, values | {"timeouts": {"shutdown": "2s"}})
         self.gateway = Gateway(settings, provider_from_environment())
 
