@@ -71,5 +71,6 @@ async def record(name, deltas, ending):
     print(json.dumps({"name": name, "chunks": chunks, "chat": chat} | theirs))
 
 
-for name, answer in ANSWERS.items():
-    asyncio.run(record(name, *answer))
+if __name__ == "__main__":
+    for name, answer in ANSWERS.items():
+        asyncio.run(record(name, *answer))
