@@ -41,16 +41,31 @@ async def chat_events(target, tokens):
     return sum(stream.events for stream in streams)
 
 
-async def message_events(target, tokens):
+async def named_events(path, body, token, end, target):
     async def events():
-        body = {"model": "emulated", "messages": [{"role": "user", "content": uuid4().hex}]}
-        body |= {"stream": True, "max_tokens": tokens, "min_tokens": tokens}
-        reply = await target.client.post("/v1/messages", json=body, headers=SLOS, timeout=120)
-        if b"event: message_stop" not in reply.content:
+        turns = [{"role": "user", "content": uuid4().hex}]
+        given = {"model": "emulated", "stream": True} | body(turns)
+        reply = await target.client.post(path, json=given, headers=SLOS, timeout=120)
+        if b"event: " + end not in reply.content:
             raise RuntimeError(f"{target.url}: {reply.status_code} {reply.text[-300:]}")
-        return reply.content.count(b"event: content_block_delta")
+        return reply.content.count(b"event: " + token)
 
     return sum(await asyncio.gather(*(events() for _ in range(STREAMS))))
+
+
+def message_events(target, tokens):
+    def body(turns):
+        return {"messages": turns, "max_tokens": tokens, "min_tokens": tokens}
+
+    return named_events("/v1/messages", body, b"content_block_delta", b"message_stop", target)
+
+
+def response_events(target, tokens):
+    def body(turns):
+        return {"input": turns, "max_output_tokens": tokens, "ignore_eos": True}
+
+    token, end = b"response.output_text.delta", b"response.incomplete"
+    return named_events("/v1/responses", body, token, end, target)
 
 
 async def short_requests(target, count):
@@ -124,6 +139,7 @@ def measure_streams(rig, args):
     costs = [
         ("an event of a chat", urls, chat_events, TOKENS),
         ("an event of a message", urls, message_events, TOKENS),
+        ("an event of a response", urls, response_events, TOKENS),
         ("a short request", urls, short_requests, REQUESTS),
     ]
     rows = [row(name, uvloop.run(cpu_in_rounds(rig, *how, args.rounds))) for name, *how in costs]

@@ -49,7 +49,9 @@ def main(arguments=None):
     add("--rate", type=float, default=6.3, help="requests a second, before dilation")
     add("--requests", type=int, default=600)
     add("--seed", type=int, default=11)
-    add("--dilation", type=factor, default=3.0, help="steps, arrivals and SLOs are this much slower")
+    add(
+        "--dilation", type=factor, default=3.0, help="steps, arrivals and SLOs are this much slower"
+    )
     add("--no-connector", action="store_true")
     add("--port", type=int, help="the first of the ports to use; any by default")
     add("--logs", type=Path, metavar="DIR", help="keeps the request logs")

@@ -39,20 +39,13 @@ def assert_rescued(stack, agents, name):
     assert stack.metric("handoffs_total", outcome="transferred") == len(agents.requests(name))
 
 
-@pytest.mark.parametrize("name", ["claude", "opencode", "qwen"])
+@pytest.mark.parametrize("name", ["claude", "codex", "opencode", "qwen"])
 async def test_a_kill_in_plain_text_is_not_seen(stack, agents, name):
     assert_done(await run_with_a_kill(stack, agents, name, IN_TEXT))
     assert_rescued(stack, agents, name)
 
 
-@pytest.mark.parametrize("name", ["claude", "opencode", "qwen"])
+@pytest.mark.parametrize("name", ["claude", "codex", "opencode", "qwen"])
 async def test_a_kill_inside_a_held_tool_call_is_not_seen(stack, agents, name):
     assert_done(await run_with_a_kill(stack, agents, name, IN_CALL, whole_tool_calls=True))
     assert_rescued(stack, agents, name)
-
-
-@pytest.mark.parametrize("where", [IN_TEXT, IN_CALL], ids=["in text", "in a call"])
-async def test_codex_asks_again_after_a_kill(stack, agents, where):
-    assert_done(await run_with_a_kill(stack, agents, "codex", where, whole_tool_calls=True))
-    assert [request["status"] for request in agents.requests("codex")] == [502, 200, 200]
-    assert stack.metric("moves_total") == 0

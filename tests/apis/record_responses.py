@@ -44,7 +44,9 @@ async def streamed(request, deltas, finish):
     async def steps():
         for delta, reason in [*((delta, None) for delta in deltas), ({}, finish)]:
             output = SimpleNamespace(finish_reason=reason, text="", token_ids=[])
-            context.last_output = SimpleNamespace(outputs=[output], prompt_token_ids=[], metrics=None)
+            context.last_output = SimpleNamespace(
+                outputs=[output], prompt_token_ids=[], metrics=None
+            )
             context.response_parser.parse_delta = lambda delta=delta, **_: DeltaMessage(**delta)
             yield context
 

@@ -27,7 +27,8 @@ def measure(monkeypatch, capsys, stand_in, tokenizer):
 
 def test_overhead_compares_two_checkouts_with_the_router(measure):
     shown = measure("streams", "--earlier", str(Path(__file__).parents[2]))
-    for cost in ("an event of a chat", "an event of a message", "a short request"):
+    events = [f"an event of a {kind}" for kind in ("chat", "message", "response")]
+    for cost in (*events, "a short request"):
         assert re.search(f"{cost}{NUMBER}{NUMBER}{RATIO}{NUMBER}{RATIO}\n", shown)
 
 

@@ -38,14 +38,18 @@ class Bodies:
         call |= some(0.2, namespace="eye")
         role = one_of(["user", "user", "system", "developer"])
         said = one_of([text(), self.parts("output_text"), self.parts("input_text")])
-        thought = some(0.7, content=self.parts("reasoning_text"), summary=self.parts("summary_text"))
+        thought = some(
+            0.7, content=self.parts("reasoning_text"), summary=self.parts("summary_text")
+        )
         arguments = one_of(['{"b": 1, "a": "é"}', "", "{"])
         heard = {"call_id": "c1", "output": self.content()}
         secret = {"type": "encrypted_content", "encrypted_content": text()}
         told = self.several(lambda: one_of([secret, self.input_part()]))
         common = [
             {"role": role, "content": self.content()} | some(type="message") | labels,
-            {"role": "assistant", "content": said} | some(type="message", phase="commentary") | labels,
+            {"role": "assistant", "content": said}
+            | some(type="message", phase="commentary")
+            | labels,
             {"type": "reasoning"} | thought | labels | some(encrypted_content=None),
             {"type": "function_call", "arguments": arguments} | call | some(status="completed"),
             {"type": "function_call_output"} | heard,
@@ -55,7 +59,11 @@ class Bodies:
             {"type": "custom_tool_call_output"} | heard,
             {"type": "additional_tools", "role": "developer", "tools": self.several(self.tool)},
             {"type": "agent_message", "content": told},
-            {"type": "tool_search_call", "call_id": "c3", "arguments": one_of([{"q": "é"}, "a", {}])},
+            {
+                "type": "tool_search_call",
+                "call_id": "c3",
+                "arguments": one_of([{"q": "é"}, "a", {}]),
+            },
             {"type": "tool_search_output", "call_id": "c3", "tools": self.several(self.tool, 1)},
             {"role": "user", "content": text()} | some(name="ann", task="t", extra=1),
         ]
@@ -64,7 +72,9 @@ class Bodies:
     def member(self):
         one_of, some = self.one_of, self.some
         tool = {"name": self.dice.choices(NAMES, (9, 9, 1, 1))[0]}
-        tool |= some(0.5, description=one_of([self.text(), None]), defer_loading=one_of([True, False]))
+        tool |= some(
+            0.5, description=one_of([self.text(), None]), defer_loading=one_of([True, False])
+        )
         if self.dice.random() < 0.7:
             given = some(0.7, parameters=one_of(SCHEMAS), strict=one_of([True, False, None]))
             return tool | {"type": "function"} | given
@@ -95,7 +105,13 @@ class Bodies:
             text=some(0.8, format=given, verbosity="low"),
             truncation=one_of(["auto", "disabled"]),
             chat_template_kwargs={"enable_thinking": one_of([True, False, None])},
-            **{"max_output_tokens": 9, "min_tokens": 2, "temperature": 0.5, "top_p": 0.9, "seed": 3},
+            **{
+                "max_output_tokens": 9,
+                "min_tokens": 2,
+                "temperature": 0.5,
+                "top_p": 0.9,
+                "seed": 3,
+            },
             **{"stop": "a", "presence_penalty": 1, "logit_bias": {"5": 1}, "store": False},
             **{"include": ["reasoning.encrypted_content"], "client_metadata": {"a": "b"}},
         )

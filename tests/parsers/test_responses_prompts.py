@@ -29,7 +29,9 @@ def habits_of(version):
 @pytest.mark.timeout(900)
 def test_generated_bodies():
     command = [os.environ["TAICHI_TEST_VLLM_PYTHON"], Path(__file__).with_name("converters.py")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as vllm:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as vllm:
         version = next(line for line in vllm.stdout if line.startswith("version ")).split()[1]
         bodies, habits, pairs = Bodies(Random(1)), habits_of(version), []
         for body in (bodies.body() for _ in range(COUNT)):

@@ -179,20 +179,24 @@ class Conversation:
             messages.insert(0 if merges else len(messages), {"role": "system", "content": text})
 
     def _content(self, given: list[_Part]) -> str | list[Json]:
-        parts = [_part(part) for part in given]
+        parts = [_part(part, self._habits.is_vllm) for part in given]
         may_join = len(parts) == 1 or not self._habits.is_vllm
         if may_join and all("text" in part for part in parts):
             return "\n".join([part["text"] for part in parts])
         return parts
 
 
-def _part(part: _Part) -> Json:
+def _part(part: _Part, is_vllm: bool = True) -> Json:
     if part.type == "input_text" and part.text is not None:
         return {"type": "text", "text": part.text}
     if part.type != "input_image" or not part.image_url:
         raise Untranslatable(f"a part of type {part.type:.40} is empty, or is not supported")
-    detail = {"detail": part.detail} if part.detail in ("low", "high") else {}
-    image = {"type": "image_url", "image_url": {"url": part.image_url} | detail}
+    url = {"url": part.image_url}
+    image = {"type": "image_url", "image_url": url}
+    if is_vllm:
+        image["detail"] = part.detail or "auto"  # Here it reaches the template.
+    elif part.detail in ("low", "high"):
+        url["detail"] = part.detail
     return image if part.uuid is None else image | {"uuid": part.uuid}
 
 

@@ -21,6 +21,7 @@ _ROUNDS = 16
 # From outside, a step's fixed cost cannot be split; this is the usual overhead over weights.
 _OVERHEAD = 0.25
 
+
 class _Costs(NamedTuple):
     """As in a `Profile`, and by default of its usual proportions."""
 
