@@ -34,7 +34,7 @@ from loadtests.instant_backend import PROFILE, instant
 from loadtests.rig import PLAIN_HTTP, Rig
 
 CHAT, ENDED = "/v1/chat/completions", ("completed", "failed", "expired", "cancelled")
-TAKEOVER = 1.0
+TAKEOVER, LINE_BYTES = 1.0, 4000
 
 
 def echoing(emulator, seconds):
@@ -43,7 +43,7 @@ def echoing(emulator, seconds):
 
     async def app(scope, receive, send):
         request = Request(scope, receive)
-        if "batch_" not in request.headers.get("x-request-id", ""):
+        if not LINE_BYTES / 2 < int(request.headers.get("content-length", 0)) < 2 * LINE_BYTES:
             return await other(scope, receive, send)
         text = (await request.json())["messages"][-1]["content"]
         await asyncio.sleep(seconds)
@@ -72,8 +72,8 @@ def start_backend(rig, seconds):
     return url
 
 
-def write_input(rig, requests, size):
-    """Each line has `size` bytes, most of which are one of a hundred documents."""
+def write_input(rig, requests):
+    """Most of each line is one of a hundred documents."""
     path, chance = Path(rig.path("")), random.Random(0)
     with path.open("w") as file:
         for number in range(requests):
@@ -82,8 +82,8 @@ def write_input(rig, requests, size):
             line = json.dumps(
                 {"custom_id": str(number), "method": "POST", "url": CHAT, "body": body}
             )
-            document = f"Text {chance.randrange(100):02}. " * (size // 9)
-            file.write(line.replace("DOCUMENT", document[: size - len(line) + 7]) + "\n")
+            document = f"Text {chance.randrange(100):02}. " * (LINE_BYTES // 9)
+            file.write(line.replace("DOCUMENT", document[: LINE_BYTES - len(line) + 7]) + "\n")
     return path
 
 
@@ -119,11 +119,12 @@ def memory(rig, url, field):
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024
 
 
-def size(rig, store, requests=50_000, seconds=0.0):
+def size(rig, store, requests=50_000, seconds=8.0):
     """From the upload's first byte to the download's last, beside a stream."""
     neighbour = rig.emulators(1, "--model", "neighbour", "--speed", "10")
-    url = rig.gateway([start_backend(rig, seconds), *neighbour], batches={"store": store})
-    path = write_input(rig, requests, 4000)
+    backend = {"url": start_backend(rig, seconds), "max_sequences": 2048}
+    url = rig.gateway([backend, *neighbour], batches={"store": store})
+    path = write_input(rig, requests)
 
     def run():
         client = client_of(url)
@@ -152,7 +153,7 @@ def kills(rig, store, replicas=1, faults=20, seed=0, requests=600):
     chance, backend = random.Random(seed), start_backend(rig, 0.3)
     settings = {"batches": {"store": store, "takeover": f"{TAKEOVER}s"}}
     urls = [rig.gateway([backend], **settings) for _ in range(replicas)]
-    path, clients = write_input(rig, requests, 4000), [*map(client_of, urls)]
+    path, clients = write_input(rig, requests), [*map(client_of, urls)]
     accepted, pauses, unfinished = [], 0, 0
 
     def try_to_submit(client):
@@ -194,7 +195,7 @@ def full_disk(rig, store, requests=2000):
         raise SystemExit("--store: it will be filled, so its file system may have at most 64 MB")
     settings = {"batches": {"store": store, "takeover": f"{TAKEOVER}s"}}
     url = rig.gateway([start_backend(rig, 0.5)], **settings)
-    client, path, filler = client_of(url), write_input(rig, requests, 4000), Path(store, "filler")
+    client, path, filler = client_of(url), write_input(rig, requests), Path(store, "filler")
     batch_id = submit(client, path)
     while not client.batches.retrieve(batch_id).request_counts.completed:
         time.sleep(0.05)

@@ -111,20 +111,22 @@ def longest_hold_up(rig, url, path, size):
 
 
 def longest_gap_beside(rig, url, work):
-    stats, marks = Path(f"/proc/{rig.children[url].pid}/schedstat"), []
+    stats = Path(f"/proc/{rig.children[url].pid}/schedstat")
     talking = multiprocessing.Process(target=work)
     body = {"model": "neighbour", "prompt": "Hi", "stream": True, "ignore_eos": True}
     body |= {"max_tokens": 100_000, "allowed_token_ids": [270]}
-    with httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False) as reply:
-        talking.start()
-        for _ in reply.iter_raw():
-            marks.append((int(stats.read_text().split()[0]) / 1e6, 1e3 * time.monotonic()))
-            if len(marks) > 1 and not talking.is_alive():
-                break
-        else:
-            talking.kill()
-            raise RuntimeError("the stream ended before the work beside it")
-    talking.join()
+    gaps = []
+    while talking.exitcode is None:
+        marks = []
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False) as reply:
+            reply.raise_for_status()
+            if talking.pid is None:
+                talking.start()
+            for _ in reply.iter_raw():
+                marks.append((int(stats.read_text().split()[0]) / 1e6, 1e3 * time.monotonic()))
+                if len(marks) > 1 and not talking.is_alive():
+                    break
+        gaps.append([max(b - a for a, b in pairwise(each)) for each in zip(*marks, strict=True)])
     if talking.exitcode:
         raise RuntimeError("the work beside the stream has failed")
-    return [max(b - a for a, b in pairwise(each)) for each in zip(*marks, strict=True)]
+    return [*map(max, zip(*gaps, strict=True))]
