@@ -109,7 +109,7 @@ def admin_routes(
         seconds, until = _seconds(wait), _one_of("until", until, _ENDS)
         if only is not None:
             _one_of("only", only, ("new_sessions",))
-        membership.drain(known(name), only_new_sessions=only is not None)
+        membership.drain(known(name), only_new_sessions=only is not None, wait=seconds)
         record("drain_new_sessions" if only else "drain", name, request)
         return await drain_report(name, seconds, until)
 
@@ -126,7 +126,7 @@ def admin_routes(
     @router.delete("/backends/{name}")
     async def remove(request: Request, name: str, wait: str = "0") -> Response:
         seconds = _seconds(wait)
-        membership.remove(known(name))
+        membership.remove(known(name), seconds)
         record("remove", name, request)
         return await drain_report(name, seconds)
 

@@ -51,6 +51,8 @@ class Continuation:
     # Under its parsers, a stream may not add up to the answer that it would give in one piece.
     differs_when_whole: bool = False
     parses_reasoning: bool = False
+    # On some accelerators a request with a seed is refused.
+    takes_seed: bool = False
     # A plain word's token and its text, with which a cut is tried out.
     word: tuple[int, str] = (0, "")
     # False while a probe has had no clear answer, and so has to be made again.
@@ -66,10 +68,10 @@ class _Unclear(Exception):
 async def probe_continuation(client: httpx.AsyncClient, model: str) -> Continuation:
     probe = _Probe(client, model)
     try:
-        defaults, chat = await _all(probe.defaults(), probe.chat())
+        defaults, chat, takes_seed = await _all(probe.defaults(), probe.chat(), probe.takes_seed())
     except (_Unclear, httpx.HTTPError):
         return Continuation(settled=False)
-    found: Continuation = replace(chat, defaults=defaults)
+    found: Continuation = replace(chat, defaults=defaults, takes_seed=takes_seed)
     return found
 
 
@@ -100,6 +102,10 @@ class _Probe:
             return None
         limit, cap = (int(each) if each < room else None for each in (limit, cap))
         return Defaults(limit, cap, penalties[0], penalties[1], exact)
+
+    async def takes_seed(self) -> bool:
+        body = {"prompt": _PROMPT, "max_tokens": 1, "temperature": 1, "seed": 1}
+        return (await self._post("/v1/completions", body)).is_success
 
     async def _begun(self, limit: int | None) -> Json:
         """A response's first event shows the sampling settings that it will run with."""
@@ -141,7 +147,8 @@ class _Probe:
         )
         if forced[0].prompt_ids != prompt:
             # A vLLM that does not know the field ignores it, and would start the answer again.
-            return Continuation(why_not_chat="the backends cannot continue a chat from token ids")
+            why = "the backends cannot continue a chat from token ids"
+            return Continuation(why_not_chat=why, word=tokens[0])
         altered = [
             "".join(each.texts.values()) != 2 * text
             for each, (_, text) in zip(forced, 2 * tokens, strict=True)

@@ -32,6 +32,8 @@ class Cluster:
         self.unscheduled_legs = Counter[str]()
         # What /admin has drained, and of what. It takes effect with the next `follow`.
         self.drains: Mapping[str, str | None] = {}
+        # When each drain that has a `wait` stops waiting for answers that cannot be cut.
+        self.evictions: Mapping[str, float] = {}
         self.background = Background()
         self.leases = Leases(self.servers, self.background, metrics)
         # Called when our jobs have changed, and when a backend has come up.

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import msgspec
@@ -20,6 +20,8 @@ from gateway.state.edits import EDITS_KEY, KEPT_SECONDS, VERSION_1_KEY, Edits, r
 
 # Other replicas may go on finding a backend for as long as DNS is cached.
 _ALL_HAVE_NOTICED = 60.0
+# Answers leave this long before a drain's `wait` ends, so that the backend's metrics can show it.
+_EVICTION_LEAD = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,11 @@ class Membership:
                 self._listed.setdefault(backend.label, backend)
                 urls.add(backend.url)
         self._cluster.drains = {name: edit.drain for name, edit in edits.items()}
+        self._cluster.evictions = {
+            name: edit.evict_at - time() + monotonic()
+            for name, edit in edits.items()
+            if edit.evict_at and (edit.drain == "all" or edit.removed)
+        }
         self._cluster.follow(self._listed)
 
     def _forget_edits_of_the_gone(self) -> None:
@@ -93,19 +100,20 @@ class Membership:
         self._edit(backend.label, backend=given, drain=None, removed=False)
         return backend.label
 
-    def drain(self, name: str, only_new_sessions: bool = False) -> None:
-        self._edit(name, drain="new_sessions" if only_new_sessions else "all")
+    def drain(self, name: str, only_new_sessions: bool = False, wait: float = 0.0) -> None:
+        kind = "new_sessions" if only_new_sessions else "all"
+        self._edit(name, drain=kind, evict_at=_eviction_time(wait))
 
     def undrain(self, name: str) -> None:
         servers = self._cluster.named(name)
         for each in ({name} | {server.name for server in servers}) & self.edits.by_name.keys():
             self._edit(each, drain=None, removed=False)
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, wait: float = 0.0) -> None:
         label = self._cluster.named(name)[0].label
         if label != name:
             raise bad_request(f"A rank can be drained, but only all of {label} can be removed.")
-        self._edit(label, removed=True)
+        self._edit(label, removed=True, evict_at=_eviction_time(wait))
 
     def _edit(self, name: str, **changes: Any) -> None:
         self.edits.change(name, **changes)
@@ -171,6 +179,10 @@ class Membership:
             self._found = found
             self.apply()
         self.has_discovered = True
+
+
+def _eviction_time(wait: float) -> float | None:
+    return time() + max(wait - _EVICTION_LEAD, wait / 2) if wait else None
 
 
 def _without_key(values: Any) -> BackendSettings:

@@ -24,7 +24,7 @@ def describe(
     bound: bool = False,
 ) -> JobSpec:
     # Slices and pulls are made of the prompt's ids, which vLLM's own /v1/messages never gives.
-    has_ids = model.dialect.has_seams and not rules.why_pinned
+    has_ids = model.dialect.has_seams and not (rules.why_pinned or text.media_parts)
     limit = body.get("truncate_prompt_tokens")
     if type(limit) is int and limit < tokens:
         # What is left of it may start anywhere in the text. -1 stands for the model's context.

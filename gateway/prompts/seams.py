@@ -5,7 +5,7 @@ outside those ids is either carried over exactly (see `relay.resume`), or is a r
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -22,10 +22,7 @@ _PINS = (
     *("return_token_offsets", "return_weight_versions", "routed_experts_prompt_start"),
 )
 # These have state that would start again on a new leg: only the classic hand-off is exact.
-_STATEFUL = (
-    *("structured_outputs", "bad_words", "repetition_detection"),
-    *("vllm_xargs", "functions", "logits_processors"),
-)
+_STATEFUL = ("bad_words", "repetition_detection", "vllm_xargs", "functions", "logits_processors")
 _CARRIED = frozenset(
     """
     model messages prompt stream stream_options stream_interval n best_of max_tokens
@@ -38,7 +35,7 @@ _CARRIED = frozenset(
     add_special_tokens documents chat_template chat_template_kwargs media_io_kwargs
     mm_processor_kwargs return_token_ids return_tokens_as_token_ids cache_salt request_id session_id
     user store metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention
-    verbosity modalities
+    verbosity modalities structured_outputs
     """.split()
 ).union(_PINS, _STATEFUL)
 # What means the same when a prompt and its answer so far are sent as one completion.
@@ -58,7 +55,7 @@ _COMMON = frozenset(
 TURNED_OFF = "the model's cuts setting is false"
 UNTOLD_DEFAULTS = "the backends do not tell their sampling defaults"
 _ODD_VALUES = "values that only the backend can judge"
-_STRICT = re.compile(rb'"strict"\s*:\s*true').search
+_MEDIA = "multimodal input"
 _SAMPLING_WORDS = re.compile(
     "sampl|penalt|guid|gramm|regex|schema|logit|stop|decod|repet|constrain|watermark|think|budget"
 )
@@ -92,6 +89,13 @@ class SeamRules:
     # An export's token may go to the client: in mid-answer, and as the answer's first.
     reuses_export_token: bool = False
     reuses_first_token: bool = False
+    # The field that gives it a grammar, which has no state yet while the model is reasoning.
+    grammar: str | None = None
+    # Why it cannot be made again up to what its client has. One that may be replayed gets a seed.
+    why_not_redone: str | None = "its answer is forwarded"
+    may_be_replayed: bool = False
+    # It is one choice, whose text and ids are kept as they come.
+    has_transcript: bool = False
 
 
 def rules_for(body: Body, text: PromptText, model: Serving) -> SeamRules:
@@ -106,11 +110,33 @@ def seam_rules(
     body: Body, text: PromptText, server: Continuation, why_not: str | None, speculative: bool
 ) -> SeamRules:
     """The last three describe the model's backends. With `why_not`, none of its answers is cut."""
-    has_tools, defaults = body.has_tools, server.defaults
     why_pinned = _why_pinned(body, text)
-    differs = body.is_chat and server.differs_when_whole
-    in_one_piece = not body.streamed and bool(why_pinned or has_tools or differs)
-    why_uncut = why_pinned or why_not or _why_uncut(body, has_tools, speculative)
+    rules = _cutting_rules(body, text, server, why_pinned or why_not, speculative)
+    why_unkept = why_pinned or rules.why_pinned
+    why_not_redone = why_unkept or (TURNED_OFF if why_not == TURNED_OFF else None)
+    if not why_unkept and text.media_parts and not _has_only_inline_images(body, text):
+        # Fetched a second time it could be other media, whose hash would then name our KV.
+        why_pinned = _MEDIA
+    may_need_redo = rules.why_uncut or rules.has_tools or rules.grammar
+    return replace(
+        rules,
+        why_pinned=why_pinned or rules.why_pinned,
+        why_not_redone=why_not_redone,
+        may_be_replayed=bool(
+            may_need_redo and body.streamed and server.takes_seed and not why_not_redone
+        ),
+        has_transcript=not (why_unkept or rules.in_one_piece),
+    )
+
+
+def _cutting_rules(
+    body: Body, text: PromptText, server: Continuation, why_not: str | None, speculative: bool
+) -> SeamRules:
+    has_tools, defaults, grammar = body.has_tools, server.defaults, _grammar(body)
+    in_one_piece = not (body.streamed or _stream_adds_up(body, text, server))
+    why_uncut = why_not or (_MEDIA if text.media_parts else None)
+    why_uncut = why_uncut or (None if body.is_chat and server.parses_reasoning else grammar)
+    why_uncut = why_uncut or _why_uncut(body, has_tools, speculative)
     if body.is_chat:
         why_uncut = why_uncut or server.why_not_chat
         why_uncut = why_uncut or (server.why_not_with_tools if has_tools else None)
@@ -118,10 +144,10 @@ def seam_rules(
         why_uncut = "tools without streaming" if has_tools else "reasoning without streaming"
     if why_uncut or defaults is None:
         why_uncut = why_uncut or UNTOLD_DEFAULTS
-        return SeamRules(why_pinned, why_uncut, has_tools, (), in_one_piece)
+        return SeamRules(None, why_uncut, has_tools, (), in_one_piece, grammar=grammar)
     penalty = _or_default(body, "frequency_penalty", defaults.frequency_penalty)
     if why_uncut := _why_penalties_reset(body, defaults, penalty):
-        return SeamRules(why_pinned, why_uncut, has_tools, (), in_one_piece)
+        return SeamRules(None, why_uncut, has_tools, (), in_one_piece, grammar=grammar)
     asked = defaults.token_limit if body.token_limit is None else body.token_limit
     limit = min((each for each in (asked, defaults.token_cap) if each is not None), default=None)
     if limit is not None and (body.get("min_tokens") or 0) > limit:
@@ -129,9 +155,21 @@ def seam_rules(
     # A leg that ends at its first token makes the tool parser give up on what it held back. And
     # before the first token there is no running stream beside which a cut could be tried out.
     reuses_first = not has_tools and not (body.is_chat and server.parses_reasoning)
-    return SeamRules(
-        None, None, has_tools, _stops(body), False, limit, penalty, not has_tools, reuses_first
-    )
+    reuses = not has_tools, reuses_first
+    return SeamRules(None, None, has_tools, _stops(body), False, limit, penalty, *reuses, grammar)
+
+
+def _stream_adds_up(body: Body, text: PromptText, server: Continuation) -> bool:
+    """To just the answer that vLLM would give in one piece.
+
+    With tools it does not: vLLM then writes the arguments anew, and shows a broken call as text.
+    """
+    if body.has_tools or (body.is_chat and server.differs_when_whole):
+        return False
+    if _why_pinned(body, text, but_for_choices=True):
+        return False
+    # What a reasoning parser drops at a stream's end is mended only for one choice.
+    return body.choices == 1 or not (body.is_chat and server.parses_reasoning)
 
 
 @lru_cache(maxsize=1024)
@@ -154,7 +192,7 @@ def forwarding_rules(
     """For a request whose events are passed on as they come, rather than stitched together."""
     why_pinned: str | None = "its engine has no hand-off"
     if dialect.has_seams:
-        why_pinned = "multimodal input" if text.media_parts else body.api.why_pinned(body)
+        why_pinned = _MEDIA if text.media_parts else body.api.why_pinned(body)
     why_uncut: str | None = f"{body.api.path} on {dialect.name} cannot go on from token ids"
     if dialect.replays and body.api.has_choices:
         why_uncut = why_not or _why_not_replayed(body, text)
@@ -172,15 +210,36 @@ def _why_not_replayed(body: Body, text: PromptText) -> str | None:
     return next((n[:60] for n in others if body.get(n) and (n, body.get(n)) != ("n", 1)), None)
 
 
-def _why_pinned(body: Body, text: PromptText) -> str | None:
-    if text.media_parts:
-        return "multimodal input"
+def _has_only_inline_images(body: Body, text: PromptText) -> bool:
+    contents = [turn.get("content") for turn in body.get("messages") if isinstance(turn, dict)]
+    parts = [part for each in contents if isinstance(each, list) for part in each]
+    inline = 0
+    for part in parts:
+        match part:
+            # With a `uuid`, vLLM may take the image from its own cache instead.
+            case {"type": "image_url", "image_url": {"url": str(url)}} if "uuid" not in part:
+                inline += url.startswith("data:image/")
+    return inline == text.media_parts
+
+
+def _grammar(body: Body) -> str | None:
+    """Strict tools have one too, but it leaves the text free until a call begins."""
+    if body.fields.keys() <= _COMMON:
+        return None
+    if body.get("response_format") not in (None, {"type": "text"}):
+        return "response_format"
+    if body.get("tool_choice") not in (None, "auto", "none"):
+        return "tool_choice"
+    return body.first_set(("structured_outputs",))
+
+
+def _why_pinned(body: Body, text: PromptText, but_for_choices: bool = False) -> str | None:
     if text.prompts > 1:
         return "a list of prompts"
     if body.fields.keys() <= _COMMON and body.is_chat:
         limit = body.token_limit
         return None if limit is None or (type(limit) is int and limit > 0) else _ODD_VALUES
-    for name in ("n", "best_of"):
+    for name in ("best_of",) if but_for_choices else ("n", "best_of"):
         if body.get(name) not in (None, 1):
             return name
     if body.get("prompt_logprobs") is not None:
@@ -214,12 +273,6 @@ def _why_uncut(body: Body, has_tools: bool, speculative: bool) -> str | None:
         return None
     if name := body.first_set(_STATEFUL):
         return name
-    if body.get("response_format") not in (None, {"type": "text"}):
-        return "response_format"
-    if body.get("tool_choice") not in (None, "auto", "none"):
-        return "tool_choice"
-    if has_tools and _STRICT(body.fields.get("tools", b"")):
-        return "strict tools"
     if body.get("include_reasoning") is False:
         return "include_reasoning"
     stops = _stops(body)

@@ -19,6 +19,8 @@ class Answer(ABC):
 
     commit: CommitPoint
     resume: Resume
+    # For when that cannot go on, and the client has had something.
+    redo: Resume | None = None
     # Nothing more need be read; and that is for a stop string which its backend does not know of.
     is_over = stopped_here = False
     # The prompt's tokens and the answer's, where a backend has counted them.
@@ -32,6 +34,19 @@ class Answer(ABC):
     def __init__(self) -> None:
         self.commands: list[Command] = []
         self.hand_off = HandOff(self.commands.append)
+
+    @property
+    def way(self) -> Resume:
+        """How it would go on if its leg ended now."""
+        if self.redo and self.commit.is_sent and self.resume.why_not_now():
+            return self.redo
+        return self.resume
+
+    @property
+    def why_not_elsewhere(self) -> str | None:
+        """Why it can neither go on nor start again."""
+        why = self.commit.is_sent and self.way.why_not_now()
+        return why or None
 
     @abstractmethod
     def restart(self) -> None:

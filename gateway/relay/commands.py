@@ -21,9 +21,9 @@ class FreeLease(Struct):
 
 
 class Retry(Struct):
-    """Answered by `Started`, or by `GaveUp`."""
+    """Answered by `Started`, or by `GaveUp`. With no cause, its backend is being drained."""
 
-    cause: Fault | Refusal
+    cause: Fault | Refusal | None
     kept_tokens: int
 
 
@@ -49,6 +49,12 @@ class CountPrompt(News):
 
 class CountTokens(News):
     count: int
+
+
+class Repeated(News):
+    """A redo has given an event that the client has already."""
+
+    is_forced: bool
 
 
 class Rewind(News):

@@ -133,6 +133,9 @@ class Driver(ABC):
                 self._client.write(command.events)
             case commands.CountTokens():
                 self._count_tokens(command)
+            case commands.Repeated():
+                self._tell(command)
+                self._heard = monotonic()
             case Leg(purpose=Purpose.ANSWER | Purpose.EXPORT):
                 self._open_leg(command)
             case Leg():
@@ -203,7 +206,9 @@ class Driver(ABC):
         def waited(refusal: Refusal | None) -> None:
             self.give_up(refusal) if refusal else self._requeue(retry.kept_tokens)
 
-        cause, server = retry.cause, self._server
+        if (cause := retry.cause) is None:
+            return self._requeue(retry.kept_tokens)
+        server = self._server
         if isinstance(cause, Fault) and self._faulted(cause):
             self._retries.blame(cause, server)
         self._wait_for(

@@ -81,6 +81,10 @@ class HungUp(Event):
     linger: bool = False
 
 
+class Evicted(Event):
+    """A drain's wait is running out, and the answer could not be moved at a cut."""
+
+
 class GaveUp(Event):
     refusal: Refusal
 
@@ -109,7 +113,7 @@ class Doubted(Event):
 
 
 class Interrupted(Event):
-    cause: Fault | Refusal
+    cause: Fault | Refusal | None
 
 
 class Finished(Event):

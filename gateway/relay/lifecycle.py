@@ -97,13 +97,16 @@ class Lifecycle:
 
     def _resume(self, weights: events.WeightsChecked) -> Outcome:
         def check(answer: Answer) -> Check[Outcome]:
-            if fault := (yield from answer.resume.check_backend()):
-                return events.LegFailed(fault)
-            if answer.resume.why_not:
+            checked = None
+            while answer.way is not checked and not answer.way.why_not:
+                checked = answer.way  # One that fails its check leaves the next.
+                if fault := (yield from checked.check_backend()):
+                    return events.LegFailed(fault)
+            if answer.way.why_not:
                 if answer.commit.is_sent:
                     return events.LegFailed(Fault.LOST)
                 answer.restart()
-            self._emit(commands.Rewind(answer.resume.kept_tokens))
+            self._emit(commands.Rewind(answer.way.kept_tokens))
             return self._ready()
 
         if not weights.are_the_same:
@@ -191,16 +194,16 @@ class Lifecycle:
         return events.Interrupted(cause) if cause.status == 404 else events.GaveUp(cause)
 
     def _retry_or_give_up(self, fault: Fault) -> Event:
-        if (why := self.answer.resume.why_not_now()) and self.answer.commit.is_sent:
+        if why := self.answer.why_not_elsewhere:
             return events.GaveUp(fault.refusal(f", and this answer cannot go on: {why}"))
         return events.Interrupted(fault)
 
     def _retry(self, interrupted: events.Interrupted) -> None:
         answer = self.answer
         answer.hand_off.give_back()
-        if answer.resume.why_not_now() or not answer.commit.has_begun:
+        if answer.way.why_not_now() or not answer.commit.has_begun:
             answer.restart()
-        self._emit(commands.Retry(interrupted.cause, answer.resume.kept_tokens))
+        self._emit(commands.Retry(interrupted.cause, answer.way.kept_tokens))
 
     # Moves
 
@@ -220,6 +223,12 @@ class Lifecycle:
             return None
         self._is_moving = True
         return self._run(cut())
+
+    def _evict(self, _: Event) -> Outcome:
+        if self.answer.commit.is_final or self.answer.why_not_elsewhere:
+            return None
+        self._close_leg(ended=False)
+        return events.Interrupted(None)
 
     def _drop_move(self) -> None:
         if self._is_moving:
@@ -300,6 +309,7 @@ _STEPS: dict[type[Event], Callable[[Lifecycle, Any], Outcome]] = {
     events.LegFailed: Lifecycle._fail,
     events.Interrupted: Lifecycle._retry,
     events.MoveOrdered: Lifecycle._move,
+    events.Evicted: Lifecycle._evict,
     events.Doubted: lambda life, event: None,
     events.Replied: Lifecycle._take_reply,
     events.HungUp: Lifecycle._hang_up,

@@ -27,7 +27,8 @@ class Reporter:
         trace.note(prompt_tokens=count.tokens, method=count.method)
         trace.phase("queue")
 
-    def started(self, start: Start) -> None:
+    def started(self, start: Start, reason: str, is_redo: bool) -> None:
+        """`reason` is why it has left its last backend, if it has."""
         job = self.job
         self._leave_queue(start)
         placement = "hand_off" if start.hand_off else "pin"
@@ -39,10 +40,14 @@ class Reporter:
             self._slices += 1
             self.trace.note(count=self._slices, tokens=start.slice_end)
         elif job.generated:
-            self._metrics.moves.labels("failover", "recompute").inc()
-            self._await("failover", start.predicted_seconds)
-            self.trace.phase("failover", reason="failover", way="recompute", tokens=job.generated)
+            way = "redo" if is_redo else "recompute"
+            self._metrics.moves.labels(reason, way).inc()
+            self._await(reason, start.predicted_seconds)
+            name = "failover" if reason == "failover" else "migration"
+            self.trace.phase(name, reason=reason, way=way, tokens=job.generated)
         else:
+            if reason == "drain":
+                self._metrics.moves.labels(reason, "redo").inc()
             self._metrics.count(self._metrics.placements, placement, start.placement_reason)
             self._await("prefill", start.predicted_seconds)
             self.trace.phase("prefill", reason=start.reason, placement=placement)
@@ -82,6 +87,9 @@ class Reporter:
                 self._metrics.handoffs.labels("in_place").inc()
                 self._awaiting = "in_place"
         self.trace.note(backend=landing.backend)
+
+    def redoing(self, is_forced: bool) -> None:
+        self.trace.note(redo="forced" if is_forced else "replayed")
 
     def decoding(self) -> None:
         """The first token of a leg that runs on."""

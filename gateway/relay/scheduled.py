@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from time import monotonic, time
 
 from gateway.backends.faults import Fault
@@ -48,7 +49,7 @@ class ScheduledDriver(Driver):
         self._job, self._fleet, self._scheduler = reporter.job, fleet, fleet.scheduler
         # The weights that began its answer, and the backend on which it last failed.
         self._weights = self._failed_on = ""
-        self._was_sliced = False
+        self._was_sliced = self._was_evicted = False
         self._move: Move | None = None
         # What waits for its pull to end.
         self._pulling: Start | None = None
@@ -85,6 +86,19 @@ class ScheduledDriver(Driver):
         if waits and self._job.stage is not Stage.QUEUED:
             raise RuntimeError("the scheduler booked a request and never told it")
         super().check_clocks(now, paused)
+        if self._services.cluster.evictions and self._is_to_be_evicted(now):
+            self._was_evicted, self._failed_on = True, self._job.backend
+            self.feed(events.Evicted())
+            self._was_evicted = self._life.state is State.QUEUED
+
+    def _is_to_be_evicted(self, now: float) -> bool:
+        job, evictions = self._job, self._services.cluster.evictions
+        if self._life.state is not State.RUNNING or job.spec.bound or job.stage is Stage.LANDING:
+            return False
+        if all(now < evictions.get(name, inf) for name in (self._server.name, self._server.label)):
+            return False
+        others = self._fleet.least_loaded(job.spec.model)
+        return bool(self.why_unmovable) and any(map(job.may_use, others))
 
     def _export_will_end_soon(self) -> bool:
         exporter = self._life.answer.hand_off.exporter
@@ -116,12 +130,14 @@ class ScheduledDriver(Driver):
         self.feed(events.PullOrdered(target.name, source.name, share, block, (out, back)))
 
     def _start(self, start: Start) -> None:
-        self._reporter.started(start)
+        answer, reason = self._life.answer, "drain" if self._was_evicted else "failover"
+        self._reporter.started(start, reason, is_redo=answer.way is answer.redo)
+        self._was_evicted = False
         if start.slice_end:
             self._was_sliced = True
             return self.feed(events.SliceOrdered(start.backend, start.slice_end))
         if (job := self._job).generated:
-            self._show_move("failover", self._failed_on, start.backend)
+            self._show_move(reason, self._failed_on, start.backend)
         else:
             self._weights = self._server.weights_of(job.spec.model)
             if not job.spec.bound:
@@ -154,6 +170,10 @@ class ScheduledDriver(Driver):
                     if not (self._leg and self._leg.purpose is Purpose.EXPORT):
                         self._reporter.decoding()
                     self._fleet.stage_changed()
+            case commands.Repeated(is_forced) if job.stage is Stage.PREFILLING:
+                scheduler.redo_began(job, monotonic())
+                self._reporter.redoing(is_forced)
+                self._fleet.stage_changed()
             case commands.CountPrompt(tokens, cached) if tokens:
                 # The first slice has told what was cached, and the rest is the slices' work.
                 scheduler.prompt_counted(job, tokens, None if self._was_sliced else cached)

@@ -40,7 +40,7 @@ _CHANGES: dict[State, Row] = {
         e.Doubted: State.CHECKING,
         e.ReadyToExport: State.EXPORTING,  # a migration with its KV
         e.Started: State.PREPARING,  # a migration by recompute
-        e.Interrupted: State.QUEUED,  # a failover
+        e.Interrupted: State.QUEUED,  # a failover, or a redo for a drain
     },
     State.CHECKING: {e.Replied: State.RUNNING},
 }
@@ -48,7 +48,7 @@ _KEEPS: dict[State, tuple[type[e.Event], ...]] = {
     State.FILLING: (e.Replied, e.LegFailed),
     State.PREPARING: (e.WeightsChecked, e.Replied, e.LegFailed),
     State.EXPORTING: OF_A_LEG,
-    State.RUNNING: (*OF_A_LEG, e.Replied),
+    State.RUNNING: (*OF_A_LEG, e.Replied, e.Evicted),
     State.CHECKING: OF_A_LEG,
 }
 _KEEP_ANY: tuple[type[e.Event], ...] = (e.HungUp, e.MoveOrdered)

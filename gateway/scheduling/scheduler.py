@@ -113,6 +113,10 @@ class Scheduler:
             self.view.links.succeeded(self.ledger.transfers[job].source.name, job.backend)
         self.ledger.add_tokens(job, count, now)
 
+    def redo_began(self, job: Job, now: float) -> None:
+        """Its prefill is over, but its leg is making tokens that the job has had already."""
+        self.ledger.start_decode(job, now)
+
     def tokens_recounted(self, job: Job, generated: int) -> None:
         self.ledger.rewind(job, generated)
 

@@ -20,6 +20,8 @@ class Edit(msgspec.Struct, frozen=True):
     removed: bool = False
     # Its settings, if it was added.
     backend: dict[str, Any] | None = None
+    # Unix time from which its answers that cannot be cut are made again elsewhere.
+    evict_at: float | None = None
 
 
 class Edits(msgspec.Struct):

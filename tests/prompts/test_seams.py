@@ -9,7 +9,17 @@ from gateway.prompts.seams import seam_rules
 from gateway.prompts.text import prompt_text
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def with_parts(*parts):
+    return [{"role": "user", "content": parts}]
+
+
+INLINE = image("data:image/png;base64,AAAA")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +36,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"frequency_penalty": 1, "repetition_penalty": 1.1}, "hand off"),
         ({"response_format": {"type": "json_object"}}, "hand off"),
         ({"tools": TOOLS, "tool_choice": "required"}, "hand off"),
-        ({"tools": [{"function": {"name": "f", "strict": True}}]}, "hand off"),
+        ({"tools": [{"function": {"name": "f", "strict": True}}]}, "cut"),
         ({"tools": TOOLS, "stop": "a"}, "hand off"),
         ({"tools": TOOLS, "stream": False}, "hand off"),
         ({"stop": "</think>"}, "hand off"),
@@ -36,7 +46,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"echo": True}, "pin"),
         ({"prompt_logprobs": 0}, "pin"),
         ({"use_beam_search": True}, "pin"),
-        ({"messages": IMAGE}, "pin"),
+        ({"messages": with_parts(image("https://a/b.png"))}, "pin"),
+        ({"messages": with_parts(INLINE, INLINE)}, "hand off"),
+        ({"messages": with_parts(INLINE | {"uuid": "a"})}, "pin"),
+        ({"messages": with_parts(INLINE, {"type": "video_url", "video_url": {}})}, "pin"),
+        ({"messages": with_parts(image("https://a/b.png") | {"also": INLINE})}, "pin"),
     ],
 )
 def test_the_seam_table(fields, may):

@@ -13,6 +13,8 @@ from tests.support.world import FAULTS, World, direct, random_setup
 
 BLOCKS = [0, *(pytest.param(block, marks=long_variant) for block in (1, 2, 3))]
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
+STRICT_TOOLS = [{"type": "function", "function": {"name": "look_up", "strict": True}}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
 def random_request(random):
@@ -39,14 +41,17 @@ def random_request(random):
         "logprobs": True if is_chat else 0,
         "return_token_ids": True,
         "made_up": {"nested": [1]},
+        "temperature": 1,
     }
     rare = {"presence_penalty": 1.0, "response_format": {"type": "json_object"}}
     rare |= {"stream_interval": 3, "truncate_prompt_tokens": 9, "echo": not is_chat}
     if is_chat:
         options |= {"tools": TOOLS, "thinking_token_budget": random.choice([2, 7])}
-        rare |= {"include_reasoning": False, "tool_choice": "required"}
+        rare |= {"include_reasoning": False, "tool_choice": "required", "tools": STRICT_TOOLS}
+        rare |= {"messages": [{"role": "user", "content": [{"type": "text", "text": text}, IMAGE]}]}
     body |= {name: value for name, value in options.items() if sometimes()}
-    return body | {name: value for name, value in rare.items() if sometimes(0.04)}
+    body |= {"seed": random.randrange(1000)} if "temperature" in body else {}
+    return body | {name: value for name, value in rare.items() if sometimes(0.05)}
 
 
 def run(seed, move_chance, fault_chance):
@@ -63,7 +68,7 @@ def run(seed, move_chance, fault_chance):
             world.move(with_kv=random.random() < 0.6)
         elif dice < move_chance + fault_chance and faults < 3:
             faults += 1
-            world.fail(random.choice(FAULTS))
+            world.fail(random.choice(FAULTS)) if random.random() < 0.8 else world.evict()
         else:
             world.step()
     seen = world.finish()
@@ -94,23 +99,25 @@ def test_moves_change_nothing(block):
         cuts.update(dict.fromkeys(body, world.cuts))
     carried = ("stop", "tools", "frequency_penalty", "logprobs", "min_tokens", "made_up")
     assert all(cuts[name] > 10 for name in carried), cuts
-    assert cuts["presence_penalty"] == cuts["response_format"] == 0
+    assert cuts["presence_penalty"] == 0 < cuts["response_format"]  # The second, in reasoning.
 
 
 @pytest.mark.parametrize("block", BLOCKS)
 def test_a_fault_gives_the_whole_answer_or_an_honest_error(block):
-    rescued = 0
+    rescued, redos = 0, Counter()
     for seed in range(10_000 + block * 500, 10_500 + block * 500):
         world, body, seen, expected = run(seed, move_chance=0.03, fault_chance=0.03)
         if expected.error:
             assert seen.error, f"seed {seed}"
         elif seen.error:
-            assert body.get("stream") and world.life.answer.resume.why_not, f"seed {seed}: {seen}"
+            assert body.get("stream") and world.rules.why_not_redone, f"seed {seed}: {seen}"
             assert expected.text.startswith(seen.text), f"seed {seed}"
         else:
             assert seen == expected, f"seed {seed}: {body}"
+            assert world.generated == (expected.usage or (0, world.generated))[1], f"seed {seed}"
             rescued += world.cuts > 0
-    assert rescued > 100
+            redos.update(world.redos)
+    assert rescued > 100 and min(redos["forced"], redos["replayed"]) > 10
 
 
 def test_plain_tokens_take_the_shortcut_and_it_writes_the_same_bytes(monkeypatch):

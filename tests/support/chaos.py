@@ -104,6 +104,7 @@ class Run:
                 0 if "late_lease" in self.faults else sum(c.leases.expired for c in living)
             )
             self.tally["moves"] = self.stack.metric("moves_total")
+            self.tally["redos"] = self.stack.metric("moves_total", way="redo")
             self.tally["hand-offs"] = self.stack.metric("handoffs_total")
             self.tally["pulls"] = self.stack.metric("pulls_total", outcome="pulled")
             self.pool.close()
@@ -192,7 +193,7 @@ class Run:
             case "policy":
                 self.stack.reconfigure(policy=self.random.choice(list(POLICIES)))
             case "drain" | "remove":
-                getattr(membership, kind)(backend.name)
+                getattr(membership, kind)(backend.name, wait=self.random.choice([0, 0.01]))
                 await asyncio.sleep(pause)
                 membership.edits.change(backend.name, drain=None, removed=False)
                 membership.apply()

@@ -8,9 +8,16 @@ from tests.support import answers, engines, world
 from tests.support.stack import chat, path_of, streamed
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
+SAMPLED = {"temperature": 1, "seed": 3}
+WITH_IMAGE = [
+    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/,"}}]}
+]
 EXTRAS = (
     *({}, {}, {}, {"stop": ["the"]}, {"tools": TOOLS}, {"frequency_penalty": 0.5}),
     *({"response_format": {"type": "json_object"}}, {"logprobs": True}, {"min_tokens": 3}),
+    # These are made again after a failure, by forcing or by replay.
+    *({"presence_penalty": 1, **SAMPLED}, {"tools": TOOLS, **SAMPLED}, {"messages": WITH_IMAGE}),
+    *({"tools": TOOLS, "tool_choice": "required", **SAMPLED}, {"include_reasoning": False}),
 )
 
 

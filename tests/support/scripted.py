@@ -35,7 +35,7 @@ class Script:
                     self._halted.set_result(backend)
 
     def _model(self, prompt, params, is_chat, setup):
-        if is_chat and ASSISTANT in prompt and not params.allowed_token_ids:
+        if is_chat and ASSISTANT in prompt and not (params.allowed_token_ids or params.logit_bias):
             start = len(prompt) - prompt[::-1].index(ASSISTANT)
             conversation, given = decode(prompt[:start]), decode(prompt[start:])
             if answer := self._answer_to(conversation):

@@ -39,6 +39,7 @@ SETUPS = (
     *(Setup(habit.endswith("reasoning"), habit) for habit in Habit),
     *(Setup(token_limit=25), Setup(token_limit=25, caps=True), Setup(frequency_penalty=0.6)),
     *(Setup(presence_penalty=1.0), Setup(repetition_penalty=1.05)),
+    *(Setup(reasons=True, grammar_in_reasoning=True), Setup(strict_tools=True)),
 )
 FAULTS = ("lost", "closed", "error_event", "abort", "garbage")
 
@@ -94,6 +95,7 @@ class World:
         self.legs, self.leases = [], {}
         self.stream, self.ending = b"", None
         self.cuts = self.generated = 0
+        self.redos = set()
         self.reader = self.response = self.backend = None
         self.wire, self.answers_due = deque(), deque()
 
@@ -117,6 +119,10 @@ class World:
             self.is_moving = True
             target = self.random.choice([b for b in BACKENDS if b != self.backend])
             self.feed(events.MoveOrdered(target, with_kv))
+
+    def evict(self):
+        if self.life.state is State.RUNNING and not self.leases:
+            self.feed(events.Evicted())
 
     def fail(self, kind):
         reader, response = self.reader, self.response
@@ -207,6 +213,8 @@ class World:
                 self.ending, self.question = (body, refusal), None
             case commands.CountTokens(count):
                 self.generated += count
+            case commands.Repeated(is_forced):
+                self.redos.add("forced" if is_forced else "replayed")
             case commands.Rewind(kept):
                 self.generated = kept
             case commands.ChooseDecoder():
@@ -223,7 +231,10 @@ class World:
     def reply(self, leg):
         if leg.path == "/detokenize":
             return json.dumps({"prompt": vocabulary.decode(json.loads(leg.body)["tokens"])})
-        response = respond(leg.body, True, self.setup)
+        try:
+            response = respond(leg.body, "chat" in leg.path, self.setup)
+        except Rejected as rejected:
+            return event(rejected.body)
         response.choices[0].generate(1)
         return b"".join(response.events(response.choices[0]))
 

@@ -24,6 +24,7 @@ class Choice:
         self.finish_reason: str | None = None
         self.reported = self.reasoning_tokens = 0
         self.model = Model(prompt, params, is_chat, setup)
+        self.model.noise += index
         self.detokenizer = Detokenizer(prompt, params.stops, params.include_stop_str_in_output)
         self._limit, self._params, self._is_chat = limit, params, is_chat
         tools = bool(params.tools) and params.tool_choice != "none"
@@ -52,7 +53,8 @@ class Choice:
     def report(self) -> dict[str, Any]:
         """What is new since the last report, as a streamed choice."""
         params, ids = self._params, self.output[self.reported :]
-        logprobs = self._report_logprobs(ids) if params.wants_logprobs else None
+        shows_logprobs = params.wants_logprobs and params.include_reasoning
+        logprobs = self._report_logprobs(ids) if shows_logprobs else None
         first, self.reported = not self.reported, len(self.output)
         text = self.detokenizer.take(bool(self.finish_reason))
         self._characters += len(text)

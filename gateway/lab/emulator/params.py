@@ -36,6 +36,7 @@ class Params(msgspec.Struct):
     min_tokens: int = 0
     thinking_token_budget: int | None = None
     temperature: float | None = None
+    seed: int | None = None
     ignore_eos: bool = False
     stop: str | list[str] | None = None
     include_stop_str_in_output: bool = False
@@ -47,6 +48,7 @@ class Params(msgspec.Struct):
     logprobs: bool | int | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
     include_reasoning: bool = True
@@ -72,6 +74,17 @@ class Params(msgspec.Struct):
     @property
     def transfer(self) -> dict[str, Any]:
         return self.kv_transfer_params or {}
+
+    def forced_ids(self) -> list[int] | None:
+        """Of the one form of structural tag that is emulated: given tokens, and then any."""
+        try:
+            tag = msgspec.json.decode((self.structured_outputs or {})["structural_tag"])
+            *tokens, rest = tag["format"]["elements"]
+            ids = [int(each["token"]) for each in tokens]
+        except (LookupError, TypeError, ValueError):
+            return None
+        is_known = all(0 <= token < len(vocabulary.PIECES) for token in ids)
+        return ids if is_known and rest == {"type": "any_tokens"} else None
 
     def prompts(self, is_chat: bool) -> list[list[int]]:
         try:

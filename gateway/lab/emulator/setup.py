@@ -29,6 +29,9 @@ class Setup:
     # The model thinks before each chat answer.
     reasons: bool = False
     habit: Habit | None = None
+    # As with `enable_in_reasoning`, and with --tool-strict-level.
+    grammar_in_reasoning: bool = field(default=False, kw_only=True)
+    strict_tools: bool = field(default=False, kw_only=True)
     # From the model's generation config. As with --override-generation-config, `caps` makes the
     # limit one that no request can raise.
     token_limit: int | None = None

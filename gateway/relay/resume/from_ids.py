@@ -13,7 +13,7 @@ import msgspec
 
 from gateway.apis import Api
 from gateway.backends.faults import Fault
-from gateway.backends.forcing import detokenize, force
+from gateway.backends.forcing import detokenize, force, force_past_grammar
 from gateway.backends.legs import Asking, Json
 from gateway.relay.commit_point import CommitPoint
 from gateway.relay.request import RelayRequest
@@ -47,7 +47,7 @@ class FromIds(Resume):
         self.prompt_ids, self.prompt_tokens = ids, tokens or bytes(ids).count(b",") + 1
 
     def is_given_back(self, ids: memoryview | None) -> bool:
-        ours, theirs = bytes(self._all_ids()), bytes(ids or b"")
+        ours, theirs = bytes(self.all_ids()), bytes(ids or b"")
         return theirs == ours or theirs.translate(None, b" \n") == ours.translate(None, b" \n")
 
     def why_not_now(self) -> str | None:
@@ -75,22 +75,31 @@ class FromIds(Resume):
         return None
 
     def check_backend(self) -> Asking[Fault | None]:
-        commit, is_chat = self._commit, self._request.body.is_chat
         if self._cut_at == self.kept_tokens:
             return None
+        if isinstance(objection := (yield from self.try_out()), Fault):
+            return objection
+        self.why_not = objection
+        return None
+
+    def could_go_on(self) -> bool:
+        """From its cut, if its client had nothing after that."""
+        is_known = self.prompt_ids is not None and not self._request.rules.why_uncut
+        return is_known and self.penalty_bias() is not None
+
+    def try_out(self) -> Asking[Fault | str | None]:
+        """Ends with the next leg's backend's fault, or with why it cannot go on from the cut."""
+        commit, is_chat = self._commit, self._request.body.is_chat
         while (is_chat or commit.in_doubt) and not (
             gives := (yield from self._ids_give_the_text())
         ):
             if gives is None:
                 return Fault.LOST
             if not self._drop_last_id():
-                self.why_not = _HELD_BACK
-                return None
+                return _HELD_BACK
         # This trial is also the recompute, which the leg then finds cached.
         if is_chat and not (passes := (yield from self._trial(inf))):
-            if passes is None:
-                return Fault.LOST
-            self.why_not = _PARSER_FORGETS
+            return Fault.LOST if passes is None else _PARSER_FORGETS
         return None
 
     def carry_on(self, api: Api, fields: Json) -> tuple[Api, Json]:
@@ -98,9 +107,9 @@ class FromIds(Resume):
         if not (done := self.kept_tokens):
             return api, fields
         if body.is_chat:
-            fields["kv_transfer_params"] = {"prompt_token_ids": self._all_ids()}
+            fields["kv_transfer_params"] = {"prompt_token_ids": self.all_ids()}
         else:
-            fields["prompt"] = self._all_ids()
+            fields["prompt"] = self.all_ids()
         fields.pop("truncate_prompt_tokens", None)
         if rules.token_limit is not None:
             api.limit_to(fields, self.tokens_left())
@@ -130,8 +139,8 @@ class FromIds(Resume):
                     return None
         return bias
 
-    def _all_ids(self) -> msgspec.Raw:
-        output = msgspec.json.encode(self._commit.ids.tolist())
+    def all_ids(self, more: Sequence[int] = ()) -> msgspec.Raw:
+        output = msgspec.json.encode([*self._commit.ids, *more])
         return msgspec.Raw(b",".join(((self.prompt_ids or b"[]")[:-1], output[1:])))
 
     def _is_at_a_cut(self) -> bool:
@@ -158,10 +167,14 @@ class FromIds(Resume):
             return False
         commit.last_event_ids -= 1
         commit.reasoning_tokens -= commit.kind == "reasoning"
-        commit.ids.pop()
+        commit.later_ids.insert(0, commit.ids.pop())
         return True
 
     def _trial(self, seconds: float) -> Asking[bool | None]:
         (token, word), kind = self._request.word, self._commit.kind
-        forced = yield from force(self._request.body.fields, self._all_ids(), [token], seconds)
+        chat, ids = self._request.body.fields, self.all_ids()
+        if self._request.rules.grammar:
+            forced = yield from force_past_grammar(chat, ids, token, seconds)
+        else:
+            forced = yield from force(chat, ids, [token], seconds)
         return None if forced is None else forced.texts == {kind: word}

@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 import msgspec
 
+from gateway.apis.body import Body
 from gateway.apis.form import Form
 from gateway.backends.connectors.base import Connector
 from gateway.backends.dialects.base import Facts
 from gateway.backends.faults import FAILED_FINISHES, Fault, LegError
 from gateway.backends.legs import Asking, Json, Leg, Purpose
 from gateway.relay.answer import Answer, Shortcut
-from gateway.relay.commands import CountPrompt, CountTokens, Send
+from gateway.relay.commands import CountPrompt, CountTokens, Repeated, Send
 from gateway.relay.commit_point import CommitPoint
 from gateway.relay.request import RelayRequest
 from gateway.relay.resume.from_ids import FromIds
+from gateway.relay.resume.redo import Redo
 from gateway.relay.stitched import repairs
 from gateway.relay.stitched.assembly import Assembly
 from gateway.relay.stitched.chunks import Chunks, prompt_ids_of
@@ -26,6 +28,7 @@ _WITH_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
 class StitchedAnswer(Answer):
     resume: FromIds
+    redo: Redo
 
     def __init__(self, request: RelayRequest, form: Form, facts_of: Callable[[str], Facts]) -> None:
         super().__init__()
@@ -45,7 +48,10 @@ class StitchedAnswer(Answer):
         )
         self._chunks = chunks = Chunks(self._request, self.commit, self._form.opens_with_usage)
         self.resume, self.id, self.finish_reasons = chunks.resume, chunks.id, chunks.finish_reasons
+        self.redo = chunks.redo
         self._whole: bytes | None = None
+        # The tokens that were counted before this leg, and whether it repeats some of them.
+        self._counted, self._is_redo = 0, False
         self._told_cached = False
         # What it was made for, and itself.
         self._shortcut: tuple[object, Shortcut] | None = None
@@ -53,11 +59,14 @@ class StitchedAnswer(Answer):
     def leg(self, backend: str, exporter: Connector | None) -> Leg:
         request, body, rules = self._request, self._request.body, self._request.rules
         self._chunks.begin_leg(self._facts_of(backend).continuation.fingerprint)
-        api, fields = self.resume.carry_on(body.api, dict(body.fields))
+        self._is_redo = self.way is self.redo
+        way = self.redo if self._is_redo else self.resume
+        api, fields = way.carry_on(body.api, dict(body.fields))
+        self._counted = way.kept_tokens
         done, streamed = self.resume.kept_tokens, bool(exporter) or not rules.in_one_piece
         if streamed:
             fields["stream"], fields["stream_options"] = True, _WITH_USAGE
-        if not rules.why_uncut:
+        if rules.has_transcript:
             fields["return_token_ids"] = True
         if rules.stops or exporter:
             fields.pop("stop", None)
@@ -67,8 +76,8 @@ class StitchedAnswer(Answer):
                 fields["min_tokens"] = int(body.get("min_tokens") > done)
         # A token that has to be dropped is drawn again, or those that are safe would be favoured.
         may_redraw = (exporter or self._dropped_token) and may_reuse_token(request, done)
-        if may_redraw and body.get("seed") is None and body.get("temperature") != 0:
-            fields["seed"] = request.spare_seed + done
+        if (may_redraw or rules.may_be_replayed) and _has_no_seed(body):
+            fields["seed"] = request.spare_seed + (0 if rules.may_be_replayed else done)
         self._export, self._is_first_chunk = [] if exporter else None, True
         self._dropped_token = False
         purpose = Purpose.EXPORT if exporter else Purpose.ANSWER
@@ -97,6 +106,8 @@ class StitchedAnswer(Answer):
                 self._count_prompt()
         elif choices[0].get("finish_reason") in FAILED_FINISHES:
             raise LegError(Fault.ABORTED)
+        elif self._is_redo and not self._has_news(choices[0]):
+            return None
         if self._export is not None:
             self._take_export(self._export, chunk)
         elif (
@@ -132,7 +143,7 @@ class StitchedAnswer(Answer):
         return None
 
     def survives_failure(self) -> bool:
-        return self.commit.is_final and not self._request.rules.why_pinned
+        return self.commit.is_final and self._request.rules.has_transcript
 
     def _take_first(self, chunk: Json) -> None:
         self._is_first_chunk = False
@@ -141,6 +152,13 @@ class StitchedAnswer(Answer):
             self._count_prompt()
         elif not self.resume.is_given_back(prompt_ids_of(chunk)):
             raise LegError(Fault.IDS_IGNORED)  # It is starting the answer again.
+
+    def _has_news(self, choice: Json) -> bool:
+        repeated, has_news = self.redo.take_off(choice)
+        self._chunks.usage.count(0, repeated)
+        if not has_news:
+            self.commands.append(Repeated(self.redo.is_forced))
+        return has_news
 
     def _count_prompt(self) -> None:
         usage = self._chunks.usage
@@ -168,9 +186,9 @@ class StitchedAnswer(Answer):
         self._deliver(chunk)
 
     def _deliver(self, chunk: Json) -> None:
-        chunks, before = self._chunks, self._chunks.usage.completion_tokens
+        chunks, before = self._chunks, max(self._chunks.usage.completion_tokens, self._counted)
         is_due = chunks.take(chunk)
-        if count := chunks.usage.completion_tokens - before:
+        if count := max(chunks.usage.completion_tokens - before, 0):
             self.commands.append(CountTokens(count))
         if self._export is None:
             self.is_over = self.stopped_here = chunks.stopped_here
@@ -178,3 +196,8 @@ class StitchedAnswer(Answer):
                 self.hand_off.leave_to_importer()
         if is_due:
             self.commit.release()
+
+
+def _has_no_seed(body: Body) -> bool:
+    """And it may need one. To vLLM, -1 is none."""
+    return body.get("seed") in (None, -1) and body.get("temperature") != 0

@@ -1,5 +1,7 @@
 """Builds, from an answer's chunks, the body that vLLM gives when it is not streaming."""
 
+from collections import defaultdict
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +12,7 @@ _NULLS = ("kv_transfer_params", "ec_transfer_params", "metrics")
 
 
 class Assembly:
-    """For one choice with no tool calls; any other answer is asked for in one piece.
+    """For an answer with no tools. See `prompts.seams` for those that are asked for in one piece.
 
     It leaves out the few nulls of vLLM's that OpenAI's specification does not allow.
     """
@@ -18,24 +20,44 @@ class Assembly:
     def __init__(self, is_chat: bool) -> None:
         self._is_chat = is_chat
         self._body: Json = {}
-        self._choice: Json = {}
+        self._choices: defaultdict[int, _Choice] = defaultdict(partial(_Choice, is_chat))
+
+    def add(self, chunk: Json) -> None:
+        for choice in chunk["choices"]:
+            self._choices[int(choice.get("index", 0))].add(choice)
+        self._body |= {key: value for key, value in chunk.items() if value is not None}
+
+    def body(self) -> Json:
+        body = dict(self._body)
+        for key in ("service_tier", *_CHAT_NULLS * self._is_chat, *_NULLS):
+            body.setdefault(key, None)
+        if details := body["usage"].get("prompt_tokens_details"):
+            details.setdefault("created_cache_tokens", None)
+            details.setdefault("multimodal_tokens", None)
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        choices = [self._choices[index].whole() for index in sorted(self._choices)]
+        return body | {"object": kind, "choices": choices}
+
+
+class _Choice:
+    def __init__(self, is_chat: bool) -> None:
+        self._is_chat = is_chat
+        self._others: Json = {}
         self._texts: dict[str, list[str]] = {}
         self._logprobs: dict[str, list[Any]] = {}
         self._token_ids: list[int] = []
 
-    def add(self, chunk: Json) -> None:
-        for choice in chunk["choices"]:
-            delta = choice.pop("delta", None) if self._is_chat else {"text": choice.pop("text", "")}
-            for kind, text in (delta or {}).items():
-                if kind != "role" and isinstance(text, str):
-                    self._texts.setdefault(kind, []).append(text)
-            for key, values in (choice.pop("logprobs", None) or {}).items():
-                self._logprobs.setdefault(key, []).extend(values or ())
-            self._token_ids += choice.pop("token_ids", None) or ()
-            self._choice |= {key: value for key, value in choice.items() if value is not None}
-        self._body |= {key: value for key, value in chunk.items() if value is not None}
+    def add(self, choice: Json) -> None:
+        delta = choice.pop("delta", None) if self._is_chat else {"text": choice.pop("text", "")}
+        for kind, text in (delta or {}).items():
+            if kind != "role" and isinstance(text, str):
+                self._texts.setdefault(kind, []).append(text)
+        for key, values in (choice.pop("logprobs", None) or {}).items():
+            self._logprobs.setdefault(key, []).extend(values or ())
+        self._token_ids += choice.pop("token_ids", None) or ()
+        self._others |= {key: value for key, value in choice.items() if value is not None}
 
-    def body(self) -> Json:
+    def whole(self) -> Json:
         texts = {kind: "".join(parts) for kind, parts in self._texts.items()}
         choice: Json = {"index": 0}
         if self._is_chat:
@@ -54,12 +76,4 @@ class Assembly:
         choice |= dict.fromkeys(
             ("finish_reason", "stop_reason", "routed_experts", "weight_versions")
         )
-
-        body = dict(self._body)
-        for key in ("service_tier", *_CHAT_NULLS * self._is_chat, *_NULLS):
-            body.setdefault(key, None)
-        if details := body["usage"].get("prompt_tokens_details"):
-            details.setdefault("created_cache_tokens", None)
-            details.setdefault("multimodal_tokens", None)
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        return body | {"object": kind, "choices": [choice | self._choice]}
+        return choice | self._others

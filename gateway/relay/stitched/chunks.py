@@ -7,16 +7,20 @@ from gateway.backends.legs import Json
 from gateway.relay.commit_point import CommitPoint
 from gateway.relay.request import RelayRequest
 from gateway.relay.resume.from_ids import FromIds
+from gateway.relay.resume.redo import Redo
 from gateway.relay.stitched.stops import StopMatcher
 from gateway.relay.stitched.usage import Usage
+from gateway.relay.transcript import pieces_of
 
 _LAST_FIRST, _PLAIN_FIELDS = CHAT_TEXT[::-1], frozenset(("role", *CHAT_TEXT))
+_COMPARED_FIELDS = _PLAIN_FIELDS | {"tool_calls"}
 
 
 class Chunks:
     def __init__(self, request: RelayRequest, commit: CommitPoint, opens_with_usage: bool) -> None:
         body, rules = request.body, request.rules
         self._is_chat, self._holds_calls = body.is_chat, request.holds_tool_calls
+        self._is_kept = rules.has_transcript
         self._wants_ids = bool(body.get("return_token_ids"))
         # Logprobs belong to a token whether or not it has text.
         logprobs = body.get("logprobs")
@@ -33,6 +37,7 @@ class Chunks:
 
         self.id = ("chatcmpl-" if body.is_chat else "cmpl-") + request.request_id
         self.commit, self.resume = commit, FromIds(request, commit, self._shows_every_token)
+        self.redo, self._grammar = Redo(request, commit, self.resume), rules.grammar
         self.usage = Usage()
         self.envelope: Json = {}
         self.finish_reasons: list[str] = []
@@ -45,6 +50,8 @@ class Chunks:
 
     def begin_leg(self, fingerprint: object) -> None:
         self.commit.drop_held()
+        if not self.commit.is_past_its_cut:
+            del self.commit.later_ids[:]  # Those that the check of its cut has dropped.
         self._fingerprint = fingerprint
         self._usage_chunk, self._characters_before = {}, self.commit.characters
         self.usage.begin_leg(len(self.commit.ids))
@@ -70,6 +77,7 @@ class Chunks:
         choice = chunk["choices"][0]
         delta = (choice.get("delta") or {}) if self._is_chat else choice
         index, ids = choice.get("index", 0), choice.get("token_ids") or []
+        pieces = pieces_of(delta)
         text, finish = self._text_of(delta), choice.get("finish_reason")
         has_call = self._is_chat and any(map(delta.get, delta.keys() - _PLAIN_FIELDS))
         if self._is_chat and "role" in delta and not (text or has_call or ids or finish):
@@ -81,10 +89,21 @@ class Chunks:
         holds = commit.holds_the_rest and not finish
         if has_call and not holds:
             resume.why_not = resume.why_not or "a tool call has begun"
-        elif not agrees or (text and not ids):
+            if any(map(delta.get, delta.keys() - _COMPARED_FIELDS)):
+                self.redo.why_not = self.redo.why_not or "its deltas have an unknown field"
+        if not agrees or ((text or has_call) and not ids):
+            commit.has_every_id = False
             resume.why_not = resume.why_not or "the backend did not give every token id"
+        if self._grammar and text and not (holds or self._kind.startswith("reasoning")):
+            resume.why_not = resume.why_not or self._grammar
         if not resume.why_not:
             self._advance(ids, "" if holds else text, finish)
+        elif holds or not (text or has_call):
+            commit.held_ids += ids
+        elif self._is_kept:
+            commit.go_past_cut(ids, self.usage.completion_tokens)
+        if self._is_kept and not holds:
+            commit.said.add(pieces)
         self._rewrite_choice(choice)
         if self._wants_running_usage:
             chunk["usage"] = self.usage.so_far(commit.reasoning_tokens, with_details=False)

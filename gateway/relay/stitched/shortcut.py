@@ -51,6 +51,7 @@ class PlainTokens:
         self._translates, self._before, self._after = bool(before or write), before, after
         self._write = write
         self._field = commit.kind[:1].encode()
+        self._said = commit.said.fields[commit.kind]
         # What the leg's events have before their text, between it and the token, and after that.
         self._start, self._middle, self._counts = b"", b"?", b"?%d%d"
         self._leg_prompt = 0
@@ -84,7 +85,7 @@ class PlainTokens:
             commit.ids.extend(commit.held_ids)
             commit.held_ids = []
         commit.ids.append(int(token))
-        commit.texts.append(quoted)
+        self._said += quoted[1:-1]
         commit.in_doubt = False
         return write(quoted) if (write := self._write) else self._before + quoted + self._after
 
