@@ -72,7 +72,10 @@ async def test_the_openai_package_streams_through_a_hand_off(stack):
 async def test_several_choices_stay_on_one_backend_and_each_finishes_once(stack, body):
     backends = await stack.fleet()
     whole = (await stack.post(body)).json()
-    assert whole["choices"] == (await stack.post(body, backends[0].url)).json()["choices"]
+    direct = (await stack.post(body, backends[0].url)).json()["choices"]
+    for choice in direct:  # OpenAI's specification forbids this null, so it is left out.
+        choice.get("message", {}).pop("function_call", None)
+    assert whole["choices"] == direct
     *chunks, usage, done = answers.events((await stack.post(streamed(body))).content)
     finished = [c["index"] for chunk in chunks for c in chunk["choices"] if c["finish_reason"]]
     assert sorted(finished) == [0, 1, 2] and done == "[DONE]"

@@ -71,7 +71,7 @@ async def test_models_and_errors(stack, check):
     )
     check("Model", (await stack.http.get(f"{stack.url}/v1/models/n", headers=key)).json())
     for path, body, name in (
-        (path_of(chat()), streamed(chat(ignore_eos=True, presence_penalty=1)), "ErrorResponse"),
+        (path_of(chat()), streamed(chat(ignore_eos=True, echo=True)), "ErrorResponse"),
         (
             "/v1/responses",
             {"model": "emulated", "input": "Hi", "stream": True, "ignore_eos": True},

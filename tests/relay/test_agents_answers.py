@@ -41,7 +41,7 @@ async def serving(stack, backends, tokens):
 
 
 @pytest.mark.parametrize("how", ["killed", "drained", "killed, with calls not held"])
-def test_a_held_tool_call_is_made_again_elsewhere(how):
+def test_a_tool_call_is_made_again_elsewhere(how):
     async def test(stack):
         backends = await stack.fleet(2, "aggregated", SLOW, **{} if "not" in how else WHOLE)
         body = with_a_call() | {"return_token_ids": False}
@@ -52,11 +52,8 @@ def test_a_held_tool_call_is_made_again_elsewhere(how):
             if how == "drained"
             else backend.kill()
         )
-        seen = await asking
-        if "not" in how:
-            assert seen.tool_calls and "a tool call has begun" in seen.error["message"]
-        else:
-            assert seen == expected and stack.metric("moves_total") == 1
+        assert await asking == expected and stack.metric("moves_total") == 1
+        assert stack.metric("moves_total", way="redo") == ("not" in how)
 
     in_virtual_time(test)()
 

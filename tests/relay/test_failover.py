@@ -47,19 +47,13 @@ async def test_a_stream_that_hangs_on_a_healthy_backend_times_out_and_goes_on(st
     assert stack.metric("leg_faults_total", fault="timeout") == 1
 
 
-@pytest.mark.parametrize(
-    ("field", "value"), [("presence_penalty", 1), ("response_format", {"type": "json_object"})]
-)
-@pytest.mark.failure_case(name="a grammar starts again")
-async def test_a_stream_that_cannot_be_cut_gets_an_error_that_the_client_raises(
-    stack, field, value
-):
+async def test_a_stream_that_cannot_go_on_gets_an_error_that_the_client_raises(stack):
     backends = await stack.fleet(policy="aggregated")
     async with openai.AsyncOpenAI(base_url=f"{stack.url}/v1", api_key="x") as client:
-        body = chat(stream=True, extra_body={"ignore_eos": True, field: value})
+        body = chat(stream=True, extra_body={"ignore_eos": True, "echo": True})
         stream = await client.chat.completions.create(**body)
         await (await serving(stack, backends, 2)).kill()
-        with pytest.raises(openai.APIError, match=field) as raised:
+        with pytest.raises(openai.APIError, match="echo") as raised:
             [chunk async for chunk in stream]
     assert "127.0.0.1" not in raised.value.message
     assert stack.metric("slo_requests_total", outcome="failed") == 1

@@ -113,7 +113,9 @@ async def test_a_stream_whose_ids_fall_short_of_its_count_is_not_moved(stack):
         backend.script = skip_an_id
     asking = asyncio.create_task(stack.ask({"prompt": "Hi", "stream": True}))
     await eventually(lambda: stack.jobs and stack.jobs[0].generated == 3)
-    report = (await stack.admin("POST", f"/backends/{stack.jobs[0].backend}/drain?wait=1s")).json()
+    route = f"/backends/{stack.jobs[0].backend}/drain"
+    await stack.admin("POST", route)
+    report = (await stack.admin("GET", f"{route}?wait=1s")).json()
     assert "every token id" in report["unmovable"][0]["reason"]
     go_on.set()
     assert (await asking).text == "aaa" and sum(len(b.legs) for b in backends) == 1

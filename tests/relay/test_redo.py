@@ -64,6 +64,7 @@ def dying_after(tokens, body, setup, then=lambda world: None):
         ({}, Setup(True, Habit.FORGETS_REASONING), "replayed"),
     ],
 )
+@pytest.mark.failure_case(name="a grammar starts again")
 def test_a_death_after_any_token_changes_nothing(fields, setup, way):
     # A request that can be cut gets no seed, so a replay of it needs the client's.
     body, expected = sampled(fields or {"seed": 7}, setup)

@@ -43,25 +43,18 @@ async def ask_with_cut(stack, backend, body, tokens):
 
 @pytest.mark.parametrize("tools", [False, True], ids=["plain", "tools"])
 @pytest.mark.parametrize("habit", Habit)
-async def test_a_cut_at_any_token_gives_the_uncut_answer_or_says_why_not(stack, habit, tools):
+async def test_a_cut_at_any_token_gives_the_uncut_answer(stack, habit, tools):
     setup = Setup(habit.endswith("reasoning"), habit)
     (backend,) = await stack.fleet(1, options={"setup": setup}, timeouts={"probe_interval": "1h"})
-    whole = 0
     for text in ("Hello", "Hi 7") if LONG_RUN else ("Hello",):
         body = streamed(chat(text, max_tokens=24, **{"tools": TOOLS} if tools else {}))
         expected = direct(body, setup)
         for tokens in range(1, expected.usage[1]):
             seen = await ask_with_cut(stack, backend, body, tokens)
-            if seen.error:
-                assert "cannot go on" in seen.error["message"]
-                assert expected.text.startswith(seen.text)
-                assert expected.reasoning.startswith(seen.reasoning)
-            else:
-                seen.usage = (*seen.usage[:2], expected.usage[2])
-                assert seen == expected, tokens
-                whole += 1
+            seen.usage = (*seen.usage[:2], expected.usage[2])
+            assert seen == expected, tokens
     never = habit is Habit.ADDS_TAG or (habit is Habit.SWALLOWS_LISTS and tools)
-    assert whole > 5 or never
+    assert stack.metric("moves_total", way="recompute") > 5 or never
 
 
 async def test_the_blank_line_before_a_tool_call_survives_a_cut(stack):
@@ -94,16 +87,17 @@ async def test_a_servers_defaults_and_a_thinking_budget_do_not_start_again(stack
 
 
 @pytest.mark.parametrize(
-    ("setup", "fields", "reason"),
+    ("setup", "fields"),
     [
-        (Setup(presence_penalty=1.0), {}, "presence_penalty"),
-        (Setup(repetition_penalty=1.05), {"frequency_penalty": 1}, "frequency_penalty"),
-        (Setup(habit=Habit.ADDS_TAG), {}, "parser changes the text"),
+        (Setup(presence_penalty=1.0), {}),
+        (Setup(repetition_penalty=1.05), {"frequency_penalty": 1}),
+        (Setup(habit=Habit.ADDS_TAG), {}),
     ],
 )
-async def test_what_cannot_be_carried_over_is_not_cut(stack, setup, fields, reason):
+async def test_what_cannot_be_carried_over_is_made_again(stack, setup, fields):
     (backend,) = await stack.fleet(1, options={"setup": setup})
-    assert reason in (await ask_with_cut(stack, backend, STORY | fields, 9)).error["message"]
+    assert await ask_with_cut(stack, backend, STORY | fields, 9) == direct(STORY | fields, setup)
+    assert stack.metric("moves_total", way="redo") == 1
 
 
 @pytest.mark.parametrize(
@@ -126,7 +120,8 @@ async def test_backends_that_differ_are_not_cut_between(stack):
     await stack.start_gateway([backend.url for backend in backends], policy="aggregated")
     for backend in backends:
         cut_after(backend, 9)
-    assert "the backends differ" in (await stack.ask(STORY)).error["message"]
+    assert await stack.ask(STORY) == direct(STORY)
+    assert stack.metric("moves_total", way="redo") == stack.metric("moves_total") > 0
 
 
 async def test_with_cuts_off_it_is_handed_off_whole_and_a_drain_says_why_it_stays(stack):

@@ -107,7 +107,7 @@ class Model:
                 return END_THINK
         elif self._may_end() and draw % 41 == 0:
             return EOS
-        elif self._tool and self._length > 2 and draw % 11 == 0:
+        elif self._tool and self._length > 2 and draw % 11 == 0 and not params.ignore_eos:
             return _TAG_OPENERS[draw // 11 % 2]
         elif self._habit and self._length > 2 and draw % 7 == 0:
             return _AWKWARD[draw // 7 % len(_AWKWARD)]
