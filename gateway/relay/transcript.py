@@ -45,7 +45,8 @@ class Transcript:
         return {field: len(text) for field, text in self.fields.items()}
 
     def text(self, field: Field, start: int = 0, end: int | None = None) -> str:
-        return msgspec.json.decode(b'"%b"' % self.fields.get(field, b"")[start:end], type=str)
+        inside = bytes(self.fields.get(field, b"")[start:end])
+        return msgspec.json.decode(b'"%b"' % inside, type=str)
 
     def since(self, ends: Mapping[Field, int]) -> dict[Field, str]:
         texts = {field: self.text(field, ends.get(field, 0)) for field in self.fields}

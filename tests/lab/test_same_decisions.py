@@ -78,7 +78,7 @@ def body_of(request, prompt):
     if request.has_schema:
         body["response_format"] = {"type": "json_object"}
     if request.has_media:
-        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+        image = {"type": "image_url", "image_url": {"url": "file:photo.png"}}
         first = body["messages"][0]
         first["content"] = [image, {"type": "text", "text": first["content"]}]
     return body
