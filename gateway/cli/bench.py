@@ -55,6 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
     lab_flags.refuse_beside(arguments, "--as-recorded", "--sessions", "--sweep")
     if arguments.sessions and arguments.cache == "warm":
         raise UsageError("argument --cache: sessions fill the cache themselves, in --warm-up")
+    if arguments.tools and arguments.api != "chat":
+        raise UsageError("argument --tools: needs --api chat")
     urls, calling = arguments.url or ["http://127.0.0.1:8080"], _calling(arguments)
     if arguments.fit_profile:
         return _fit_profile(urls[0], calling, arguments.fit_profile)
@@ -87,6 +89,7 @@ def _calling(arguments: argparse.Namespace) -> "Calling":
         slo_headers=not arguments.no_slo_headers,
         timeout=arguments.timeout,
         session_header=arguments.session_header,
+        tools=arguments.tools,
     )
 
 

@@ -49,6 +49,8 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     add("--ttft-per-1k", type=values.duration, metavar="TIME", help="more for 1,000 added tokens")
     add("--tpot-slo", type=values.duration, metavar="TIME", help="for every request, such as 100ms")
     add("--patience", type=values.duration, metavar="TIME", help="clients leave if no token comes")
+    add("--unstreamed", action="store_true", help="no request streams; judged by its whole time")
+    add("--tools", action="store_true", help="every request offers tools")
     add("--seed", type=int, default=0, help="0 starts a trace at its first row")
     add("--json", action="store_true", help="print the result as JSON")
 
@@ -117,7 +119,7 @@ def _is_given(arguments: argparse.Namespace, flag: str) -> bool:
 
 def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workload":
     from gateway.lab.workloads.arrivals import Clock
-    from gateway.lab.workloads.base import Adjusted
+    from gateway.lab.workloads.base import TOOL_CALL_TOKENS, Adjusted
     from gateway.lab.workloads.files import read_workload
     from gateway.lab.workloads.synthetic import BUILT_IN
 
@@ -139,6 +141,14 @@ def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workloa
         changed = replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True, shed=shed)
         return replace(request, slo=replace(changed, ttft_per_1k=per_1k or slo.ttft_per_1k))
 
+    def with_tools(request: "Request") -> "Request":
+        tokens = request.tool_call_tokens or min(request.output, TOOL_CALL_TOKENS)
+        return replace(request, tool_call_tokens=tokens)
+
+    if arguments.tools:
+        workload = Adjusted(workload, with_tools)
+    if arguments.unstreamed:
+        workload = Adjusted(workload, lambda request: replace(request, streamed=False))
     if patience := arguments.patience:
         workload = Adjusted(workload, lambda request: replace(request, patience=patience))
     return Adjusted(workload, with_slos) if ttft or tpot or per_1k or shed else workload

@@ -30,6 +30,8 @@ class Outcome:
     allowance: float = 0.0
     # Its prompt's tokens that were found in a cache, if that is known.
     cached: int | None = None
+    # False if only its end was seen. `ttft` is then the time that its TPOT SLO does not explain.
+    is_timed: bool = True
 
     @property
     def ttft_slo(self) -> float:
@@ -52,7 +54,17 @@ class Outcome:
 
     @property
     def met(self) -> bool:
-        return not self.error and self.ttft <= self.ttft_slo and self.tpot <= self.request.slo.tpot
+        if self.error:
+            return False
+        if self.request.streamed:
+            return self.ttft <= self.ttft_slo and self.tpot <= self.request.slo.tpot
+        # Its client sees only its end, so its two SLOs are judged as one sum.
+        return self.end_to_end <= self.ttft_slo + self.time_for_later_tokens
+
+    @property
+    def time_for_later_tokens(self) -> float:
+        later_tokens = self.request.output - 1
+        return later_tokens and later_tokens * self.request.slo.tpot
 
 
 def percentile(values: Sequence[float], share: float) -> float | None:
@@ -79,7 +91,8 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     served = [o for o in outcomes if not o.error]
     longest = sorted(outcomes, key=lambda o: -o.request.prompt)[: ceil(len(outcomes) / 10)]
     tokens = sum(o.tokens for o in outcomes)
-    decoded = [o for o in served if o.request.output > 1]
+    timed = [o for o in served if o.is_timed]
+    decoded = [o for o in timed if o.request.output > 1]
     counted = [o for o in served if o.cached is not None]
     prompts = sum([o.request.prompt for o in counted])
     return {
@@ -91,8 +104,8 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "attainment_by_tokens": sum(o.tokens for o in outcomes if o.met) / max(tokens, 1),
         "worst_lateness_s": max([o.lateness for o in outcomes], default=0.0),
         "cache_hits": sum([o.cached or 0 for o in counted]) / prompts if prompts else None,
-        "ttft_s": spread([o.ttft for o in served]),
-        "ttft_in_slos": spread([o.ttft / o.ttft_slo for o in served if o.ttft_slo < inf]),
+        "ttft_s": spread([o.ttft for o in timed]),
+        "ttft_in_slos": spread([o.ttft / o.ttft_slo for o in timed if o.ttft_slo < inf]),
         "tpot_s": spread([o.tpot for o in decoded]),
         "stall_s": spread([o.stall for o in decoded]),
         "end_to_end_s": spread([o.end_to_end for o in served]),

@@ -124,3 +124,20 @@ def test_a_fitted_profile_gives_back_the_times_it_was_fitted_to():
     fitted = profile_from_times("mine", prefills, decodes)
     for step in ((64, 64, 0, 100_000), (2048, 10, 2e6, 10_000), (300, 50, 1e5, 50_000)):
         assert fitted.step_seconds(*step) == pytest.approx(A100.step_seconds(*step), rel=0.05)
+
+
+async def test_an_unstreamed_request_with_tools_is_judged_by_its_whole_time(stack):
+    backend = await stack.backend()
+    target = Target(backend.url, Calling(tools=True))
+    await target.prepare()
+    # No first token could be in time for either. The first has time to spare after that.
+    slos = synthetic.slo("spare", 1e-6, 60_000), synthetic.slo("none", 1e-6, 1e-3)
+    load = Sender(target, Script([Request(300, 30, slo=slo, streamed=False) for slo in slos]))
+    backend.core.prompt_tokens.clear()
+    await load.run()
+    target.pool.close()
+    summary = summarise(load.outcomes)
+    assert summary["attainment_by_class"] == {"spare": 1, "none": 0} and not summary["errors"]
+    assert summary["ttft_s"]["p50"] is None and summary["end_to_end_s"]["p50"] > 0
+    assert backend.core.prompt_tokens.total() == 600
+    assert [bool(leg["tools"]) for leg in backend.legs] == [True]  # Only the trial was streamed.

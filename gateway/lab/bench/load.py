@@ -10,7 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from gateway.lab.bench.prompts import Prompts
-from gateway.lab.bench.stream import TimedStream
+from gateway.lab.bench.stream import TimedStream, TimedWhole
 from gateway.lab.bench.target import Target
 from gateway.lab.outcomes import UNFINISHED, Outcome, percentile
 from gateway.lab.traffic import Script
@@ -80,7 +80,8 @@ class Sender:
         }
 
     async def _send(self, index: int, request: Request, due: float) -> None:
-        prompt, stream = self._prompts.fields(index, request), TimedStream()
+        prompt = self._prompts.fields(index, request)
+        stream = TimedStream() if request.streamed else TimedWhole()
         headers = self._headers(request)
         try:
             await self._target.call(prompt, request.output, headers, request.patience, stream)
@@ -95,8 +96,10 @@ class Sender:
     def _outcome(self, request: Request, stream: TimedStream) -> Outcome:
         outcome = Outcome(request, arrived=stream.sent - self._started, ended=self._seconds)
         outcome.error, outcome.allowance = stream.error, request.allowance
+        outcome.is_timed = request.streamed
         if stream.events:
-            outcome.ttft = stream.first - stream.sent
+            decoding = 0.0 if request.streamed else outcome.time_for_later_tokens
+            outcome.ttft = max(stream.first - stream.sent - decoding, 0.0)
         if stream.error:
             return outcome
         if request.answer_segment is not None:

@@ -1,4 +1,4 @@
-"""Times one streamed answer."""
+"""Times one answer."""
 
 import asyncio
 from time import monotonic
@@ -79,7 +79,8 @@ class TimedStream(Receiver):
             return self.fail("error_event")
         self.usage = chunk.get("usage") or self.usage
         for choice in chunk.get("choices") or ():
-            delta, finish = choice.get("delta") or {}, choice.get("finish_reason")
+            delta = choice.get("delta") or choice.get("message") or {}
+            finish = choice.get("finish_reason")
             text = choice.get("text") or delta.get("content") or ""
             other = (
                 delta.get("reasoning") or delta.get("reasoning_content") or delta.get("tool_calls")
@@ -93,3 +94,26 @@ class TimedStream(Receiver):
                 self.text.append(text)
             if finish:
                 self.error = None
+
+
+class TimedWhole(TimedStream):
+    """An answer that is not streamed, as one event."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._body = bytearray()
+
+    def body_came(self, data: bytes) -> None:
+        if self._status != 200:
+            return super().body_came(data)
+        self._body += data
+        if len(self._body) > _EVENT_LIMIT:
+            self.fail("bad_data")
+
+    def ended(self) -> None:
+        try:
+            if self._status == 200 and not self.done.is_set():
+                self._take(msgspec.json.decode(self._body), monotonic())
+        except MALFORMED:
+            self.fail("bad_data")
+        super().ended()

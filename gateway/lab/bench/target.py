@@ -16,10 +16,12 @@ from gateway.errors import UsageError
 from gateway.http.client import http_client
 from gateway.http.transport import Pool
 from gateway.lab.bench.prompts import Prompts
-from gateway.lab.bench.stream import TimedStream
+from gateway.lab.bench.stream import TimedStream, TimedWhole
 from gateway.lab.workloads.base import Request
 
 _PROBE_TOKENS = 40
+_TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Calling:
     # Classes that the server is known to have, which are then asked for by name.
     classes: tuple[str, ...] = ()
     session_header: bool = False
+    # Every request offers a tool, whose tokens count as the template's.
+    tools: bool = False
 
 
 class Target:
@@ -43,8 +47,12 @@ class Target:
         # The longest request that it takes, if it says.
         self.context = inf
         self.warnings: list[str] = []
-        self._fields: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
-        self._fields |= {"model": calling.model, "temperature": 0, "ignore_eos": True}
+        self._fields: dict[str, Any] = {
+            "model": calling.model,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+        self._fields |= {"tools": _TOOLS} if calling.tools else {}
 
     async def prepare(self) -> None:
         try:
@@ -82,7 +90,8 @@ class Target:
         patience: float = inf,
         stream: TimedStream | None = None,
     ) -> TimedStream:
-        body = msgspec.json.encode(self._fields | prompt | {"max_tokens": tokens})
+        streaming = {} if isinstance(stream, TimedWhole) else _STREAMED
+        body = msgspec.json.encode(self._fields | streaming | prompt | {"max_tokens": tokens})
         path = "/v1/chat/completions" if self.calling.chat else "/v1/completions"
         stream = stream or TimedStream()
         stream.sent = monotonic()
