@@ -84,4 +84,4 @@ def _bars(axes: "Axes", title: str, shares: list[tuple[str, float]], colour: str
     axes.bar_label(bars, [percent(share) for _, share in shares], padding=2)
     names = [printable(name, _LONGEST_LABEL) for name, _ in shares]
     axes.set_yticks(places, names, parse_math=False)
-    axes.set(title=title, xlim=(0, 125), xticks=[], ylim=(max(len(shares), 5) - 0.5, -0.5))
+    axes.set(title=title, xlim=(0, 135), xticks=[], ylim=(max(len(shares), 5) - 0.5, -0.5))

@@ -28,7 +28,8 @@ _MOST_POINTS_OFF, _MOST_TIME_OFF, _MOST_HITS_OFF = 0.05, 0.15, 0.1
 _MOST_BORROWED, _FEWEST_LIFETIMES = 0.1, 5
 # With this share of prompt tokens cached, a router that follows prefixes is the fairer rival.
 _MANY_HITS = 0.1
-_LONGEST_RUN = 4 * 3600.0
+# A run is ended once it has taken this many times as long as the logged one.
+_MOST_SPANS = 4
 _MOST_MODELS = 20
 
 
@@ -98,12 +99,10 @@ class _Runs:
         fleet = [profile.slowed(slowness) for profile in hardware.of_size(backends)]
         deployment = Deployment(policy, hardware.chunk_size, connector=hardware.transfers)
         simulator = Simulator(fleet, deployment, stretches=True)
-        doing, last = f"simulating {policy} on {backends} backends", max([r.at for r in requests])
+        doing, span = f"simulating {policy} on a fleet of {backends}", script.seconds
         for step in range(100):
-            simulator.call_at(
-                last * step / 100, lambda now: self._progress(doing, now / (last or 1))
-            )
-        outcomes = simulator.run(requests, until=_LONGEST_RUN).outcomes
+            simulator.call_at(span * step / 100, lambda now: self._progress(doing, now / span))
+        outcomes = simulator.run(requests, until=_MOST_SPANS * span).outcomes
         outcomes = [outcome for outcome in outcomes if outcome.request.phase == JUDGED]
         self._known[policy, backends, slowness] = self.share_met(outcomes)
         return outcomes

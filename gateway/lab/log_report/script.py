@@ -20,6 +20,7 @@ _MOST_WORK, _PROMPT_TOKENS, _OUTPUT_TOKENS = 6000, 20_000, 500
 # The `phase` of a request whose outcome counts.
 JUDGED = 1
 _OVERLOADED = 429
+_LONGEST_WAIT = 1800.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Script:
     without_batch_work: list[Request]
     # The lines whose outcomes count, on the whole fleet.
     judged: list[FullLine]
+    # About how long they all took, as logged.
+    seconds: float
 
 
 def make_script(lines: Sequence[FullLine], stretch: Stretch, backends: int) -> Script:
@@ -43,7 +46,10 @@ def make_script(lines: Sequence[FullLine], stretch: Stretch, backends: int) -> S
     judged = [line for line in played if _is_judged(line, stretch)]
     requests, urgent = _requests(kept, stretch), [line for line in kept if not line.is_batch]
     without_batch_work = _requests(urgent, stretch) if len(urgent) < len(kept) else requests
-    return Script(stretch, min(backends, MOST_BACKENDS), requests, without_batch_work, judged)
+    longest = min(max([line.duration_ms / 1000 for line in urgent], default=0), _LONGEST_WAIT)
+    seconds = kept[-1].timestamp - kept[0].timestamp + longest + 1 if kept else 0.0
+    backends = min(backends, MOST_BACKENDS)
+    return Script(stretch, backends, requests, without_batch_work, judged, seconds)
 
 
 def _is_load(line: FullLine) -> bool:
