@@ -76,6 +76,7 @@ class Admission:
 
     async def _schedule(self, call: Call, tenant: Tenant, body: Body) -> None:
         api, asked_for, stored = body.api, body.model, None
+        call.is_flex = body.get("service_tier") == "flex"
         model = await call.choose_model(tenant, body)
         if api.previous_field and body.get(api.previous_field) is not None:
             stored, model = await follow_chain(self._api, tenant, body, asked_for, model)

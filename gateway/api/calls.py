@@ -45,6 +45,8 @@ class Call:
         self.caller = UNKNOWN
         self.held = Held()
         self.slo_class = ""
+        # Its body asks for batch work.
+        self.is_flex = False
         self.reporter: Reporter | None = None
         self._driver: Driver | None = None
         self._legs: list[str] = []
@@ -116,7 +118,7 @@ class Call:
             raise hung_up()
 
     async def choose_model(self, tenant: Tenant, body: Body | MultipartBody) -> ServedModel:
-        """A backend is given the model's own name, not an alias."""
+        """A backend is given the model's own name, not an alias or a split."""
         if isinstance(body, Body):
             self.caller = read_caller(self.headers, body)
         self._requested_model = body.model or ""
@@ -125,10 +127,15 @@ class Call:
             body.model = name
             body.set("model", name)
         await catalog.look_for(body.model)
-        self._model = model = catalog.find(body.model, self._api.model_names(tenant))
+        allowed = self._api.model_names(tenant)
+        if split := catalog.split_for(body.model, allowed):
+            model = await self._api.splits.choose(split, tenant.name, self.caller, body)
+        else:
+            model = catalog.find(body.model, allowed)
+        self._model = model
         if restricted and (name := body.first_set(_OTHER_MODELS)):
             raise Refusal(403, f"This key may not use {name}.", "model_not_allowed", name)
-        if body.model != model.name and (restricted or body.model in catalog.by_name):
+        if body.model != model.name and (restricted or split or body.model in catalog.by_name):
             body.model = model.name
             body.set("model", model.name)
         self.responder.model, self.trace.provider = model.name, model.dialect.name
@@ -158,10 +165,13 @@ class Call:
 
     def _class_asked_for(self, tenant: Tenant) -> str:
         """For a call that is refused before its model, and so its SLO, is known."""
-        settings, name = self._api.services.settings, self.headers.get("x-slo-class", "")
+        settings, name = (
+            self._api.services.settings,
+            from_headers.class_name(self.headers, self.is_flex),
+        )
         known = {*BUILT_IN_CLASSES, *settings.classes}
         known.update(*[model.classes for model in settings.models.values()])
-        return name if (name := name.strip().lower()) in known else tenant.settings.usual_class
+        return name if name in known else tenant.settings.usual_class
 
     def record(self, status: int) -> RequestRecord:
         seconds = monotonic() - self.arrived

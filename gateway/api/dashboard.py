@@ -15,6 +15,7 @@ from gateway.dashboard.gathering import Gathering
 from gateway.dashboard.history import History
 from gateway.dashboard.overview import overview
 from gateway.dashboard.search import LONGEST_TEXT, Query
+from gateway.dashboard.splits import shares
 from gateway.errors import bad_request
 from gateway.live.peers import Peers
 from gateway.live.status import Status
@@ -47,7 +48,8 @@ def dashboard_routes(
         ):
             raise bad_request("That is an API key. Search for its name instead.", "text")
         parts, settings = await gathering.parts(query), api.services.settings
-        state = overview({"policy": settings.policy} | status.describe(), parts)
+        splits = shares(settings.splits, api.services.cluster.catalog)
+        state = overview({"policy": settings.policy, "splits": splits} | status.describe(), parts)
         replicas = {"answered": len(parts), "all": max(peers.count(), settings.workers, len(parts))}
         more = {"replicas": replicas, "samples": list(history.samples)}
         state["drains"] = drains(api.services.cluster, status)

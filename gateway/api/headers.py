@@ -20,8 +20,15 @@ def request_id(headers: Mapping[str, str]) -> str:
     return given if _REQUEST_ID.fullmatch(given) else f"{getrandbits(128):032x}"
 
 
-def requested_slo(headers: Mapping[str, str], classes: Mapping[str, Slo], default: str) -> Slo:
-    name = headers.get("x-slo-class", "").strip().lower()
+def class_name(headers: Mapping[str, str], is_flex: bool) -> str:
+    """Empty if it asks for none."""
+    return headers.get("x-slo-class", "").strip().lower() or ("batch" if is_flex else "")
+
+
+def requested_slo(
+    headers: Mapping[str, str], classes: Mapping[str, Slo], default: str, is_flex: bool
+) -> Slo:
+    name = class_name(headers, is_flex)
     slo = classes.get(name or default)
     if slo is None:
         raise bad_request(f"X-SLO-Class must be one of {', '.join(classes)}.", "X-SLO-Class")

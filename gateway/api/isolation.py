@@ -49,5 +49,7 @@ async def cache_fields(
     found = await asyncio.gather(*(own_cache(each, model.name, route, salt) for each in asked))
     if None not in found:
         return {name: value for each in found for name, value in (each or {}).items()}
-    users = [each for each in api.keys.tenants if each.may_use(model.name, *model.aliases)]
+    names = [model.name, *model.aliases]
+    names += [name for split in model.splits for name in (split.name, *split.aliases)]
+    users = [each for each in api.keys.tenants if each.may_use(*names)]
     return {} if all(each.cache == tenant.cache for each in users) else None

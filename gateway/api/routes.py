@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Awaitable
 from time import monotonic
-from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -180,10 +179,7 @@ def _other_routes(api: ApiState, status: Status, membership: Membership) -> Fast
         text = api.metrics.render(readings, api.keys.may_see_names(request.headers))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    def card(name: str) -> dict[str, Any]:
-        model = cluster.catalog.by_name[name][0]
-        required = {"object": "model", "created": 0, "owned_by": model.dialect.name}
-        return required | model.card | {"id": name}
+    card = cluster.catalog.card
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from opentelemetry.trace import Tracer
 
 from gateway.api.outages import Outages
+from gateway.api.splits import SplitChooser
 from gateway.api.waiting import WaitingBodies
 from gateway.batches.service import Batches
 from gateway.errors import shutting_down
@@ -33,6 +34,7 @@ class ApiState:
     metrics: Metrics
     tracer: Tracer | None
     on_record: Callable[[RequestRecord, RequestTrace, str], None]
+    splits: SplitChooser
     batches: Batches | None = None
     accepting: bool = True
     calls: set["Call"] = field(default_factory=set)
@@ -41,12 +43,11 @@ class ApiState:
     ids: OpaqueIds = field(default_factory=OpaqueIds)
 
     def model_names(self, tenant: Tenant) -> list[str]:
-        by_name = self.services.cluster.catalog.by_name
+        catalog = self.services.cluster.catalog
         if tenant.settings.models is None:
-            return list(by_name)
-        return [
-            n for n, (model, *_) in by_name.items() if tenant.may_use(model.name, *model.aliases)
-        ]
+            return list(catalog.by_name)
+        named = {n: catalog.splits.get(n) or model for n, (model, *_) in catalog.by_name.items()}
+        return [n for n, each in named.items() if tenant.may_use(each.name, *each.aliases)]
 
     def require_open(self) -> None:
         if not self.accepting:

@@ -64,9 +64,10 @@ class AdmissionSteps:
 
     def _choose_slo(self) -> Slo:
         call, default = self.call, self.tenant.settings.usual_class
-        slo = from_headers.requested_slo(call.headers, self.model.classes, default)
+        slo = from_headers.requested_slo(call.headers, self.model.classes, default, call.is_flex)
         call.slo_class = slo.name
-        return self.tenant.within_bounds(slo, self.model.classes[slo.name])
+        asked_by = "X-SLO-Class" if from_headers.class_name(call.headers, False) else "service_tier"
+        return self.tenant.within_bounds(slo, self.model.classes[slo.name], asked_by)
 
     def _require_room_in_queue(self) -> None:
         """A full queue refuses only the tenants that hold more than their share of it."""

@@ -15,6 +15,7 @@ from gateway.api.batch_host import BatchHost
 from gateway.api.dashboard import dashboard_routes, running_calls
 from gateway.api.routes import Routes
 from gateway.api.shared import ApiState
+from gateway.api.splits import SplitChooser
 from gateway.batches.service import Batches
 from gateway.config import Settings
 from gateway.dashboard.history import History
@@ -67,6 +68,7 @@ class Gateway:
             self.metrics,
             tracing.get_tracer("taichi-gateway") if tracing else None,
             self._record,
+            SplitChooser(self._services, store),
             ids=ids,
         )
         admin = admin_routes(self.api, self.status, self.membership, self.request_log.add)

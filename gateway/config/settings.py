@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gateway.config.batches import BatchSettings
 from gateway.config.secrets import HashedKey, Key, RedisUrl
+from gateway.config.splits import Splits, check_splits
 from gateway.config.tenants import Keys, KeySettings, TenantSettings, in_full
 from gateway.config.values import (
     Count,
@@ -188,6 +189,7 @@ class Settings(Section):
     discovery: Discovery = Discovery()
     warm_up: DurationOrOff = 30.0
     models: Annotated[dict[str, ModelSettings], Field(max_length=1024)] = {}
+    splits: Splits = {}
     classes: Classes = {}
     shed: bool = False
     sliders: Sliders = Sliders()
@@ -237,6 +239,8 @@ class Settings(Section):
         aliases = [alias for model in self.models.values() for alias in model.aliases]
         if twice := _repeated([*self.models, *aliases]):
             raise ValueError(f"models: {twice:.200} names two models")
+        named = {alias: name for name, model in self.models.items() for alias in model.aliases}
+        check_splits(self.splits, self.models, named)
         holders = [self.api_keys, *(tenant.keys for tenant in self.tenants.values())]
         if _repeated([key for keys in holders for key in {in_full(k).hash for k in keys}]):
             raise ValueError("tenants: two tenants have the same key")

@@ -40,7 +40,8 @@ class Point(NamedTuple):
 
 
 class Summary(msgspec.Struct):
-    # A group, a name in it, and how many. The groups: refusals, turns, tokens and moves.
+    # A group, a name in it, and how many. The groups: refusals, turns, tokens and moves; and by
+    # model, the sums of TTFTs and of TPOTs, and their numbers.
     counts: list[tuple[str, str, int]]
     endings: list[tuple[Ending, int]]
     # A model, a tenant, and the tokens that it was served.
@@ -89,6 +90,10 @@ class LastMinute:
             tpot = _multiple(record.tpot_ms, record.tpot_slo_ms)
             point = Point(record.timestamp, record.request_id, result is Result.MET, ttft, tpot)
             self._points.append((second.number, point))
+            counts["ttft_us", record.model] += round(1000 * record.ttft_ms)
+            counts["ttft_timed", record.model] += 1
+            counts["tpot_us", record.model] += round(1000 * (record.tpot_ms or 0))
+            counts["tpot_timed", record.model] += record.tpot_ms is not None
 
     def moved(self, seam: Seam) -> None:
         second = self._this_second()

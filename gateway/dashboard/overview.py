@@ -9,6 +9,7 @@ from typing import Any
 from gateway.dashboard.history import Part
 from gateway.dashboard.minute import MOST_MOVES, MOST_POINTS
 from gateway.dashboard.search import first_page
+from gateway.dashboard.splits import figures
 from gateway.dashboard.verdict import Model, verdict
 from gateway.relay.services import Seam
 from gateway.telemetry.record import milliseconds
@@ -35,6 +36,10 @@ def overview(status: dict[str, Any], parts: list[Part]) -> dict[str, Any]:
             for name, model in models.items()
             for slo_class, share in model.attainment().items()
         },
+        "splits": [
+            row | figures(row["model"], models.get(row["model"], Model()), counts)
+            for row in status.get("splits", ())
+        ],
         "points": nlargest(MOST_POINTS, (point for p in parts for point in p.minute.points)),
         "move_counts": counts["moves"],
         "moves": _latest([seam for part in parts for seam in part.minute.moves]),

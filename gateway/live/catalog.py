@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -43,6 +43,15 @@ class ServedModel:
     # One of its backends is up; and the URL of one hides several engines.
     is_up: bool
     hides_engines: bool
+    # Those that it is one of the models of.
+    splits: list["Split"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    name: str
+    aliases: list[str]
+    weights: dict[str, float]
 
 
 class Catalog:
@@ -53,6 +62,10 @@ class Catalog:
         self._fleets: list[Fleet] = []
         self._counters: dict[tuple[str, str | None], TokenCounter] = {}
         self._by_name: dict[str, list[ServedModel]] | None = None
+        # The same, without the splits' names.
+        self._served: dict[str, list[ServedModel]] = {}
+        # By their names and their aliases.
+        self.splits = _splits(settings)
         self._next_reading: asyncio.Task[None] | None = None
         self._may_read_at = 0.0
         self._not_adapters: deque[int] = deque(maxlen=256)
@@ -60,13 +73,16 @@ class Catalog:
         self._ever_served: set[str] = set()
 
     def changed(self, settings: Settings, fleets: list[Fleet]) -> None:
+        if settings is not self._settings:
+            self.splits = _splits(settings)
         self._settings, self._fleets, self._by_name = settings, fleets, None
         self._ever_served.update(*(fleet.serving for fleet in fleets))
 
     @property
     def by_name(self) -> dict[str, list[ServedModel]]:
+        """A split stands here for its heaviest model, unless it has a model's own name."""
         if self._by_name is None:
-            self._by_name = by_name = dict[str, list[ServedModel]]()
+            self._served = by_name = dict[str, list[ServedModel]]()
             for fleet in self._fleets:
                 for name in [name for name, backends in fleet.serving.items() if backends]:
                     by_name.setdefault(name, []).append(self._describe(name, fleet))
@@ -74,7 +90,38 @@ class Catalog:
                 for alias in models[0].aliases:
                     if not alias.endswith("*"):
                         by_name.setdefault(alias, models)
+            self._by_name = self._with_splits(by_name)
         return self._by_name
+
+    def _with_splits(self, served: dict[str, list[ServedModel]]) -> dict[str, list[ServedModel]]:
+        by_name = dict(served)
+        for name, split in self.splits.items():
+            for member in sorted(split.weights.keys() & served, key=lambda m: -split.weights[m]):
+                by_name.setdefault(name, served[member])
+                for model in served[member] if name == split.name else ():
+                    model.splits.append(split)
+        return by_name
+
+    def model(self, name: str) -> ServedModel | None:
+        """By its own name or an alias, and never as a split."""
+        models = self._served.get(name) if self.by_name else None
+        return min(models, key=_pressure) if models else None
+
+    def split_for(self, name: str | None, allowed: list[str]) -> Split | None:
+        """A request that names no model must not find its way around a split."""
+        if name is None and allowed:
+            names = [allowed[0], *(split.name for split in self.by_name[allowed[0]][0].splits)]
+            name = next((each for each in names if each in self.splits and each in allowed), None)
+        return self.splits.get(name) if name in allowed else None
+
+    def card(self, name: str) -> dict[str, Any]:
+        """A split's context is what all its models have."""
+        model, split = self.by_name[name][0], self.splits.get(name)
+        card = {"object": "model", "created": 0, "owned_by": model.dialect.name} | model.card
+        members = filter(None, map(self.model, split.weights if split else ()))
+        if lengths := [member.max_len for member in members if member.max_len]:
+            card["max_model_len"] = min(lengths)
+        return card | {"id": name}
 
     async def by_pattern(self, name: str | None) -> str | None:
         """The model whose alias ends in `*` and best fits a name that is no model's own."""
@@ -83,7 +130,7 @@ class Catalog:
         given = self._settings.models
         aliases = {alias: model for model in given for alias in given[model].aliases}
         fits = [a for a in aliases if a.endswith("*") and name.startswith(a[:-1])]
-        if not fits or name in given or name in aliases or name in self._ever_served:
+        if not fits or any(name in n for n in (given, aliases, self._ever_served, self.splits)):
             return None
         if (key := hash(name)) not in self._not_adapters:
             await self.refresh()  # It could be an adapter that has just been loaded.
@@ -93,7 +140,7 @@ class Catalog:
     async def look_for(self, name: str | None) -> None:
         """Call this before `find`, so that a model that has just been loaded is found."""
         for model in self.by_name.get(name or "", ()):
-            if model.is_up:
+            if model.is_up or name in self.splits:
                 return
         if name:
             await self.refresh()
@@ -140,7 +187,7 @@ class Catalog:
     def _takes_any_name(self, name: str, only: ServedModel) -> bool:
         """As its engine would, but only if no other model could be meant."""
         given = self._settings.models
-        is_known = name in self._ever_served or name in given
+        is_known = name in self._ever_served or name in given or name in self.splits
         is_known |= any(name in model.aliases for model in given.values())
         may_have_others = self._settings.discovery.file or self._settings.discovery.dns
         fleets = {server.facts.fleet_name for server in self._servers.values()}
@@ -216,3 +263,12 @@ def _pressure(model: ServedModel) -> tuple[bool, float]:
     scheduler = model.fleet.scheduler
     slots = scheduler.slots(model.fleet.serving[model.name])
     return not slots, scheduler.live_jobs / max(slots, 1)
+
+
+def _splits(settings: Settings) -> dict[str, Split]:
+    splits: dict[str, Split] = {}
+    for name, weights in settings.splits.items():
+        aliases = settings.models[name].aliases if name in settings.models else []
+        names = [name, *(alias for alias in aliases if not alias.endswith("*"))]
+        splits |= dict.fromkeys(names, Split(name, aliases, weights))
+    return splits

@@ -71,6 +71,10 @@ def added_text(messages: bytes, media_parts: int) -> PromptText:
     return text
 
 
+def turn_text(turn: dict[str, Any]) -> bytes:
+    return _encode("\n".join(_strings(turn, PromptText(), _DEEPEST)))
+
+
 def _read_prompt(prompt: Any, text: PromptText) -> None:
     is_list = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     prompts = prompt if is_list else [prompt]

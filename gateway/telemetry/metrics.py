@@ -80,9 +80,12 @@ class Metrics:
         def gauge(name: str, about: str, of: Literal["livesum", "livemax"] = "livesum") -> Gauge:
             return Gauge(f"taichi_{name}", about, registry=registry, multiprocess_mode=of)
 
-        self.requests = counter("requests", "Requests, by how they ended.", "route", "code")
-        self.slo = counter("slo_requests", "Requests against both SLOs.", "slo_class", "outcome")
-        self.stalls = counter("stall_limit_misses", "Streams over their stall limit.", "slo_class")
+        by = "slo_class", "model"
+        self.requests = counter(
+            "requests", "Requests, by how they ended.", "route", "code", "model"
+        )
+        self.slo = counter("slo_requests", "Requests against both SLOs.", *by, "outcome")
+        self.stalls = counter("stall_limit_misses", "Streams over their stall limit.", *by)
         self.tokens = counter("tokens", "Tokens of ended requests.", "tenant", "direction")
         self.tenant_requests = counter("tenant_requests", "By tenant.", "tenant", "outcome")
         self.model_tokens = counter(
@@ -90,7 +93,7 @@ class Metrics:
         )
         self.key_calls = counter("key_calls", "Calls with a known key.", "tenant", "key", "status")
         self.refusals = counter("refusals", "Requests that the gateway turned away.", "cause")
-        self.misses = counter("slo_misses", "Missed or failed, by cause.", "slo_class", "cause")
+        self.misses = counter("slo_misses", "Missed or failed, by cause.", *by, "cause")
         self.cold_turns = counter("cold_turns", "Requests with a cold context.", "model", "reason")
         self.pulls = counter("pulls", "Prefixes fetched from another backend.", "outcome")
         self.reloads = counter("config_reloads", "Reloads of the config.", "outcome")
@@ -104,10 +107,10 @@ class Metrics:
         self.batches_ended = counter("batches_ended", "Batches, by how they ended.", "status")
         self.dropped_log_lines = counter("request_log_dropped", "Lines that were not written.")
 
-        self.ttft = histogram("ttft_seconds", "Arrival to first token.", _WAITS, "slo_class")
-        self.tpot = histogram("tpot_seconds", "Mean time per later token.", _STEPS, "slo_class")
-        self.stall = histogram("stall_seconds", "A stream's longest gap.", _WAITS, "slo_class")
-        self.queue_time = histogram("queue_seconds", "Time in our queue.", _WAITS, "slo_class")
+        self.ttft = histogram("ttft_seconds", "Arrival to first token.", _WAITS, *by)
+        self.tpot = histogram("tpot_seconds", "Mean time per later token.", _STEPS, *by)
+        self.stall = histogram("stall_seconds", "A stream's longest gap.", _WAITS, *by)
+        self.queue_time = histogram("queue_seconds", "Time in our queue.", _WAITS, *by)
         self.pause = histogram("seam_pause_seconds", "The wait at a seam.", _WAITS, "reason")
         self.prediction = histogram("prefill_prediction_ratio", "Actual over predicted.", _RATIOS)
 
@@ -143,15 +146,16 @@ class Metrics:
             self.flush()  # So that a scrape of any worker shows it at once.
 
     def _count_request(self, record: RequestRecord) -> None:
-        name, series, tenant, tally = record.slo_class, self._series, record.tenant, self.tally
-        tally[self.requests, record.route, record.status] += 1
+        series, tenant, tally = self._series, record.tenant, self.tally
+        name, model = record.slo_class, record.model
+        tally[self.requests, record.route, record.status, model] += 1
         if tenant:
             outcome = record.outcome if record.outcome != "left" else record.status
             tally[self.tenant_requests, tenant, outcome] += 1
         if record.legs:
             tally[self.tokens, tenant, "input"] += record.input_tokens
             tally[self.tokens, tenant, "output"] += record.output_tokens
-            tokens, model = self.model_tokens, record.model
+            tokens = self.model_tokens
             tally[tokens, tenant, model, "cached"] += record.cached_tokens
             tally[tokens, tenant, model, "uncached"] += record.input_tokens - record.cached_tokens
             tally[tokens, tenant, model, "output"] += record.output_tokens
@@ -160,20 +164,20 @@ class Metrics:
         if record.error_code in _REFUSALS:
             self.tally[self.refusals, record.error_code] += 1
         if record.cause:
-            self.tally[self.misses, name, record.cause] += 1
+            self.tally[self.misses, name, model, record.cause] += 1
         if record.outcome == "left":
             return
-        tally[self.slo, name, record.outcome] += 1
+        tally[self.slo, name, model, record.outcome] += 1
         if record.outcome == "failed":
             return
-        series(self.queue_time, name).observe(record.queue_ms / 1000)
+        series(self.queue_time, name, model).observe(record.queue_ms / 1000)
         if record.ttft_ms is not None:
-            series(self.ttft, name).observe(record.ttft_ms / 1000)
+            series(self.ttft, name, model).observe(record.ttft_ms / 1000)
         if record.tpot_ms is not None:
-            series(self.tpot, name).observe(record.tpot_ms / 1000)
-            series(self.stall, name).observe(record.stall_ms / 1000)
+            series(self.tpot, name, model).observe(record.tpot_ms / 1000)
+            series(self.stall, name, model).observe(record.stall_ms / 1000)
         if not record.stall_limit_met:
-            series(self.stalls, name).inc()
+            series(self.stalls, name, model).inc()
 
     def render(self, readings: Iterable[Reading], shows_names: bool = True) -> bytes:
         self.flush()

@@ -22,13 +22,13 @@ class Tenant:
         allowed = self.settings.models
         return allowed is None or any(name in allowed for name in names)
 
-    def within_bounds(self, slo: Slo, of_its_class: Slo) -> Slo:
+    def within_bounds(self, slo: Slo, of_its_class: Slo, asked_by: str) -> Slo:
         """An SLO that is tighter than it may ask for is loosened, not refused."""
         ttft, tpot = self.settings.tightest.ttft, self.settings.tightest.tpot
         if allowed := self.settings.classes:
             if slo.name not in allowed:
                 message = f"This key may use only these classes: {', '.join(allowed)}."
-                raise Refusal(403, message, "class_not_allowed", "X-SLO-Class")
+                raise Refusal(403, message, "class_not_allowed", asked_by)
             # Or a header could make any class of an allowed one.
             ttft, tpot = max(ttft, of_its_class.ttft), max(tpot, of_its_class.tpot)
         if slo.ttft >= ttft and slo.tpot >= tpot:

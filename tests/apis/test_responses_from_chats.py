@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 
@@ -73,7 +74,7 @@ def test_a_custom_tools_input_is_the_same_wherever_its_arguments_are_split():
         text = "".join(dice.choices('a "\\\n\té\N{GRINNING FACE}{u', k=12))
         arguments = json.dumps({"input": text}, ensure_ascii=dice.random() < 0.5)
         cuts = [0, *sorted(dice.sample(range(len(arguments)), 8)), None]
-        pieces = [arguments[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]
+        pieces = [arguments[a:b] for a, b in pairwise(cuts)]
         deltas = [{"tool_calls": [{"function": {"name": "p", "arguments": p}}]} for p in pieces]
         ours = stream([{"type": "custom", "name": "p"}], deltas, "tool_calls")
         assert "".join(event.get("delta", "") for event in ours) == text

@@ -327,3 +327,17 @@ async def test_a_batch_has_a_bar_until_it_ends(stack, page, tmp_path):
     await has(page, "#batch-work", "1 unfinished", f"default: {batch.id}", "3 of 4, due")
     await client.batches.cancel(batch.id)
     await has(page, "#batch-work", "none unfinished")
+
+
+@long_variant
+async def test_a_splits_models_stand_side_by_side(stack, page):
+    urls = [(await stack.backend(model=name)).url for name in ("v1", MARKUP)]
+    await stack.start_gateway(urls, splits={"prod": {"v1": 0, MARKUP: 9, "v3": 1}})
+    for _ in range(3):
+        await stack.post(SHORT | {"model": "prod"}, headers=PATIENT)
+    await page.goto(f"{stack.url}/dashboard#key=admin")
+    rows = page.locator("#splits tr")
+    await expect(rows.nth(1).locator("td")).to_have_text(
+        ["prod", MARKUP, "90%", "1", "0", "3", "100%", "0", *[re.compile(r"\d m?s")] * 2]
+    )
+    await expect(rows.nth(2).locator(".bad")).to_have_text(["0"])

@@ -7,6 +7,7 @@ import { byId, clock } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { dismiss, isFollowing, showFollowed } from "./notice.js";
 import { onSearch, searchFor, searchParameters, showRequests, showSearchProblem, whatWasLost } from "./requests.js";
+import { showSplits } from "./splits.js";
 import { announce, say } from "./updates.js";
 
 const STALE_AFTER_MS = 4000;
@@ -53,6 +54,7 @@ function show(news) {
   say("about", `${model} ${state.policy}` + (answered > 1 ? `, ${answered} replicas together` : ""));
   byId("emulated").hidden = !state.backends.some((backend) => backend.emulated);
   showFigures(state);
+  showSplits(state);
   showCards(state);
   showBatches(state);
 }
