@@ -23,7 +23,7 @@ import httpx
 import openai
 import uvloop
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import StreamingResponse
 
 from gateway.http.server import HttpServer, listen
 from gateway.lab.emulator.core import Options
@@ -37,6 +37,14 @@ CHAT, ENDED = "/v1/chat/completions", ("completed", "failed", "expired", "cancel
 TAKEOVER, LINE_BYTES = 1.0, 4000
 
 
+def chunk(tokens, delta=None, **more):
+    head = {"id": "x", "object": "chat.completion.chunk", "created": 1, "model": "emulated"}
+    usage = {"prompt_tokens": 900, "completion_tokens": tokens, "total_tokens": 900 + tokens}
+    choice = {"index": 0, "delta": delta, "token_ids": [300]}
+    choices = [choice | {"finish_reason": "stop" if tokens == 2 else None}] if delta else []
+    return f"data: {json.dumps(head | more | {'choices': choices, 'usage': usage})}\n\n"
+
+
 def echoing(emulator, seconds):
     """Answers a batch's request with its last words, so that a result shows whose it is."""
     other = instant(emulator)
@@ -46,15 +54,13 @@ def echoing(emulator, seconds):
         if not LINE_BYTES / 2 < int(request.headers.get("content-length", 0)) < 2 * LINE_BYTES:
             return await other(scope, receive, send)
         text = (await request.json())["messages"][-1]["content"]
-        await asyncio.sleep(seconds)
-        head = {"id": "x", "object": "chat.completion.chunk", "created": 1, "model": "emulated"}
-        usage = {"prompt_tokens": 900, "completion_tokens": 1, "total_tokens": 901}
-        delta = {"role": "assistant", "content": text[-500:]}
-        choice = {"index": 0, "delta": delta, "finish_reason": "stop", "token_ids": [300]}
-        chunks = {"choices": [choice], "prompt_token_ids": [300] * 900}, {"choices": []}
-        events = [*(json.dumps(head | each | {"usage": usage}) for each in chunks), "[DONE]"]
-        stream = "".join(f"data: {event}\n\n" for event in events)
-        await Response(stream, media_type="text/event-stream")(scope, receive, send)
+
+        async def events():
+            yield chunk(1, {"role": "assistant", "content": "On"}, prompt_token_ids=[300] * 900)
+            await asyncio.sleep(seconds)
+            yield chunk(2, {"content": text[-500:]}) + chunk(2) + "data: [DONE]\n\n"
+
+        await StreamingResponse(events(), media_type="text/event-stream")(scope, receive, send)
 
     return app
 
@@ -111,7 +117,7 @@ def require_whole(client, batch_id, requests, within=900):
             answer = row["response"]["body"]["choices"][0]["message"]["content"]
             assert answer.endswith(f" question {row['custom_id']}"), row
             numbers.append(int(row["custom_id"]))
-    assert sorted(numbers) == list(range(requests)) and batch.usage.output_tokens == requests
+    assert sorted(numbers) == list(range(requests)) and batch.usage.output_tokens == 2 * requests
 
 
 def memory(rig, url, field):
