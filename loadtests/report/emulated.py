@@ -24,14 +24,15 @@ MOST_POINTS_OFF = 5
 
 
 def play(flags, policy, backends, log):
-    log.unlink(missing_ok=True)
+    if log.exists():
+        return log
     ports = [flags.port and flags.port + n for n in range(backends + 1)]
     with Rig() as rig:
         speed = "--speed", str(1 / flags.dilation), *["--no-connector"] * flags.no_connector
         urls = [rig.start("emulate", *speed, port=port) for port in ports[1:]]
         rig.wait_until_up(*urls, within=180)
-        settings = [f"--backend={url}" for url in urls]
-        settings += f"--policy={policy}", "--tokenizer=none", f"--request-log={log}"
+        settings, written = [f"--backend={url}" for url in urls], Path(rig.path(""))
+        settings += f"--policy={policy}", "--tokenizer=none", f"--request-log={written}"
         url = rig.start("serve", *settings, port=ports[0])
         rig.wait_until_up(url, path="/ready", within=180)
         traffic = dilated(OpenLoop(BUILT_IN[flags.workload](), flags.requests), flags.dilation)
@@ -39,6 +40,7 @@ def play(flags, policy, backends, log):
         # Its log is whole once it has stopped.
         rig.children[url].terminate()
         rig.children[url].wait()
+        log.write_bytes(written.read_bytes())
     return log
 
 
@@ -54,7 +56,7 @@ def main(arguments=None):
     )
     add("--no-connector", action="store_true")
     add("--port", type=int, help="the first of the ports to use; any by default")
-    add("--logs", type=Path, metavar="DIR", help="keeps the request logs")
+    add("--logs", type=Path, metavar="DIR", help="keeps each log, and skips the runs that it has")
     flags = parser.parse_args(arguments)
     with Rig() as scratch:
         folder = flags.logs or Path(scratch.path())
@@ -62,7 +64,7 @@ def main(arguments=None):
         print(describe(ours), end="\n\n", flush=True)
         plain, _ = make_report([play(flags, "aggregated", 4, folder / "aggregated.jsonl")])
     (replay,), real = ours["replays"], plain["total"]["attainment"]
-    if replay["skipped"] or replay["requests"] != flags.requests:
+    if replay["skipped"] or replay["requests"] < flags.requests:
         parser.error("the run must be within one busiest stretch, with enough requests to replay")
     off = 100 * (replay["plain_attainment"] - real)
     print(f"Plain routing had {real:.1%} in SLO (emulated); the estimate is {off:+.1f} points off.")

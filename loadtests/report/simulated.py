@@ -43,7 +43,8 @@ def row(name, seed):
     plain = Simulator(fleet, replace(deployment, policy="aggregated"), stretches=True).run(requests)
     shares = [replay[f"{kind}_attainment"] for kind in ("logged", "replayed", "plain")]
     cells = map(percent, [*shares, attainment(plain.outcomes)])
-    return [name, *cells, str(replay["more_backends"]), "; ".join(replay["doubts"])]
+    more = ", ".join([str(need["more_backends"]) for need in replay["plain_needs"]])
+    return [name, *cells, more, "; ".join(replay["doubts"])]
 
 
 def main(arguments=None):

@@ -18,6 +18,7 @@ from gateway.lab.log_report.lines import FullLine
 from gateway.lab.log_report.minutes import Minutes, Stretch
 from gateway.lab.log_report.script import JUDGED, make_script
 from gateway.lab.log_report.speed import fit_speed
+from gateway.lab.log_report.text import describe
 from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
@@ -41,6 +42,7 @@ def records():
     return simulated_log(REQUESTS, [GPU] * 2, TAICHI)
 
 
+@cache
 def plain_attainment(backends):
     return attainment(Simulator([GPU] * backends, PLAIN).run(REQUESTS).outcomes)
 
@@ -56,14 +58,17 @@ def replayed(records):
 def test_the_log_alone_gives_plain_routings_attainment_and_its_fleet(report, tmp_path):
     write_log(tmp_path / "one", records()[::2])
     write_log(tmp_path / "other", records()[1::2])
-    (result,) = report("other one --json")["replays"]
+    whole = report("other one --json")
+    (result,) = whole["replays"]
     assert result["trusted"] and result["source"] == "simulated" and not result["assumed"]
     assert result["plain_attainment"] == pytest.approx(plain_attainment(2), abs=0.05)
     assert result["plain_attainment"] < result["logged_attainment"] - 0.1
-    needed = 2 + result["more_backends"]
-    assert plain_attainment(needed - 1) < result["target"] + 0.02
-    assert plain_attainment(needed) > result["target"] - 0.02
-    assert f"Simulated: plain routing would have needed {needed - 2} more" in report("one other")
+    as_well, usual = result["plain_needs"]
+    assert as_well["attainment"] > usual["attainment"] == 0.9
+    for goal, more in map(dict.values, (as_well, usual)):
+        assert plain_attainment(1 + more) - 0.02 < goal < plain_attainment(2 + more) + 0.02
+    text = describe(whole)
+    assert f"Simulated: plain routing would have needed {as_well['more_backends']} more" in text
 
 
 def test_an_old_log_is_replayed_with_what_is_assumed_said():
@@ -85,7 +90,7 @@ def test_misses_that_the_replay_does_not_have_are_a_doubt():
         [changed(r, outcome="missed") for r in records()[::5]]
         + [r for index, r in enumerate(records()) if index % 5]
     )
-    assert not result["trusted"] and result["more_backends"] is None
+    assert not result["trusted"] and not result["plain_needs"]
     assert "but its replay has" in result["doubts"][0]
 
 

@@ -105,12 +105,13 @@ def test_logs_of_every_release_are_read_together(report):
         TEXT.replace("\n", "\r").encode(),
         TEXT.encode("utf-16"),
         TEXT.rstrip().encode(),
+        re.sub(r":(\d+),", r":\1.0,", TEXT).encode(),
         TEXT.replace("\n", "\n\ufeff").encode(),
         b"\0" * 9 + TEXT.encode(),
         "".join(TEXT.splitlines(True)[::-1]).encode(),
         gzip.compress(TEXT[:500].encode()) + gzip.compress(TEXT[500:].encode()),
     ],
-    ids="windows cr utf-16 no-end joined zeros reversed gzip".split(),
+    ids="windows cr utf-16 no-end floats joined zeros reversed gzip".split(),
 )
 def test_a_log_reads_the_same_however_it_was_saved(clean, report, tmp_path, monkeypatch, saved):
     monkeypatch.setattr(files, "_BLOCK", 800)
@@ -139,6 +140,13 @@ def test_what_is_left_out_is_counted_and_changes_nothing(clean, report, tmp_path
     assert result["lines_left_out"] == left_out
     assert (result["files_named_again"], result["files_without_requests"]) == (2, ["notes"])
     assert "left out: 14 read before, 1 of admin actions, 2 cut short" in report(names)
+
+
+def test_the_first_line_that_is_not_understood_is_named(report, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK", 2**17)
+    (tmp_path / "log").write_text(TEXT * 200 + "{\n\n" + line(9, input_tokens=-1) + "Stopped\n")
+    fault = report("log --json")["first_not_understood"]
+    assert fault.startswith("log, line 1403: ") and "input_tokens" in fault
 
 
 def test_a_cut_gzip_gives_what_it_has_and_says_so(report, tmp_path):
@@ -195,7 +203,7 @@ def test_a_terminal_gets_a_progress_bar(clean, capsys, monkeypatch, tmp_path):
     ("content", "flags", "message"),
     [
         ("", "", "have no requests"),
-        ("a,b\n1,2\n", "", "log is not a request log"),
+        ("a,b\n1,2\n", "", "log, line 1: JSON is malformed"),
         (line(0, version=2), "", "newer gateway"),
         ("BZh9", "", "packed with bzip2"),
         (TEXT, "missing", "cannot read missing"),

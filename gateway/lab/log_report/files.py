@@ -84,6 +84,8 @@ class LogFiles:
     def __init__(self, paths: Sequence[Path], progress: Progress) -> None:
         self.files: list[LogFile] = []
         self.named_again = 0
+        # The first line that was not understood, and why.
+        self.first_fault: str | None = None
         self._progress, known = progress, set()
         with ExitStack() as opened:
             for path in paths:
@@ -110,8 +112,13 @@ class LogFiles:
         parser, repeats = Parser(Line), Repeats()
         done, total = 0, sum([file.size for file in self.files])
         for file in self.files:
+            line_number = 1
             for number, block in enumerate(file.blocks()):
-                lines, left_out = parser.parse(block.split("\n"))
+                lines, left_out = parser.parse(texts := block.split("\n"))
+                if left_out[FOREIGN] and not self.first_fault:
+                    place, why = parser.first_fault(texts)
+                    self.first_fault = f"{file.path}, line {line_number + place}: {why}"
+                line_number += len(texts)
                 if lines:
                     first = min([line.timestamp for line in lines])
                     file.spans[number] = first, max([line.ended for line in lines])

@@ -22,7 +22,7 @@ ADMIN, NEWER, CUT, FOREIGN = "admin", "newer_version", "cut_short", "not_a_reque
 class Line(msgspec.Struct, kw_only=True, gc=False):
     """What has no default has been in every release."""
 
-    version: Literal[1]
+    version: Annotated[int, Meta(ge=1, le=1)]
     timestamp: Annotated[float, Meta(ge=0, le=1e10)]
     request_id: str
     tenant: str
@@ -102,6 +102,16 @@ class Parser(Generic[AnyLine]):
             except (msgspec.DecodeError, RecursionError):
                 self._salvage(text, lines, left_out)
         return lines, left_out
+
+    def first_fault(self, texts: Iterable[str]) -> tuple[int, str]:
+        """The place of the first line that is not understood, and what is wrong with it."""
+        for place, text in enumerate(texts):
+            try:
+                self._decode(text)
+            except (msgspec.DecodeError, RecursionError) as error:
+                if self.parse([text])[1][FOREIGN]:
+                    return place, str(error)[:200]
+        raise LookupError("every line is understood")
 
     def _salvage(self, text: str, lines: list[AnyLine], left_out: Counter[str]) -> None:
         """Where files were joined, a cut line or a BOM may stand in front of a whole one."""

@@ -1,11 +1,12 @@
 """Replays one fleet's stretch: as it ran, to see if the simulator is right, and then plainly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from math import ceil
 from statistics import geometric_mean, median
 from typing import Any
 
+from gateway.lab.goodput import GOODPUT_SHARE
 from gateway.lab.log_report.files import Progress
 from gateway.lab.log_report.fleets import Given, Hardware, hardware_of
 from gateway.lab.log_report.lines import FullLine
@@ -72,17 +73,19 @@ def replay(
         "trusted": not doubts,
         "doubts": doubts,
     }
-    estimates = "plain_range", "cache_aware_attainment", "target", "more_backends"
-    result |= dict.fromkeys(estimates)
+    result |= {"plain_range": None, "cache_aware_attainment": None, "plain_needs": []}
     if doubts or hardware.policy == PLAIN:
-        return result | {"more_backends": None if doubts else 0}
+        return result
     slowed = [runs.attainment(PLAIN, script.backends, 1 + m) for m in (SPEED_MARGIN, -SPEED_MARGIN)]
     result["plain_range"] = [min(plain, *slowed), max(plain, *slowed)]
     if _logged_hits(judged) > _MANY_HITS:
         result["cache_aware_attainment"] = runs.attainment("cache-aware", script.backends)
-    result["target"] = target = max(min(logged, replayed) - AS_WELL, 0.0)
-    if needed := _fewest(lambda count: runs.attainment(PLAIN, count) >= target, script.backends):
-        result["more_backends"] = round(hardware.backends * (needed / script.backends - 1))
+    # The last few points cost the most backends, so the usual goal is priced too.
+    as_well = max(min(logged, replayed) - AS_WELL, 0.0)
+    for goal in dict.fromkeys([as_well, min(as_well, GOODPUT_SHARE)]):
+        needed = runs.fewest_backends(goal)
+        more = needed and round(hardware.backends * (needed / script.backends - 1))
+        result["plain_needs"].append({"attainment": goal, "more_backends": more})
     return result
 
 
@@ -111,6 +114,20 @@ class _Runs:
         if (policy, backends, slowness) not in self._known:
             self.outcomes(policy, backends, slowness)
         return self._known[policy, backends, slowness]
+
+    def fewest_backends(self, goal: float) -> int | None:
+        """For plain routing, from the fleet's own size on. None if it takes too many."""
+        start = self._script.backends
+        too_few, enough, most = start - 1, start, MOST_TIMES_AS_MANY * start
+        while self.attainment(PLAIN, enough) < goal:
+            if enough == most:
+                return None
+            too_few, enough = enough, min(ceil(1.4 * enough), most)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            holds = self.attainment(PLAIN, middle) >= goal
+            too_few, enough = (too_few, middle) if holds else (middle, enough)
+        return enough
 
     def share_met(self, outcomes: Sequence[Outcome]) -> float:
         """One that had not ended when the run did has missed."""
@@ -142,16 +159,3 @@ def _doubts(script: Script, outcomes: list[Outcome], logged: float, replayed: fl
 def _logged_hits(lines: Sequence[FullLine]) -> float:
     prompts = sum([line.input_tokens for line in lines])
     return sum([line.cached_tokens for line in lines]) / max(prompts, 1)
-
-
-def _fewest(is_enough: Callable[[int], bool], start: int) -> int | None:
-    """From `start` on; None if even `MOST_TIMES_AS_MANY` are too few."""
-    too_few, enough, most = start - 1, start, MOST_TIMES_AS_MANY * start
-    while not is_enough(enough):
-        if enough == most:
-            return None
-        too_few, enough = enough, min(ceil(1.4 * enough), most)
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if is_enough(middle) else (middle, enough)
-    return enough

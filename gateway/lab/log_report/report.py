@@ -48,6 +48,7 @@ def make_report(
             "files_read_in_part": {str(f.path): f.problem for f in logs.files if f.problem},
             "files_without_requests": [str(file.path) for file in logs.without_requests()],
             "lines_left_out": dict(sorted(left_out.items())),
+            "first_not_understood": logs.first_fault,
             "replays": [],
             "not_replayed": None,
         }
@@ -81,7 +82,7 @@ def _why_empty(logs: LogFiles, left_out: Counter[str]) -> str:
         return "these logs are of a later version, which needs a newer gateway"
     if broken := next((file for file in logs.files if file.problem), None):
         return f"cannot read {printable(str(broken.path), 300)}: {broken.problem}"
-    if others := logs.without_requests():
+    if logs.first_fault:
         form = "one JSON object on each line, as --request-log writes it"
-        return f"{printable(str(others[0].path), 300)} is not a request log, which has {form}"
+        return f"{printable(logs.first_fault, 600)}; a request log has {form}"
     return "the logs have no requests"

@@ -124,21 +124,18 @@ def _replay(replay: Result) -> Iterator[str]:
 
 
 def _verdict(replay: Result) -> str:
-    backends, more = replay["backends"], replay["more_backends"]
     if replay["policy"] == PLAIN:
         return "Plain routing is what ran."
-    goal = f"to keep {percent(replay['target'])} in SLO"
-    if more is None:
-        return (
-            f"Simulated: even {MOST_TIMES_AS_MANY * backends} backends would have been too few "
-            f"for plain routing {goal}."
+    backends, needs = replay["backends"], []
+    for need in replay["plain_needs"]:
+        if (more := need["more_backends"]) is None:
+            count = f"over {MOST_TIMES_AS_MANY * backends} backends"
+        else:
+            count = f"{_many(more, 'more backend')} ({backends + more} in all)"
+        needs.append(
+            f"{'no more backends' if more == 0 else count} for {percent(need['attainment'])} in SLO"
         )
-    if not more:
-        return f"Simulated: plain routing would have needed no more backends {goal}."
-    return (
-        f"Simulated: plain routing would have needed {_many(more, 'more backend')}, "
-        f"{backends + more} in all, {goal}."
-    )
+    return f"Simulated: plain routing would have needed {', or '.join(needs)}."
 
 
 def _method(replay: Result) -> Iterator[str]:
@@ -164,6 +161,8 @@ def _omissions(report: Result) -> Iterator[str]:
     if left_out := report["lines_left_out"]:
         counts = [f"{left_out[key]:,} {why}" for key, why in _LEFT_OUT.items() if key in left_out]
         yield f"Lines left out: {', '.join(counts)}."
+    if fault := report["first_not_understood"]:
+        yield f"The first not understood is {printable(fault, 600)}."
     if again := report["files_named_again"]:
         yield f"Read only once: {_many(again, 'file')} named again."
     if paths := report["files_without_requests"]:
