@@ -23,6 +23,8 @@ class Reporter:
         self._awaiting: str | None = None
         self._since = self._predicted = 0.0
         self._slices = 0
+        # An export gives a token, so a move with KV is two pauses, of which the longer counts.
+        self._first_pause = 0.0
         metrics.count(metrics.counts, count.method)
         trace.note(prompt_tokens=count.tokens, method=count.method)
         trace.phase("queue")
@@ -70,6 +72,7 @@ class Reporter:
         way = "kv" if move.with_kv else "recompute"
         self._metrics.moves.labels(move.reason, way).inc()
         self._await(move.reason, move.predicted_pause)
+        self._since = self.job.last_token or self._since
         self.trace.phase("migration", reason=move.reason, way=way, tokens=self.job.generated)
         predicted = milliseconds(move.predicted_pause)
         self.trace.note(source=source, backend=move.target, predicted_ms=predicted)
@@ -86,6 +89,8 @@ class Reporter:
             if landing.backend == source:
                 self._metrics.handoffs.labels("in_place").inc()
                 self._awaiting = "in_place"
+        elif (token_came := self.job.last_token) > self._since:
+            self._first_pause, self._since = token_came - self._since, token_came
         self.trace.note(backend=landing.backend)
 
     def redoing(self, is_forced: bool) -> None:
@@ -151,10 +156,11 @@ class Reporter:
 
     def _await(self, what: str, predicted: float) -> None:
         self._awaiting, self._since, self._predicted = what, monotonic(), predicted
+        self._first_pause = 0.0
 
     def _arrive(self) -> None:
         now = monotonic()
-        seconds = now - self._since
+        seconds = max(now - self._since, self._first_pause)
         if self._awaiting == "prefill":
             self._prefilled = now
             if self.job.spec.observed:

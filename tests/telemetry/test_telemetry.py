@@ -51,6 +51,9 @@ async def test_one_trace_tells_why_and_reaches_every_leg(stack, tracing):
             told = {f"taichi.{key}" for key in ("reason", "backend", "predicted_ms", "actual_ms")}
             assert told <= span.attributes.keys(), span.name
     assert phases[5].attributes["taichi.reason"] == "drain"
+    # Its export gave a token, so its client felt two pauses, and the longer one is told.
+    whole_ms = (phases[5].end_time - phases[5].start_time) / 1e6
+    assert 0.4 * whole_ms < phases[5].attributes["taichi.actual_ms"] < 0.9 * whole_ms
     ours = {f"{span.context.span_id:016x}" for span in phases}
     for headers in (headers for backend in backends for headers in backend.headers):
         _, trace, parent, _ = headers["traceparent"].split("-")
