@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -70,12 +71,14 @@ class Rig(Processes):
         self.wait_until_up(*urls)
         return urls
 
-    def gateway(self, backends, checkout=None, **settings):
+    def gateway(self, backends, checkout=None, module="gateway", **settings):
         """`settings` are keys of its config. `checkout` has the code to run in place of ours."""
         usual = {"version": 1, "backends": backends, "tokenizer": "none", "admin_key": "admin"}
         environment = checkout and {"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"}
         config = self.path(json.dumps(usual | settings))
-        url = self.start("serve", "--config", config, environment=environment)
+        port = free_port()
+        command = [sys.executable, "-m", module, "serve", "--config", config, "--port", str(port)]
+        url = self.start_other(command, port, environment)
         self.wait_until_up(url, path="/ready")
         self.gateways[url] = settings
         return url
@@ -95,7 +98,8 @@ class Rig(Processes):
         flags = ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
         flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         flags += ["--policy", policy, "--worker-startup-check-interval", "1"]
-        url = self.start_other([command, *flags, *more, "--worker-urls", *backends], port)
+        flags += [*more, "--worker-urls", *backends] if backends else more
+        url = self.start_other([command, *flags], port)
         self.wait_until_up(url)
         return url
 
@@ -111,6 +115,12 @@ class Rig(Processes):
     def cpu_seconds(self, url):
         # Linux's clock for a process, as clock_getcpuclockid gives it. /proc counts in 10 ms.
         return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self.family(url))
+
+
+def admin(url, route, method="GET", **more):
+    key = {"authorization": "Bearer admin"}
+    reply = httpx.request(method, f"{url}/admin/{route}", headers=key, **PLAIN_HTTP, **more)
+    return reply.raise_for_status().json()
 
 
 def metric(url, name, **labels):

@@ -14,7 +14,7 @@ from gateway.lab.bench.target import Calling
 from gateway.lab.hardware.store import dump_profile
 from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads.base import Recorded, Request
-from loadtests.rig import PLAIN_HTTP, metric
+from loadtests.rig import PLAIN_HTTP, admin, metric
 
 _RATIO = "taichi_prefill_prediction_ratio"
 # Far enough apart that each has a CPU server to itself.
@@ -28,9 +28,13 @@ def latency(run, settling=0):
     return {f"end to end {rank}, s": run.report["end_to_end_s"][rank] for rank in ("p50", "p99")}
 
 
-def moves(run):
-    run.bench()
-    preemptions = sum(metric(url, "vllm:num_preemptions_total") for url in run.backends)
+def moves(run, **changes):
+    def preempted():
+        return sum(metric(url, "vllm:num_preemptions_total") for url in run.backends)
+
+    before = preempted()
+    run.bench(**changes)
+    preemptions = preempted() - before
     moved = metric(run.url, "taichi_moves_total") if run.is_ours else 0
     return {"preemptions": preemptions, "moves": moved}
 
@@ -46,13 +50,12 @@ def predictions(run):
 
 def learned_chunk_size(run):
     """Every backend's, once a second. The first half of the run is for learning it."""
-    status, seen = f"{run.url}/admin/status", []
+    seen = []
     with ThreadPoolExecutor() as threads:
         sending, is_over = threads.submit(run.bench), False
         while not is_over:
             is_over = bool(wait([sending], timeout=1).done)
-            reply = httpx.get(status, headers={"authorization": "Bearer admin"}, **PLAIN_HTTP)
-            seen.append([backend["chunk_size"] for backend in reply.json()["backends"]])
+            seen.append([backend["chunk_size"] for backend in admin(run.url, "status")["backends"]])
         sending.result()
     sizes = [size for each in seen[len(seen) // 2 :] for size in each]
     close = sum(abs(size / run.scenario.fleet.chunk_size - 1) <= 0.15 for size in sizes)
@@ -64,12 +67,14 @@ def learned_chunk_size(run):
 
 
 def sessions(run):
-    """Only a rival is given session headers. The gateway's own log is then simulated."""
+    """Only a rival is given session headers. The gateway's own log, if any, is then simulated."""
     run.bench(calling=Calling(session_header=not run.is_ours))
     profiles = run.scenario.fleet.profiles()
     contexts = (run.report["mean_prompt"] or 0) * run.load
     run.report["contexts_over_kv"] = contexts / sum(profile.kv_tokens for profile in profiles)
-    return _log_beside_its_replay(run, profiles) if run.is_ours else _programs(run.url)
+    if not run.is_ours:
+        return _programs(run.url)
+    return _log_beside_its_replay(run, profiles) if "request_log" in run.gateways[run.url] else {}
 
 
 def _settle(run, count):

@@ -58,7 +58,7 @@ class Mockers(Fleet):
 
     def listed(self, run):
         """A frontend with one worker hides no fleet, so it is declared as a plain engine."""
-        plain = {"engine": "openai", "chunk_size": run.flags.chunk_size}
+        plain = {"engine": "openai", "chunk_size": _chunk_size(run)}
         return [{"url": url} | plain for url in run.backends]
 
     def profiles(self):
@@ -88,7 +88,7 @@ def _frontends(run, count, workers, flags=()):
         )
     mocker = [python, "-m", "dynamo.mocker", "--speedup-ratio", str(SPEED)]
     mocker += ["--model-path", model, "--model-name", MODEL, "--max-model-len", "32768"]
-    mocker += ["--max-num-batched-tokens", str(run.flags.chunk_size)]
+    mocker += ["--max-num-batched-tokens", str(_chunk_size(run))]
     frontend = [python, "-m", "dynamo.frontend", *flags, "--http-host", "127.0.0.1"]
     frontend += ["--router-min-initial-workers", str(min(workers.values()))]
     for _ in range(count):
@@ -100,3 +100,7 @@ def _frontends(run, count, workers, flags=()):
         urls.append(run.start_other([*frontend, "--http-port", str(port)], port, environment))
     run.wait_until_up(*urls, path=f"/v1/models/{MODEL}", within=120)
     return urls
+
+
+def _chunk_size(run):
+    return run.flags.chunk_size or 8192

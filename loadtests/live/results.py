@@ -6,16 +6,22 @@ import json
 _CHOOSE_RUNS = ("scenarios", "fronts", "loads", "seeds", "results")
 
 
-def kept(flags, run, play):
-    """The result in --results of the `run` with these flags, or else a new one from `play`."""
-    if not (path := flags.results):
-        return play()
-    given = {name: value for name, value in vars(flags).items() if name not in _CHOOSE_RUNS}
-    key = json.dumps(run | given, sort_keys=True, default=str)
-    for line in map(json.loads, path.read_text().splitlines() if path.exists() else ()):
-        if line["run"] == key and not line["result"]["void"]:
-            return line["result"]
-    result = play()
-    with path.open("a") as file:
-        file.write(json.dumps({"run": key, "result": result}) + "\n")
+def found(flags, run):
+    """The result in --results of the `run` with these flags, unless it is void."""
+    path, key = flags.results, _key(flags, run)
+    lines = map(json.loads, path.read_text().splitlines() if path and path.exists() else ())
+    results = (line["result"] for line in lines if line["run"] == key)
+    return next((result for result in results if not result["void"]), None)
+
+
+def keep(flags, run, result):
+    if flags.results:
+        # In one write, since two sweeps may share the file.
+        with flags.results.open("ab", buffering=0) as file:
+            file.write(json.dumps({"run": _key(flags, run), "result": result}).encode() + b"\n")
     return result
+
+
+def _key(flags, run):
+    given = {name: value for name, value in vars(flags).items() if name not in _CHOOSE_RUNS}
+    return json.dumps(run | given, sort_keys=True, default=str)

@@ -1,8 +1,10 @@
 """Plays a scenario: each front end at each load and seed, on a fleet of its own."""
 
+import resource
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from inspect import iscoroutine
 from statistics import fmean
 from time import monotonic
@@ -21,7 +23,8 @@ from loadtests.live.dilation import dilated, undilated
 from loadtests.live.fleets import Emulators, Fleet
 from loadtests.live.fronts import FRONTS
 from loadtests.live.measures import latency
-from loadtests.live.results import kept
+from loadtests.live.results import found, keep
+from loadtests.live.twins import Twin
 from loadtests.rig import Rig
 
 FOUR_A100S = Emulators(4)
@@ -45,15 +48,46 @@ class Scenario:
     settings: dict = field(default_factory=dict)
 
 
+class Lasting:
+    """Keeps a fleet that is slow to start from one run to the next, until another is wanted."""
+
+    def __init__(self):
+        self._fleet, self._rig = None, Rig()
+
+    def __enter__(self):
+        # Each stream takes a socket.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        return self
+
+    def __exit__(self, *raised):
+        self._rig.__exit__(*raised)
+
+    def rig_of(self, fleet):
+        """It has no process yet if that fleet is to be started."""
+        if fleet != self._fleet:
+            self.forget()
+            self._fleet = fleet
+        return self._rig
+
+    def forget(self):
+        self.__exit__()
+        self._fleet, self._rig = None, Rig()
+
+
 class Run(Rig):
     """One front end at one load and seed, with all its processes."""
 
-    def __init__(self, scenario, flags, load, seed):
+    def __init__(self, scenario, flags, load, seed, lasting):
         super().__init__()
+        self.lasting = lasting
         self.scenario, self.flags, self.load, self.seed = scenario, flags, load, seed
         self.traffic = scenario.traffic(self) if callable(scenario.traffic) else scenario.traffic
-        if flags.requests and isinstance(self.traffic, OpenLoop):
-            self.traffic = replace(self.traffic, count=flags.requests)
+        if isinstance(self.traffic, OpenLoop):
+            if flags.requests:
+                self.traffic = replace(self.traffic, count=flags.requests, duration=None)
+            elif flags.seconds and self.traffic.duration:
+                self.traffic = replace(self.traffic, duration=flags.seconds)
         # The front end's, and the lab's report of the traffic if it was sent by `bench`.
         self.url, self.report = None, {}
 
@@ -69,6 +103,14 @@ class Run(Rig):
     def is_ours(self):
         return self.url in self.gateways
 
+    def cpu_so_far(self):
+        """Of this process, and of those under it that still run."""
+        seconds = 0.0
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
+
     def needs(self, flag):
         if not (value := getattr(self.flags, flag)):
             raise UsageError(f"this scenario needs --{flag}")
@@ -82,12 +124,16 @@ class Run(Rig):
         self.report = undilated(bench.results[0], self.scenario.fleet.dilation)
 
 
-def play(scenario, flags):
+def play(scenario, flags, lasting):
     """Prints each load's and seed's results as they come, and returns them all."""
     results = []
     for load in scenario.loads:
         for seed in scenario.seeds:
-            side_by_side = [_kept(scenario, flags, name, load, seed) for name in scenario.fronts]
+            side_by_side = [
+                kept(scenario, flags, name, load, seed)
+                or _new(scenario, flags, name, load, seed, lasting)
+                for name in scenario.fronts
+            ]
             print(_shown(scenario, side_by_side), end="\n\n", flush=True)
             results += side_by_side
     if len(scenario.seeds) > 1 and "lasting" in results[0]:
@@ -95,26 +141,33 @@ def play(scenario, flags):
     return results
 
 
-def _kept(scenario, flags, name, load, seed):
-    run = {"scenario": scenario.about, "front": name, "load": load, "seed": seed}
-    return kept(flags, run, partial(_one, scenario, flags, name, load, seed))
+def kept(scenario, flags, name, load, seed):
+    return found(flags, which(scenario, name, load, seed))
 
 
-def _one(scenario, flags, name, load, seed):
-    with Run(scenario, flags, load, seed) as run:
-        if isinstance(front := FRONTS[name], Deployment):
-            run.report = Trial(run.traffic, scenario.fleet.profiles(), seed).report(front, load)
-            kind, figures, void = "simulated", {}, None
+def which(scenario, name, load, seed):
+    return {"scenario": scenario.about, "front": name, "load": load, "seed": seed}
+
+
+def _new(scenario, flags, name, load, seed, lasting):
+    kind, figures, void, fleet = "simulated", {}, None, scenario.fleet
+    with Run(scenario, flags, load, seed, lasting) as run:
+        if isinstance(front := FRONTS[name], Twin):
+            run.report = front.trial(run.traffic, fleet, seed).report(front.deployment(fleet), load)
+        elif isinstance(front, Deployment):
+            run.report = Trial(run.traffic, fleet.profiles(), seed).report(front, load)
         else:
             run.url = front(run)
             psutil.cpu_percent()
-            began = monotonic()
-            kind, figures = scenario.fleet.kind, scenario.measure(run)
+            began, cpu = monotonic(), run.cpu_so_far()
+            kind, figures = fleet.kind, scenario.measure(run)
             figures = uvloop.run(figures) if iscoroutine(figures) else figures
             figures["this machine's CPUs, % busy"] = round(psutil.cpu_percent())
-            own, void = scenario.fleet.review(run, began)
+            figures["cores that this run used"] = (run.cpu_so_far() - cpu) / (monotonic() - began)
+            own, void = fleet.review(run, began)
             figures |= own
-    return run.report | {"name": name, "seed": seed, "kind": kind, "figures": figures, "void": void}
+    about = {"name": name, "seed": seed, "kind": kind, "figures": figures, "void": void}
+    return keep(flags, which(scenario, name, load, seed), run.report | about)
 
 
 def _shown(scenario, results):

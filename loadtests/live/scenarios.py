@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
+from gateway.lab.bench.target import Calling
 from gateway.lab.hardware.profile import A100
 from gateway.lab.hardware.store import load_profile
 from gateway.lab.traffic import OpenLoop
-from loadtests.live import measures, streams, traffic
+from loadtests.live import measures, seams, streams, traffic
 from loadtests.live.fleets import Emulators, Engines, Running
+from loadtests.live.flood import Flooded, beside_a_flood
 from loadtests.live.fronts import ROUTER_POLICIES
 from loadtests.live.mocker import Mockers
 from loadtests.live.runner import Scenario
@@ -30,10 +32,28 @@ def real_run(profile, dilation=1):
     return Scenario(about, replay.real_requests, fleet=fleet, fronts=["direct"], measure=measure)
 
 
+def timed(about, sent, load, **calling):
+    """On four timed servers of the 32B, with the gateway's default tokenizer."""
+    fleet, settings = Timed(4, QWEN_32B), {"tokenizer": "auto"}
+    about = f"{about}, on vLLM's own scheduler"
+    return Scenario(
+        about,
+        sent,
+        [load],
+        fleet,
+        measure=partial(seams.pauses, calling=Calling(**calling)),
+        seeds=[7, 8],
+        settings=settings,
+    )
+
+
 # Unless a row says otherwise, `taichi` runs on four emulated A100s.
 SCENARIOS = {
     "trace": Scenario(
-        "The start of --trace", traffic.start_of_trace, loads=[4], fronts=["aggregated", "taichi"]
+        "The start of --trace",
+        partial(traffic.stretch_of_trace, count=800),
+        loads=[4],
+        fronts=["aggregated", "taichi"],
     ),
     "too-slow": Scenario(
         "Backends that cannot meet the default SLO",
@@ -83,21 +103,51 @@ SCENARIOS = {
     "replay-4090": real_run("rtx4090-llama-3.1-8b"),
     "replay-6000": real_run("rtxpro6000-llama-3.1-8b", dilation=2),
     "replay-32b": real_run(QWEN_32B.name),
-    "timed-mixed": Scenario(
-        "The mixed workload on vLLM's own scheduler",
-        OpenLoop(traffic.MIXED, 400),
-        loads=[5],
-        fleet=Timed(4, QWEN_32B, dilation=3),
-        fronts=["simulated", "taichi", "aggregated"],
-        measure=measures.moves,
-        seeds=[7],
+    "timed-mixed": timed("The mixed workload", OpenLoop(traffic.MIXED, duration=120), 6),
+    "timed-trace": timed(
+        "A stretch of --trace at its own times", partial(traffic.stretch_of_trace, duration=120), 3
+    ),
+    "timed-sessions": replace(
+        timed("Coding agents' sessions at twice the KV", traffic.coding_sessions, 144),
+        fleet=Timed(4, replace(QWEN_32B, kv_tokens=A100.kv_tokens)),
+        fronts=["taichi", "program-scheduling"],
+        measure=measures.sessions,
+        seconds=150,
+    ),
+    "timed-no-slo": timed(
+        "The mixed workload, judged by SLOs that are not sent",
+        OpenLoop(traffic.MIXED, duration=90),
+        5,
+        slo_headers=False,
+    ),
+    "timed-unstreamed": timed(
+        "The mixed workload, unstreamed and with tools",
+        OpenLoop(traffic.UNSTREAMED, duration=90),
+        5,
+        tools=True,
+    ),
+    "timed-flood": replace(
+        timed(
+            "The mixed workload beside a flood of batch work",
+            Flooded(traffic.MIXED, duration=80, profile=QWEN_32B),
+            3,
+        ),
+        measure=beside_a_flood,
+    ),
+    "timed-pause": replace(
+        timed(
+            "Pauses of moves, with a stall limit of 1 s", OpenLoop(traffic.MIXED, duration=50), 3
+        ),
+        measure=seams.pauses_of_drains,
+        settings={"tokenizer": "auto", "classes": {"chat": {"stall": "1s"}}},
     ),
     "chunk-size": Scenario(
-        "The chunk size that is learned, of a true 2,048",
-        OpenLoop(traffic.MIXED, 150),
-        loads=[2],
-        fleet=Timed(2, QWEN_32B),
+        "The chunk size that is learned of a true 1,024, when steps come 30 ms late at p99",
+        OpenLoop(traffic.MIXED, duration=50),
+        loads=[1],
+        fleet=Timed(1, QWEN_32B, chunk_size=1024, jitter=0.03),
         measure=measures.learned_chunk_size,
+        seeds=[7],
     ),
     "flowing": Scenario(
         "Long answers and too little KV",
@@ -155,8 +205,8 @@ SCENARIOS |= {
     ),
     "chunk-size-drafts": replace(
         SCENARIOS["chunk-size"],
-        about="The chunk size that is learned under speculative decoding, of a true 2,048",
-        fleet=Timed(2, replace(QWEN_32B, draft_tokens=3, draft_acceptance=0.7)),
+        about="The chunk size that is learned of a true 4,096, under speculative decoding",
+        fleet=Timed(1, replace(QWEN_32B, draft_tokens=3, draft_acceptance=0.7), chunk_size=4096),
     ),
     "pause-recompute": replace(
         SCENARIOS["pause"],

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gateway.lab.traffic import OpenLoop, Window
-from gateway.lab.workloads.base import Recorded, Request, mix
+from gateway.lab.workloads.base import Adjusted, Recorded, Request, mix
 from gateway.lab.workloads.synthetic import BUILT_IN, independent, lognormal, slo
 from gateway.lab.workloads.traces import read_trace
 from gateway.scheduling.types import BUILT_IN_CLASSES
@@ -11,6 +11,7 @@ from loadtests.sessions import CELLS
 
 SESSIONS = CELLS["2x-eighth-a100"]
 MIXED, AGENTS = BUILT_IN["mixed"](), BUILT_IN["agents"]()
+UNSTREAMED = Adjusted(MIXED, lambda request: replace(request, streamed=False, tool_call_tokens=1))
 DEFAULT_SLOS = independent(
     "short", lognormal(500, 1, 16, 4000), lognormal(40, 0.6, 4, 150), BUILT_IN_CLASSES["chat"]
 )
@@ -31,9 +32,10 @@ def of_sizes(prompts, output, times=1):
     return OpenLoop(Recorded("fixed", rows, real_times=False), len(rows))
 
 
-def start_of_trace(run):
+def stretch_of_trace(run, **length):
+    """Seed 0 plays its start."""
     rows = [replace(row, slo=slo("code", 3, 80)) for row in read_trace(run.needs("trace"))]
-    return OpenLoop(Recorded("trace", rows, real_times=True), 800)
+    return OpenLoop(Recorded("trace", rows, real_times=True), **length)
 
 
 def coding_sessions(run):

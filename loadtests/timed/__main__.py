@@ -41,7 +41,7 @@ def main(arguments=None):
         if flags.install:
             install()
             return 0
-        return _serve(_fleet(flags, for_vllm), flags.measurements)
+        return _serve(_fleet(flags, for_vllm))
     except UsageError as error:
         parser.error(str(error))
 
@@ -50,14 +50,14 @@ def _fleet(flags, for_vllm):
     profile = load_profile(flags.profile)
     if drafts := flags.draft_tokens:
         profile = replace(profile, draft_tokens=drafts, draft_acceptance=flags.draft_acceptance)
-    same = ("chunk_size", "block_size", "dilation", "offload", "connector")
+    same = ("chunk_size", "block_size", "dilation", "offload", "connector", "measurements")
     given = {name: getattr(flags, name) for name in same}
     return Timed(flags.servers, profile, flags=tuple(for_vllm), **given)
 
 
-def _serve(fleet, measurements):
+def _serve(fleet):
     with Rig() as rig:
-        for url in fleet.start_on(rig, measurements):
+        for url in fleet.start_on(rig):
             print(f"{url}  logs to {rig.folders[url]}", flush=True)
         with suppress(KeyboardInterrupt):
             while True:

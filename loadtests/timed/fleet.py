@@ -11,8 +11,9 @@ from loadtests.live.fleets import Fleet
 from loadtests.timed.install import install
 from loadtests.timed.lag import read_lag
 from loadtests.timed.model import write_model
-from loadtests.timed.servers import connector_flags, start_server
+from loadtests.timed.servers import connector_flags, empty, start_server
 from loadtests.timed.settings import Settings
+from loadtests.timed.step_times import MeasuredProfile
 
 _TABLES = ("dense.csv", "attention.csv", "per_sequence.csv")
 
@@ -32,13 +33,19 @@ class Timed(Fleet):
     block_size: int = 64
     # For `vllm serve`.
     flags: tuple[str, ...] = ()
+    # Has a folder of kernel timings under the profile's name.
+    measurements: str | None = None
+    # How late the outputs of steps come at p99, in seconds.
+    jitter: float = 0.0
 
     def start(self, run):
-        return self.start_on(run, run.flags.measurements)
+        rig = run.lasting.rig_of(self)
+        empty(list(rig.folders) or self.start_on(rig))
+        run.folders = rig.folders
+        return list(rig.folders)
 
-    def start_on(self, rig, measurements=None):
-        """`measurements` has a folder of kernel timings under the profile's name."""
-        tables = _tables(Path(measurements, self.profile.name)) if measurements else {}
+    def start_on(self, rig):
+        own = self._tables() | {"dilation": self.dilation, "jitter": self.jitter}
         flags = ["--max-num-batched-tokens", str(self.chunk_size)]
         flags += ["--block-size", str(self.block_size)]
         flags += connector_flags(self.connector, self.offload // self.block_size)
@@ -48,7 +55,7 @@ class Timed(Fleet):
         model = write_model(rig.path(), longest)
         vllm, urls = install(), []
         for _ in range(self.count):
-            settings = Settings(self.profile, rig.path(), dilation=self.dilation, **tables)
+            settings = Settings(self.profile, rig.path(), **own)
             urls.append(start_server(rig, vllm, model, settings, [*flags, *self.flags]))
             rig.folders[urls[-1]] = Path(settings.folder)
         for url in urls:
@@ -60,7 +67,11 @@ class Timed(Fleet):
         return urls
 
     def profiles(self):
-        return [self.profile] * self.count
+        tables = self._tables()
+        return [MeasuredProfile.of(self.profile, **tables) if tables else self.profile] * self.count
+
+    def _tables(self):
+        return _tables(Path(self.measurements, self.profile.name)) if self.measurements else {}
 
     def review(self, run, since):
         lag = read_lag(run.folders.values(), since)

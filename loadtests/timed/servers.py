@@ -2,9 +2,14 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
+import httpx
+
+from gateway.errors import UsageError
 from gateway.lab.processes import free_port
+from loadtests.rig import PLAIN_HTTP
 from loadtests.timed.install import ROOT
 from loadtests.timed.model import NAME
 
@@ -13,6 +18,8 @@ _LOCAL = {
     # The install compiles nothing, so the first start has to.
     "PYTHONDONTWRITEBYTECODE": "",
     "VLLM_NO_USAGE_STATS": "1",
+    # For /reset_prefix_cache.
+    "VLLM_SERVER_DEV_MODE": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -45,6 +52,16 @@ def start_server(rig, vllm, model, settings, flags):
     return rig.start_other(
         ["sh", "-c", script, settings.folder, *command, *flags], port, _LOCAL | own
     )
+
+
+def empty(urls, within=60):
+    """Empties their prefix caches, which vLLM does only once no request or lease holds a block."""
+    deadline = time.monotonic() + within
+    for url in urls:
+        while not httpx.post(f"{url}/reset_prefix_cache", **PLAIN_HTTP).json()["success"]:
+            if time.monotonic() > deadline:
+                raise UsageError(f"{url} is not idle, {within} s after the last run")
+            time.sleep(0.5)
 
 
 def connector_flags(nixl, offload_blocks):

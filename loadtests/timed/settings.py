@@ -23,6 +23,8 @@ class Settings:
     layers: int = 0
     # Every step and transfer takes this many times as long.
     dilation: float = 1.0
+    # How late the outputs of steps come at p99, in seconds, as on a crowded host.
+    jitter: float = 0.0
 
     def environment(self):
         return {_VARIABLE: json.dumps(asdict(self))}

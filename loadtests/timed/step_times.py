@@ -7,7 +7,10 @@ lengths of the decoding sequences, and `drafts` counts their draft tokens.
 import csv
 from bisect import bisect_left
 from collections import Counter
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from gateway.lab.hardware.profile import Profile
 
 # Kernel timings leave out the all-reduces between GPUs. The profile has their time for a token.
 # This is their time for a step, which is fitted to the one real run that has two GPUs.
@@ -70,6 +73,26 @@ class MeasuredTimes:
         ] or [(0, 0)]
         mixed = self._attention(*first, len(contexts), sum(contexts) / max(len(contexts), 1))
         return mixed + sum(self._attention(*chunk, 0, 0) for chunk in others)
+
+
+@dataclass(frozen=True)
+class MeasuredProfile(Profile):
+    """Gives the simulator the step times that timed vLLM has."""
+
+    times: MeasuredTimes = field(kw_only=True, compare=False)
+
+    @classmethod
+    def of(cls, profile, measurements, layers):
+        times = MeasuredTimes(profile, Path(measurements), layers)
+        return cls(**asdict(profile) | {"jitter": 0.0}, times=times)
+
+    def step_seconds(self, tokens, sequences, prefill_attention, decode_context):
+        """It is told only sums, so it takes a step's chunks as one with as much attention."""
+        decodes = sequences - bool(prefill_attention) if decode_context else 0
+        chunk = tokens - decodes * (1 + self.draft_tokens) if prefill_attention else 0
+        prefills = [(chunk, max(prefill_attention / chunk - chunk / 2, 0))] if chunk > 0 else []
+        contexts = [decode_context / decodes] * decodes if decodes else []
+        return self.times.seconds(prefills, contexts, decodes * self.draft_tokens)
 
 
 class Table:

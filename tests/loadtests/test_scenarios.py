@@ -19,7 +19,7 @@ from loadtests.timed.fleet import Timed
 
 ENGINE = f"{shlex.quote(sys.executable)} -m gateway emulate --speed 50 --port {{port}}"
 SMALL = ["--requests", "4", "--loads", "50", "--seconds", "0.05"]
-BY_THE_CLOCK = ("sessions", "soak", "real-soak")
+BY_THE_CLOCK = ("sessions", "timed-sessions", "soak", "real-soak")
 # These need their flags, or processes to kill.
 OWN_EMULATORS = {
     "sessions": {"count": 1, "speed": 50},
@@ -32,7 +32,7 @@ OWN_EMULATORS = {
 class Shared(Fleet):
     """Emulators in the test's own process, which cost nothing to start."""
 
-    chunk_size = 2048
+    chunk_size, kind = 2048, "emulated"
 
     def __init__(self, urls, own):
         self.urls, self.profiles, self.dilation = urls, own.profiles, own.dilation
@@ -80,7 +80,7 @@ def play(monkeypatch, stand_in, tokenizer, emulators, tmp_path):
         monkeypatch.setitem(SCENARIOS, name, replace(scenario, fleet=fleet, traffic=traffic))
         given = ["--router", stand_in, "--dynamo", stand_in, "--tokenizer", tokenizer]
         given += ["--engine", ENGINE, "--backend", urls[0]]
-        given += ["--trace", str(trace)] * (name == "trace")
+        given += ["--trace", str(trace)] * name.endswith("trace")
         return command.main([name, *given, *flags])
 
     return run
@@ -95,7 +95,7 @@ def test_every_front_end_gets_whole_answers_and_its_figures_are_shown(play, caps
     for result in results:
         if "requests" in result:
             assert (result["requests"], result["errors"]) == (4, {})
-            assert re.search(r"TTFT p99, ms +\d", shown)
+            assert re.search(r"in both SLOs +\d", shown)
         else:
             assert result["figures"]["whole answers"] == 4
         assert all(f"\n{label}  " in shown for label in result["figures"])

@@ -19,7 +19,7 @@ from loadtests.live.traffic import MIXED
 from loadtests.timed.fleet import Timed
 from loadtests.timed.lag import read_lag
 from loadtests.timed.model import write_model
-from loadtests.timed.step_times import MeasuredTimes, ProfileTimes, Table
+from loadtests.timed.step_times import MeasuredProfile, MeasuredTimes, ProfileTimes, Table
 
 
 def test_a_table_interpolates_on_a_ragged_grid():
@@ -37,6 +37,9 @@ def test_a_measured_step_sums_its_kernels_over_the_layers(tmp_path, gpus, betwee
     times = MeasuredTimes(replace(A100, gpus=gpus, all_reduce_ms=0.5), tmp_path, layers=4)
     kernels = 33 + 2 * 8 + 330 * 4 + 200 + 9 * 4
     assert times.seconds([(32, 0)], [48], 0) == pytest.approx((kernels + between_gpus_us) / 1e6)
+    simulated = MeasuredProfile.of(replace(A100, gpus=gpus, all_reduce_ms=0.5), tmp_path, 4)
+    assert simulated.step_seconds(33, 2, 32 * 16, 48) == times.seconds([(32, 0)], [48], 0)
+    assert simulated.step_seconds(2, 2, 0, 128) == times.seconds([], [64, 64], 0)
 
 
 def test_a_profiles_step_counts_drafts_and_earlier_chunks():
@@ -46,7 +49,7 @@ def test_a_profiles_step_counts_drafts_and_earlier_chunks():
 
 def test_missing_measurements_are_named(tmp_path):
     with pytest.raises(UsageError, match=r"rtx4090-llama-3\.1-8b has no dense\.csv"):
-        Timed(1, load_profile("rtx4090")).start_on(None, tmp_path)
+        Timed(1, load_profile("rtx4090"), measurements=tmp_path).start_on(None)
 
 
 def test_the_tokenizer_counts_as_bench_expects_and_loses_no_text(tmp_path):

@@ -4,6 +4,7 @@ So an answer is the same wherever and however it is computed, and wrong KV gives
 """
 
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
 import numpy
@@ -49,11 +50,14 @@ class Writer:
         return new
 
     def _compute(self, sequence, count):
-        size, digest = self._kv.shape[1], sequence.digest
-        for at in range(sequence.computed, sequence.computed + count):
-            token = self._kv[sequence.blocks[at // size], at % size] = sequence.tokens[at]
-            digest += token * self._weight_list[at]
-        sequence.computed, sequence.digest = sequence.computed + count, digest & _MASK
+        size, at, end = self._kv.shape[1], sequence.computed, sequence.computed + count
+        added = sum(map(mul, sequence.tokens[at:end], self._weight_list[at:end]))
+        sequence.computed, sequence.digest = end, (sequence.digest + added) & _MASK
+        while at < end:
+            block, place = divmod(at, size)
+            tokens = sequence.tokens[at : min(end, at - place + size)]
+            self._kv[sequence.blocks[block], place : place + len(tokens)] = tokens
+            at += len(tokens)
 
     def _sample(self, sequence):
         params, draw = sequence.params, sequence.digest >> 32

@@ -2,7 +2,9 @@
 
 import json
 import time
+from math import log
 from pathlib import Path
+from random import expovariate
 
 import numpy
 import torch
@@ -31,12 +33,12 @@ class NoAttention(AttentionBackend):
 
 
 class Pending(AsyncModelRunnerOutput):
-    def __init__(self, output, record, take_transfers, log):
-        self._output, self._record = output, record
+    def __init__(self, output, record, late, take_transfers, log):
+        self._output, self._record, self._late = output, record, late
         self._take_transfers, self._log = take_transfers, log
 
     def get_output(self):
-        _sleep_until(self._record["end"])
+        _sleep_until(self._record["end"] + self._late)
         if self._take_transfers:
             self._take_transfers(self._output)
         self._log(self._record | {"seen": time.monotonic()})
@@ -127,7 +129,8 @@ class TimedWorker(WorkerBase):
 
     def sample_tokens(self, grammar):
         output, record, finished = self._launched
-        pending = Pending(output, record, self._connector.transfer_results_taker(), self._log)
+        late = self._settings.jitter * expovariate(log(100))
+        pending = Pending(output, record, late, self._connector.transfer_results_taker(), self._log)
         output.kv_connector_output = self._connector.post_forward(finished)
         return pending
 
