@@ -2,6 +2,9 @@
 
 It has no clock. `begin_step` says how long a step takes, and the caller comes back with
 `end_step` that much later: in virtual time in the simulator, and in real time in the emulator.
+
+vLLM plans each step while the one before it runs. So a sequence that arrives in one step is too
+late for the next as well, unless that one would have been empty.
 """
 
 from collections import deque
@@ -50,6 +53,8 @@ class Engine(Generic[Owner]):
         self.chunk_size = chunk_size
         self.cache = KvCache(profile.kv_tokens, block_size)
         self.tier = OffloadTier(offload, block_size) if offload else None
+        # Those that came after the next step was planned.
+        self.arriving: list[Sequence[Owner]] = []
         self.waiting: deque[Sequence[Owner]] = deque()
         self.prefilling: list[Sequence[Owner]] = []
         self.decoding: dict[Sequence[Owner], None] = {}
@@ -58,15 +63,13 @@ class Engine(Generic[Owner]):
         self._random = random
         self._imports_first = imports_first
         self._decode_context = 0
+        self._plans_anew = False
         self._chunks: dict[Sequence[Owner], int] = {}
         # The last sequence that had no room, `cache.changes` then, and the tokens that it needed.
         self._blocked: tuple[Sequence[Owner] | None, int, int] = None, 0, 0
 
     def add(self, sequence: Sequence[Owner]) -> None:
-        if sequence.remote_tokens and self._imports_first:
-            self._jump_queue(sequence)
-        else:
-            self.waiting.append(sequence)
+        self.arriving.append(sequence)
 
     def cache_answers(self) -> None:
         """Lets a new prompt find the answers that are still running, as in vLLM.
@@ -104,6 +107,8 @@ class Engine(Generic[Owner]):
             del self.importing[sequence]
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+        elif sequence in self.arriving:
+            self.arriving.remove(sequence)
         self._share_computed(sequence)
         if not keep_kv:
             self.release(sequence)
@@ -116,6 +121,21 @@ class Engine(Generic[Owner]):
 
     def begin_step(self) -> tuple[float, list[Sequence[Owner]]]:
         """Returns the step's seconds (0 if there is nothing to run) and the imports it starts."""
+        seconds, imports = self._plan_step()
+        self._plans_anew = bool(self.arriving)
+        if self.arriving:
+            for sequence in self.arriving:
+                if sequence.remote_tokens and self._imports_first:
+                    self._jump_queue(sequence)
+                else:
+                    self.waiting.append(sequence)
+            self.arriving.clear()
+            if not seconds:
+                seconds, more = self._plan_step()
+                imports += more
+        return seconds, imports
+
+    def _plan_step(self) -> tuple[float, list[Sequence[Owner]]]:
         cache, profile = self.cache, self.profile
         preemptions = self.preemptions
         while cache.used + len(self.decoding) > cache.capacity and self.decoding:
@@ -148,7 +168,7 @@ class Engine(Generic[Owner]):
 
     def like_steps(self) -> int:
         """How many steps, from the one begun, only decode, unless a sequence comes or goes."""
-        if self._chunks or self.profile.draft_tokens or not self.decoding:
+        if self._chunks or self._plans_anew or self.profile.draft_tokens or not self.decoding:
             return 1
         return (self.cache.capacity - self.cache.used) // len(self.decoding)
 

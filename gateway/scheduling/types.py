@@ -76,7 +76,7 @@ class BackendSpec:
     # Backends that give the same name here take their steps together.
     steps_with: str = ""
     # Its prefix cache keeps only whole blocks, so a slice ends at a multiple of this.
-    block_size: int = 32
+    block_size: int = 64
     # The size of the tier in CPU memory to which it copies its KV, if it is known to have one.
     offload_tokens: int | None = None
     # False while it is drained gently: the sessions that it holds go on.

@@ -13,6 +13,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 # It is printed, so it holds no control characters.
 Line = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 Lines = Annotated[tuple[Line, ...], Field(max_length=64)]
+_TOKENS_THAT_DOUBLE_REACH = 4000
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,8 @@ class Profile:
     jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.03
     link_gb_per_s: Positive = 100.0
     transfer_setup_ms: Time = 5.0
+    # From the gateway to the engine's scheduler: HTTP, the chat template and the tokenizer.
+    reach_ms: Time = 15.0
     # Speculative decoding: the tokens drafted in each step, and the chance that each is kept.
     draft_tokens: Annotated[int, Field(ge=0, le=16)] = 0
     draft_acceptance: Share = 0.0
@@ -72,6 +75,9 @@ class Profile:
         )
         return (self.overhead_ms + dense + self.sequence_ms * sequences + attention) / 1000
 
+    def reach_seconds(self, tokens: int) -> float:
+        return self.reach_ms * (1 + tokens / _TOKENS_THAT_DOUBLE_REACH) / 1000
+
     def transfer_seconds(self, tokens: int) -> float:
         moving = tokens * self.kv_bytes_per_token / (self.link_gb_per_s * 1e9)
         return self.transfer_setup_ms / 1000 + moving
@@ -91,6 +97,7 @@ class Profile:
         return replace(
             self,
             overhead_ms=self.overhead_ms * factor,
+            reach_ms=self.reach_ms * factor,
             weights_ms=self.weights_ms * factor,
             experts_ms=self.experts_ms * factor,
             token_ms=self.token_ms * factor,

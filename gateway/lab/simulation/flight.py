@@ -9,7 +9,7 @@ from gateway.lab.workloads.base import Request
 from gateway.scheduling.decisions import Start
 from gateway.scheduling.job import Job
 
-BLOCK_SIZE = 32
+BLOCK_SIZE = 64
 
 
 class _InOnePiece(Outcome):

@@ -20,8 +20,7 @@ from gateway.scheduling.decisions import Move, Start
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BackendSpec, Load, Tuning
 
-HOP = 0.002
-# With the hop out, this makes the 5 ms that a slice costs on vLLM beyond its step.
+# A slice's answer has to come back before the next can be sent.
 _SLICE_RETURN = 0.003
 _METRICS_INTERVAL = 1.0
 _LEASE_SECONDS = 30.0
@@ -218,7 +217,8 @@ class Simulator:
 
     def _send_leg(self, flight: Flight, backend: str, sequence: Sequence[Flight]) -> None:
         flight.backend, flight.sequence = backend, sequence
-        self._time.after(HOP, self._reach_engine, (backend, sequence))
+        seconds = self.engines[backend].profile.reach_seconds(sequence.tokens)
+        self._time.after(seconds, self._reach_engine, (backend, sequence))
 
     def _lease(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
         flight.lease = source, sequence

@@ -62,7 +62,7 @@ class Trial:
         short_cuts, block_size = bool(self.short_cuts), BLOCK_SIZE
         if isinstance(self.traffic, ClosedLoop) and self.short_cuts is not False:
             times = int(mean_prompt(self.traffic.sessions) / _LEAST_BLOCKS / BLOCK_SIZE)
-            short_cuts, block_size = True, BLOCK_SIZE << min(max(times.bit_length() - 1, 0), 3)
+            short_cuts, block_size = True, BLOCK_SIZE << min(max(times.bit_length() - 1, 0), 2)
         simulator = Simulator(
             self.fleet,
             deployment,

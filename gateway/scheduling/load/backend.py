@@ -14,8 +14,10 @@ from gateway.scheduling.types import BackendSpec, Load, Role
 
 # A backend's own count is stale, so only an excess that lasts this many reports is believed.
 _REPORTS = 3
-# An import waits for the running step, then one to start the transfer and one to decode.
-STEPS_TO_LAND = 2.5
+# New work waits for the rest of the running step, and for the next, which is planned already.
+STEPS_AHEAD = 1.5
+# An import then takes one step to start its transfer, and one to decode.
+STEPS_TO_LAND = STEPS_AHEAD + 2
 
 
 @dataclass(slots=True)
@@ -185,7 +187,8 @@ class Backend:
         if not self.spec.caches_prefixes:
             return 0
         # The last, partly filled block is never cached.
-        return int(max(job.context - 16, 0) * (1 - self.latency.export_miss))
+        whole_blocks = (job.context - 1) // self.spec.block_size * self.spec.block_size
+        return int(whole_blocks * (1 - self.latency.export_miss))
 
     def backlog(self, now: float) -> float:
         """The predicted time left of the prefills sent here."""
@@ -207,7 +210,7 @@ class Backend:
         if self.spec.opaque:
             return 0.0
         if not self.prefills:
-            return self.decode_step() / 2 if self.decodes else 0.0
+            return STEPS_AHEAD * self.decode_step() if self.decodes else 0.0
         return max(self.head_due - now, (now - self.head_due) / 2) + self.behind_head
 
     def landing_seconds(self, kv_tokens: int, now: float) -> float:

@@ -60,8 +60,8 @@ class Gate:
         """The longest prefill of that many steps that its streams could pay for now."""
         end = self._landing_due
         for pace, due in self._due.items():
-            # The step that is running ends first, and it too brings each stream a token.
-            end = min(end, due + (steps + 1) * pace)
+            # The running step and the planned one end first, and each brings a token too.
+            end = min(end, due + (steps + 2) * pace)
         return min(end - now - self._backend.wait(now), steps * self.stall_limit)
 
     def admits(self, tokens: int, seconds: float, now: float) -> bool:
