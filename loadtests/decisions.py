@@ -14,12 +14,13 @@ from time import perf_counter
 
 from gateway.lab.reports import table
 from gateway.scheduling.decisions import Move, Start
-from gateway.scheduling.job import Job, JobSpec, Stage
+from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.spec import JobSpec
 from gateway.scheduling.types import BackendSpec, Slo
 
-SLO = Slo("chat", 30.0, 0.1, chosen=True)
+SLO = Slo("chat", 30.0, 0.1)
 PROMPT, PREFILL_SECONDS = 1000, 0.125
 FLEETS = ((4, 100, 0), (256, 10_000, 5000), (256, 10_000, 0), (1000, 40_000, 5000))
 

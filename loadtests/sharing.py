@@ -61,8 +61,8 @@ def tenants(trial):
     others = {
         "beside a fair tenant": (0.8, None),
         "flood": (10, None),
-        "flood, 1 ms / 1 ms": (10, Slo("chat", 0.001, 0.001, chosen=True)),
-        "flood, 500 ms / 30 ms": (10, Slo("chat", 0.5, 0.03, chosen=True)),
+        "flood, 1 ms / 1 ms": (10, Slo("chat", 0.001, 0.001)),
+        "flood, 500 ms / 30 ms": (10, Slo("chat", 0.5, 0.03)),
     }
     found = {}
     for label, (times, slo) in others.items():

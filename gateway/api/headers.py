@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 from random import getrandbits
 
@@ -34,12 +33,12 @@ def requested_slo(
         raise bad_request(f"X-SLO-Class must be one of {', '.join(classes)}.", "X-SLO-Class")
     ttft = _seconds(headers, "X-SLO-TTFT-Ms", "x-llm-d-slo-ttft-ms")
     tpot = _seconds(headers, "X-SLO-TPOT-Ms", "x-llm-d-slo-tpot-ms")
-    return _chosen(slo, ttft, tpot) if name or ttft or tpot else slo
+    return _with_times(slo, ttft, tpot) if ttft or tpot else slo
 
 
 @lru_cache(maxsize=128)
-def _chosen(slo: Slo, ttft: float | None, tpot: float | None) -> Slo:
-    return replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True)
+def _with_times(slo: Slo, ttft: float | None, tpot: float | None) -> Slo:
+    return slo.with_times(ttft, tpot)
 
 
 def _seconds(headers: Mapping[str, str], *names: str) -> float | None:

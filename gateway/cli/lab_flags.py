@@ -45,9 +45,11 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
         choices=("s", "ms", "us", "ns", "days"),
         help="of the trace's times; a spreadsheet counts dates in days",
     )
-    add("--ttft-slo", type=values.duration, metavar="TIME", help="for every request, such as 1s")
+    add(
+        "--ttft-slo", type=values.slo, metavar="TIME", help="for every request, such as 1s; or auto"
+    )
     add("--ttft-per-1k", type=values.duration, metavar="TIME", help="more for 1,000 added tokens")
-    add("--tpot-slo", type=values.duration, metavar="TIME", help="for every request, such as 100ms")
+    add("--tpot-slo", type=values.slo, metavar="TIME", help="the same, such as 100ms; or auto")
     add("--patience", type=values.duration, metavar="TIME", help="clients leave if no token comes")
     add("--unstreamed", action="store_true", help="no request streams; judged by its whole time")
     add("--tools", action="store_true", help="every request offers tools")
@@ -137,9 +139,11 @@ def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workloa
     ttft, tpot, per_1k = arguments.ttft_slo, arguments.tpot_slo, arguments.ttft_per_1k
 
     def with_slos(request: "Request") -> "Request":
-        slo = request.slo
-        changed = replace(slo, ttft=ttft or slo.ttft, tpot=tpot or slo.tpot, chosen=True, shed=shed)
-        return replace(request, slo=replace(changed, ttft_per_1k=per_1k or slo.ttft_per_1k))
+        # With `auto` the gateway is not told, and the run is judged by the workload's own times.
+        slo, auto_ttft, auto_tpot = request.slo, ttft == "auto", tpot == "auto"
+        slo = slo.with_times(slo.ttft if auto_ttft else ttft, slo.tpot if auto_tpot else tpot)
+        slo = replace(slo, auto_ttft=auto_ttft, auto_tpot=auto_tpot, shed=shed)
+        return replace(request, slo=replace(slo, ttft_per_1k=per_1k or slo.ttft_per_1k))
 
     def with_tools(request: "Request") -> "Request":
         tokens = request.tool_call_tokens or min(request.output, TOOL_CALL_TOKENS)

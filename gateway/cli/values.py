@@ -14,6 +14,10 @@ def duration(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r:.40}: {error}") from None
 
 
+def slo(text: str) -> float | str:
+    return "auto" if text.strip().lower() == "auto" else duration(text)
+
+
 def url(text: str) -> str:
     from gateway.config.values import parse_url
 

@@ -18,10 +18,12 @@ from gateway.config.values import (
     DurationOrOff,
     DurationOrZero,
     File,
+    LongestWait,
     LowerName,
     Name,
     Section,
     ShareOrAuto,
+    SloTime,
     Texts,
     Url,
     as_written,
@@ -106,13 +108,21 @@ class Discovery(Section):
 
 
 class ClassSettings(Section):
-    ttft: DurationOrOff | None = None
+    ttft: SloTime | None = None
     ttft_per_1k: DurationOrZero | None = None
-    tpot: DurationOrOff | None = None
+    tpot: SloTime | None = None
+    longest_wait: LongestWait | None = None
     stall: DurationOrOff | None = None
     queue_timeout: DurationOrOff | None = None
     shed: bool | None = None
     whole_tool_calls: bool | None = None
+
+    def laid_over(self, slo: Slo) -> Slo:
+        changes = {key: value for key, value in self if value is not None}
+        if self.longest_wait:
+            changes["longest_wait"], changes["longest_wait_is_multiple"] = self.longest_wait
+        slo = slo.with_times(changes.pop("ttft", None), changes.pop("tpot", None))
+        return replace(slo, **changes)
 
 
 Classes = Annotated[dict[LowerName, ClassSettings], Field(max_length=64)]
@@ -262,10 +272,7 @@ class Settings(Section):
         classes = {name: replace(slo, shed=self.shed) for name, slo in BUILT_IN_CLASSES.items()}
         own = self.models[model].classes if model in self.models else {}
         for name, given in (*self.classes.items(), *own.items()):
-            base = classes.get(name, Slo(name, shed=self.shed))
-            chosen = base.chosen or bool(given.ttft or given.tpot or given.ttft_per_1k)
-            changes = {key: value for key, value in given if value is not None}
-            classes[name] = replace(base, chosen=chosen, **changes)
+            classes[name] = given.laid_over(classes.get(name, Slo(name, shed=self.shed)))
         return classes
 
     def tokenizer_for(self, model: str, root: str) -> str | None:

@@ -24,6 +24,7 @@ from gateway.errors import UsageError
 
 _UNITS = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _DURATION = re.compile(rf"(\d{{1,9}}\.?\d{{0,9}}|\.\d{{1,9}})\s*({'|'.join(_UNITS)})")
+_MULTIPLE = re.compile(r"(\d{1,6}(?:\.\d{1,2})?)\s*x")
 
 
 class SettingError(UsageError):
@@ -48,6 +49,29 @@ def parse_duration(value: Any) -> float:
 def _duration_or_off(value: Any) -> float:
     off = value is None or value is False or str(value).lower() in ("off", "none")
     return inf if off else parse_duration(value)
+
+
+def _slo_time(value: Any) -> float | str:
+    if lower(value) == "auto":
+        return "auto"
+    try:
+        return _duration_or_off(value)
+    except ValueError as error:
+        if "thousands" in str(error):
+            raise
+        raise ValueError(f"{error}, or auto or off") from None
+
+
+def _longest_wait(value: Any) -> tuple[float, bool]:
+    """A number, and whether it is a multiple rather than seconds."""
+    if (match := _MULTIPLE.fullmatch(str(value).strip().lower())) and float(match[1]):
+        return float(match[1]), True
+    try:
+        return _duration_or_off(value), False
+    except ValueError as error:
+        if "thousands" in str(error):
+            raise
+        raise ValueError(f"{error}, or a multiple of the TTFT SLO such as 3x, or off") from None
 
 
 def parse_url(value: str) -> str:
@@ -118,10 +142,15 @@ def either(*schemas: dict[str, Any]) -> WithJsonSchema:
 
 _TIME = {"type": "string", "pattern": rf"^{_DURATION.pattern}$"}
 _AUTO = {"const": "auto"}
+_OFF = {"enum": ["off", "none", False]}
 
 Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_TIME)]
-DurationOrOff = Annotated[
-    float, BeforeValidator(_duration_or_off), either(_TIME, {"enum": ["off", "none", False]})
+DurationOrOff = Annotated[float, BeforeValidator(_duration_or_off), either(_TIME, _OFF)]
+SloTime = Annotated[float | str, BeforeValidator(_slo_time), either(_TIME, _OFF, _AUTO)]
+LongestWait = Annotated[
+    tuple[float, bool],
+    BeforeValidator(_longest_wait),
+    either(_TIME, _OFF, {"type": "string", "pattern": rf"^{_MULTIPLE.pattern}$"}),
 ]
 DurationOrZero = Annotated[DurationOrOff, AfterValidator(lambda v: 0.0 if v == inf else v)]
 Texts = Annotated[list[str], BeforeValidator(listed)]

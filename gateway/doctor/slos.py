@@ -5,7 +5,7 @@ from math import ceil, inf
 from gateway.config import Settings
 from gateway.doctor.findings import Finding
 from gateway.doctor.reached import Reached
-from gateway.scheduling.types import Slo
+from gateway.scheduling.types import BUILT_IN_CLASSES, Slo
 
 _SPEED_UP = "make vLLM faster with --tensor-parallel-size or --quantization"
 
@@ -20,7 +20,7 @@ def check(settings: Settings, fleet: list[Reached]) -> list[Finding]:
     return [
         _judge(slo, quickest)
         for slo in classes
-        if not slo.is_batch and (slo.chosen or slo.name in in_use)
+        if not slo.is_batch and (slo.name in in_use or slo != BUILT_IN_CLASSES.get(slo.name))
     ]
 
 

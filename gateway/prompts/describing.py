@@ -6,7 +6,7 @@ from gateway.apis import COMPLETIONS
 from gateway.apis.body import Body
 from gateway.prompts.seams import SeamRules, Serving
 from gateway.prompts.text import PromptText
-from gateway.scheduling.job import JobSpec
+from gateway.scheduling.spec import JobSpec
 from gateway.scheduling.types import PrefixMark, Slo
 
 
@@ -43,6 +43,7 @@ def describe(
         bound=bound,
         # An embedding's answer is the end of its prefill, which can be timed.
         observed=not rules.in_one_piece or not body.api.generates,
+        streamed=body.streamed or not body.api.generates,
         can_hand_off=not rules.why_pinned and body.token_limit != 1,
         keeps_first_token=rules.reuses_first_token and model.keeps_export_token,
         can_move=not rules.why_uncut,

@@ -1,43 +1,14 @@
 """One request as the scheduler sees it: a frozen description, and what has become of it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
-from typing import Annotated
-
-import msgspec
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.predict.outputs import NONE_YET, OutputLengths
-from gateway.scheduling.types import PrefixMark, Slo
-
-
-class JobSpec(msgspec.Struct, frozen=True, array_like=True):
-    """What a request is, from `prompts.describing`. A gateway cannot know its output length."""
-
-    # Our own count.
-    prompt_tokens: int
-    slo: Slo
-    prefix: Sequence[PrefixMark] = ()
-    model: str = ""
-    tenant: str = ""
-    # An opaque id, if its client has named its session.
-    session: str = ""
-    # What the engine counts it as: its prompts times its choices.
-    sequences: Annotated[int, msgspec.Meta(ge=1)] = 1
-    # Its model is a LoRA adapter.
-    is_adapter: bool = False
-    # It continues something that only its one eligible backend has, so a drain cannot bar it.
-    bound: bool = False
-    # False when the answer comes in one piece, so that its tokens cannot be timed.
-    observed: bool = True
-    can_hand_off: bool = True
-    # False when a hand-off must drop the prefiller's token, so the transfer counts toward TTFT.
-    keeps_first_token: bool = True
-    can_move: bool = True
-    can_slice: bool = False
-    can_pull: bool = False
+from gateway.scheduling.spec import JobSpec
+from gateway.scheduling.types import Slo
 
 
 class Stage(StrEnum):
@@ -87,6 +58,8 @@ class Wait:
     latest_start: float = inf
     # From then on, if it is late, it may go first.
     overdue_at: float = inf
+    # From then on it starts whatever that costs the others.
+    longest_until: float = inf
     passed_over_until: float = -inf
     demoted: bool = False
     # It is late, and would have to compute most of a large context wherever it went.
@@ -120,19 +93,18 @@ class Job:
         *("id", "arrived", "spec", "slo", "owner", "turn", "hit", "wait", "slicing", "stage"),
         *("backend", "eligible", "failed_on", "movable", "last_moved", "started", "paused"),
         *("completed", "prompt_tokens", "generated", "first_token", "last_token", "stall"),
-        *("peers", "could_meet_slo", "prepaid", "deadline", "pace"),
+        *("peers", "could_meet_slo", "prepaid", "deadline", "pace", "first_step"),
     )
 
     def __init__(
         self, id: int, arrived: float, spec: JobSpec, eligible: Container[str] | None = None
     ) -> None:
-        self.id, self.arrived, self.spec, self.slo = id, arrived, spec, spec.slo
-        # When its first token is due, and the time that the gate allows for each later one.
-        self.deadline, self.pace = arrived + spec.slo.ttft, spec.slo.tpot * tuned.PACE_MARGIN
+        self.id, self.arrived, self.spec = id, arrived, spec
         # The replica that relays it, if that is not this one.
         self.owner = ""
         self.turn, self.hit, self.wait = Turn(spec.session), CacheHit(), Wait()
         self.slicing = Slicing(spec.can_slice)
+        self.set_slo(spec.slo, 0.0)
 
         # Where it is, and where it may go. With `None`, every backend is eligible.
         self.stage, self.backend, self.eligible = Stage.QUEUED, "", eligible
@@ -144,6 +116,8 @@ class Job:
         self.prompt_tokens, self.generated = spec.prompt_tokens, 0
         self.first_token: float | None = None
         self.last_token = self.stall = 0.0
+        # Its backend's count of steps when it began to decode there.
+        self.first_step = 0.0
 
         # The lengths of earlier answers with the same SLO.
         self.peers: OutputLengths = NONE_YET
@@ -151,6 +125,12 @@ class Job:
         self.could_meet_slo = True
         # The output tokens that its tenant was charged when it started.
         self.prepaid: float | None = None
+
+    def set_slo(self, slo: Slo, allowance: float) -> None:
+        self.slo, self.turn.allowance = slo, allowance
+        # When its first token is due, and the time that the gate allows for each later one.
+        self.deadline = self.arrived + slo.ttft + allowance
+        self.pace = slo.tpot * tuned.PACE_MARGIN
 
     @property
     def context(self) -> int:
@@ -185,9 +165,8 @@ class Job:
 
     @property
     def met_slo(self) -> bool:
-        if self.spec.observed:
+        if self.spec.streamed:
             return self.met_ttft and self.met_tpot
-        # Only the end was seen, so the two SLOs are judged as one sum.
         return self.last_token <= self._due(self.length)
 
     def is_late(self, now: float) -> bool:
@@ -197,7 +176,8 @@ class Job:
             return now > self._due(self.peers.remaining(0, 0.5))
         if self.first_token is None:
             return now > self.deadline
-        return not self.met_ttft or (not self.paused and now > self._due(self.length + 1))
+        began_late = self.spec.streamed and not self.met_ttft
+        return began_late or (not self.paused and now > self._due(self.length + 1))
 
     def _due(self, tokens: int) -> float:
         """When that many tokens are out, if both SLOs are used in full."""
@@ -214,7 +194,8 @@ class Job:
         """The time that this stream has banked by running ahead of its TPOT SLO."""
         if self.first_token is None or self.slo.tpot == inf:
             return inf
-        return self.pace * (self.length - 1) - (now - self.first_token)
+        since = self.first_token if self.spec.streamed else self.deadline
+        return self.pace * (self.length - 1) - (now - since)
 
     def still_to_bank(self, step: float, quantile: float) -> float:
         """The slack that it will yet gain at this step, if it is as long as all but `quantile`."""

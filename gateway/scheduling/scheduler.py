@@ -10,6 +10,7 @@ from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.load.links import ANY_TARGET
+from gateway.scheduling.load.unseen import Unseen
 from gateway.scheduling.policies.base import Policy
 from gateway.scheduling.predict.feasibility import idle_times, unmeetable
 from gateway.scheduling.snapshot import BackendSnapshot, IdleTimes, Snapshot, Unmeetable
@@ -31,7 +32,7 @@ class Scheduler:
         self.add_tokens = self.ledger.add_tokens
         # Jobs whose leg failed, or that no backend can serve, and when each is given up.
         self._stranded: dict[Job, float] = {}
-        self._unobserved: dict[Job, float] = {}
+        self._unseen = Unseen(self.ledger)
         self._next_tick = -inf
         self._fleet_changed = False
         # When a backend last went down; `None` until the next event tells the time.
@@ -80,8 +81,7 @@ class Scheduler:
         job.peers = self.view.outputs(job.slo)
         self.view.sessions.arrived(job, now)
         if not job.owner:
-            job.turn.allowance = job.slo.ttft_per_1k * job.turn.added_tokens / 1000
-        job.deadline += job.turn.allowance
+            self.view.auto_slos.set_for(job)
         self.ledger.add(job)
         self.view.shares.arrived(job, now)
         self.view.capacity.arrived(job)
@@ -144,7 +144,7 @@ class Scheduler:
             ledger.start_prefill(job, source, source.kept_for_export(job), now)
         else:
             ledger.land(job, ledger.backends[landing.backend], now)
-        self._expect_silence(job, now)
+        self._unseen.expect(job, now)
         return landing
 
     def was_cut(self, job: Job, generated: int, now: float) -> str:
@@ -176,7 +176,7 @@ class Scheduler:
             job.failed_on.append(job.backend)
         self.ledger.rewind(job, generated)
         self.ledger.requeue(job, now)
-        self._unobserved.pop(job, None)
+        self._unseen.forget(job)
         self._stranded[job] = now + RESCUE_WAIT
 
     def finished(self, job: Job, now: float, completed: bool) -> None:
@@ -184,8 +184,14 @@ class Scheduler:
             return  # It was refused.
         if job.stage is Stage.QUEUED and self._stranded.pop(job, None) is None:
             self.policy.withdraw(job, now)
-        self._unobserved.pop(job, None)
+        if completed:
+            self._unseen.completed(job, now)
+        self._unseen.forget(job)
         self._remove(job, now)
+        if job.slo.is_auto and not job.owner and job.arrived < self.view.auto_slos.timed_at:
+            # Its SLOs were guessed, and on slow hardware it would be blamed for the guess.
+            self.view.auto_slos.update(self.view.sample(self.ledger.usable), now)
+            self.view.auto_slos.set_for(job)
         self.view.shares.finished(job)
         self.view.capacity.ended(job)
         job.completed = completed
@@ -217,8 +223,8 @@ class Scheduler:
                     self.policy.withdraw(job, now)
                     if not job.owner:
                         self._strand(job, now)
-        if self._unobserved:
-            self._assume_prefills_ended(now)
+        if self._unseen:
+            self._unseen.advance(now)
         if self._stranded:
             decisions += self._rescue(now)
         if now >= self._next_tick:
@@ -227,6 +233,7 @@ class Scheduler:
             if self.view.shares.is_due(now):
                 self.view.shares.update(now, self.policy.waiting_by_tenant())
             self.view.capacity.update(now)
+            self.view.auto_slos.update(self.view.sample(self.ledger.usable), now)
             decisions += drain_moves(self.view, now)
             decisions += self.policy.tick(now)
         if self.policy.waiting:
@@ -235,12 +242,12 @@ class Scheduler:
                     self._remove(decision.job, now)
                     self.view.capacity.judged(decision.job, met=False)
                 elif not (decision.hand_off or decision.slice_end):
-                    self._expect_silence(decision.job, now)
+                    self._unseen.expect(decision.job, now)
                 decisions.append(decision)
         return decisions
 
     def next_decision(self, now: float) -> float:
-        if self.policy.waiting or self._unobserved:
+        if self.policy.waiting or self._unseen:
             return now + self.policy.queue_tick
         return max(self._next_tick, now + TICK / 10) if self.ledger.jobs else inf
 
@@ -254,7 +261,7 @@ class Scheduler:
                 backends = self.view.sample(backends)
                 backend = min(backends, key=lambda b: (not b.has_room(job.context), b.wait(now)))
                 decisions.append(self.view.start(job, backend, "failover", "failover", now))
-                self._expect_silence(job, now)
+                self._unseen.expect(job, now)
             elif now > give_up_at:
                 self._remove(job, now)
                 decisions.append(Refuse(job, no_backend()))
@@ -267,20 +274,6 @@ class Scheduler:
         """Going back to a backend that is being drained beats losing an answer that has begun."""
         backends = self.ledger.backends.values() if job.generated or job.spec.bound else ()
         return [b for b in backends if b.up and job.may_use(b.name)]
-
-    def _expect_silence(self, job: Job, now: float) -> None:
-        """An answer in one piece shows no first token, so the prediction stands in for it."""
-        if not job.spec.observed:
-            backend = self.ledger.backends[job.backend]
-            landing = job.stage is Stage.LANDING
-            wait = backend.landing_seconds(job.context, now) if landing else backend.backlog(now)
-            self._unobserved[job] = now + wait
-
-    def _assume_prefills_ended(self, now: float) -> None:
-        for job in [job for job, due in self._unobserved.items() if due <= now]:
-            del self._unobserved[job]
-            if job.stage is not Stage.DECODING:
-                self.ledger.start_decode(job, now)
 
     # Looking
 

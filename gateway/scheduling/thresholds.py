@@ -164,3 +164,14 @@ LEAVE_FOR, PASS_OVER = 0.02, 0.1
 OUTNUMBERED, FOREIGN_TICKS = 2, 20
 # A fleet of up to this many backends is looked at whole in each decision.
 FEW = 16
+
+# Automatic SLOs
+
+# TTFT is this many bare steps and this many times the prompt's own prefill. TPOT is this many steps.
+AUTO_TTFT_STEPS, AUTO_PREFILLS, AUTO_TPOT_STEPS = 40.0, 3.0, 3.0
+# The longest wait, in such TTFT SLOs.
+AUTO_LONGEST_SLOS = 3.0
+
+LEAD, REACH = 1.0, 0.02
+OVERDUE_SLOS, VERY_FEW_LATE, EAGER_SHARE, BATCH_FLOOR = 0.5, 0.04, 0.25, 0.05
+PAUSE_ON_DECODERS, PAUSE_LATE, PAUSE_SLACK, BLOCKS_FOR, PAUSE_EVERY = 0.0, 0.0, 1.0, 0.5, 0.3

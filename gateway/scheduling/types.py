@@ -1,7 +1,7 @@
 """The plain types that every layer shares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import inf
 
@@ -24,8 +24,9 @@ class Slo:
     ttft: float = inf
     tpot: float = inf
     stall: float = inf
-    # Set by a user rather than by our defaults, so worth making other requests wait for.
-    chosen: bool = False
+    # The fleet's own speed sets these for each request, to no less than the times above.
+    auto_ttft: bool = False
+    auto_tpot: bool = False
     shed: bool = False
     # Its class lets tool calls be held until the answer ends, so that it can be cut inside one.
     whole_tool_calls: bool = False
@@ -33,6 +34,24 @@ class Slo:
     queue_timeout: float | None = None
     # Added to `ttft` for each 1,000 tokens that a request adds to its session.
     ttft_per_1k: float = 0.0
+    # In seconds, or else in TTFT SLOs. `None` is the default: off, unless `ttft` is automatic.
+    longest_wait: float | None = None
+    longest_wait_is_multiple: bool = False
+
+    def with_times(self, ttft: float | str | None, tpot: float | str | None) -> "Slo":
+        """Each is in seconds, or is `"auto"`, or is `None` to stay as it is."""
+        slo = self
+        if ttft is not None:
+            seconds = AUTO.ttft if isinstance(ttft, str) else ttft
+            slo = replace(slo, ttft=seconds, auto_ttft=isinstance(ttft, str))
+        if tpot is not None:
+            seconds = AUTO.tpot if isinstance(tpot, str) else tpot
+            slo = replace(slo, tpot=seconds, auto_tpot=isinstance(tpot, str))
+        return slo
+
+    @property
+    def is_auto(self) -> bool:
+        return self.auto_ttft or self.auto_tpot
 
     @property
     def is_batch(self) -> bool:
@@ -45,8 +64,10 @@ class Slo:
         return self.queue_timeout
 
 
+# Nobody notices a first token under a second, or reads 20 tokens in one.
+AUTO = Slo("chat", 1.0, 0.050, auto_ttft=True, auto_tpot=True)
 BUILT_IN_CLASSES = {
-    "chat": Slo("chat", 1.0, 0.100),
+    "chat": AUTO,
     "agent": Slo("agent", 3.0, 0.080),
     "codegen": Slo("codegen", 10.0, 0.050),
     "batch": Slo("batch"),

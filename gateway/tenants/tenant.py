@@ -31,6 +31,9 @@ class Tenant:
                 raise Refusal(403, message, "class_not_allowed", asked_by)
             # Or a header could make any class of an allowed one.
             ttft, tpot = max(ttft, of_its_class.ttft), max(tpot, of_its_class.tpot)
+            if slo is not of_its_class:
+                auto_ttft, auto_tpot = of_its_class.auto_ttft, of_its_class.auto_tpot
+                slo = replace(slo, auto_ttft=auto_ttft, auto_tpot=auto_tpot)
         if slo.ttft >= ttft and slo.tpot >= tpot:
             return slo
         return replace(slo, ttft=max(slo.ttft, ttft), tpot=max(slo.tpot, tpot))

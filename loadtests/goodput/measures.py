@@ -66,7 +66,7 @@ def goodput_on_h100_defaults(row, seed):
 @kept
 def harm(ttft, tpot, load, seed):
     """With an SLO that cannot be met, at a share of the load that stock can sustain."""
-    workload = synthetic.chat(Slo("chat", ttft, tpot, chosen=True))
+    workload = synthetic.chat(Slo("chat", ttft, tpot))
     trial = Row("chat", lambda: workload, 2000).trial(seed)
     rate = load * 0.9 * trial.bound
     ours, stock = (trial.run(Deployment(policy), rate) for policy in ("taichi", "stock"))

@@ -10,7 +10,7 @@ from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads.base import Request
 from gateway.scheduling.types import BUILT_IN_CLASSES, Slo
 
-STREAMED = Request(100, 200, slo=Slo("agent", 1.0, 0.04, chosen=True), tool_call_tokens=20)
+STREAMED = Request(100, 200, slo=Slo("agent", 1.0, 0.04), tool_call_tokens=20)
 WHOLE = replace(STREAMED, streamed=False)
 
 

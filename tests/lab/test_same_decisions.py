@@ -134,7 +134,7 @@ def simulate(scenario, decided):
 def play(stack, monkeypatch):
     async def both_ways(scenario, *kinds):
         """The requests take those kinds in turn. Returns what both decided for each."""
-        slo, decided = Slo("chat", TTFT, scenario.tpot, chosen=True), Decided(monkeypatch)
+        slo, decided = Slo("chat", TTFT, scenario.tpot), Decided(monkeypatch)
         scenario.requests = [
             replace(request, slo=slo, **KINDS[kind])
             for request, kind in zip(scenario.requests, cycle(kinds))

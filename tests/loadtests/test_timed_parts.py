@@ -84,7 +84,7 @@ def test_dilation_stretches_arrivals_and_slos_and_its_report_is_in_the_fleets_ti
 
 
 def test_dilation_stretches_sessions_but_not_the_gateways_own_slos():
-    turn = Request(10, 1, at=2, slo=Slo("agent", 1, chosen=True, ttft_per_1k=0.5))
+    turn = Request(10, 1, at=2, slo=Slo("agent", 1, ttft_per_1k=0.5))
     loop = dilated(ClosedLoop([Session((turn,))], Window(1, 10)), 2)
     (slower,) = loop.sessions[0].turns
     assert (loop.window.end, slower.at, slower.slo.ttft_per_1k, slower.slo.tpot) == (22, 4, 1, inf)

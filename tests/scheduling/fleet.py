@@ -4,12 +4,13 @@ from dataclasses import replace
 from itertools import count
 
 from gateway.scheduling.decisions import Start
-from gateway.scheduling.job import Job, JobSpec
+from gateway.scheduling.job import Job
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.spec import JobSpec
 from gateway.scheduling.types import BackendSpec, Role, Slo, Tuning
 
-CHOSEN = Slo("chat", 1.0, 0.05, chosen=True)
+CHOSEN = Slo("chat", 1.0, 0.05)
 
 
 class Fleet:

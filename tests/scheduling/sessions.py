@@ -1,10 +1,11 @@
 """Sessions for a hand-driven fleet. A context has a mark at every 1,000 tokens."""
 
-from gateway.scheduling.job import Job, JobSpec
+from gateway.scheduling.job import Job
+from gateway.scheduling.spec import JobSpec
 from gateway.scheduling.types import Role, Slo
 from tests.scheduling.fleet import Fleet
 
-AGENT = Slo("agent", 10.0, 0.2, chosen=True)
+AGENT = Slo("agent", 10.0, 0.2)
 
 
 def marks(session, tokens, shared=0):

@@ -19,7 +19,7 @@ from gateway.scheduling.replicas.reports import Report
 from gateway.scheduling.types import Load, Role, Slo
 from tests.scheduling.fleet import CHOSEN, Fleet
 
-RELAXED = Slo("relaxed", 60, 10, chosen=True)
+RELAXED = Slo("relaxed", 60, 10)
 
 
 def told(fleet, other):

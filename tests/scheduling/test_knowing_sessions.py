@@ -52,7 +52,7 @@ def test_a_clients_own_id_beats_the_prefix():
 
 
 def test_a_cache_miss_earns_no_time():
-    fleet, slo = Agents(kv=30_000), Slo("agent", 100.0, 0.2, chosen=True, ttft_per_1k=0.5)
+    fleet, slo = Agents(kv=30_000), Slo("agent", 100.0, 0.2, ttft_per_1k=0.5)
     first = fleet.serve(0, 1, 20_000, slo=slo)
     fleet.serve(1, 2, 29_000, slo=slo)
     again = fleet.serve(2, 1, 22_000, slo=slo)

@@ -5,15 +5,16 @@ from random import Random
 import pytest
 
 from gateway.scheduling.decisions import Move, Start
-from gateway.scheduling.job import Job, JobSpec, Stage
+from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.policies import POLICIES
 from gateway.scheduling.policies.taichi.gate import Gates
 from gateway.scheduling.policies.taichi.slices import Slicer
 from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.spec import JobSpec
 from gateway.scheduling.types import BUILT_IN_CLASSES, BackendSpec, Slo
 from tests.support.sizes import long_variant
 
-SLOS = [*BUILT_IN_CLASSES.values(), Slo("voice", 30, 1, stall=0.2, chosen=True)]
+SLOS = [*BUILT_IN_CLASSES.values(), Slo("voice", 30, 1, stall=0.2)]
 
 
 def check(scheduler):

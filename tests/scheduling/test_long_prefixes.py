@@ -13,7 +13,7 @@ from gateway.scheduling.types import Role, Slo
 from tests.scheduling.fleet import Fleet
 from tests.support.prefixes import prefix_marks
 
-PATIENT = Slo("agent", 10_000, 0.1, chosen=True)
+PATIENT = Slo("agent", 10_000, 0.1)
 
 
 def conversation(messages, size):

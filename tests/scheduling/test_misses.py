@@ -2,7 +2,8 @@
 
 import pytest
 
-from gateway.scheduling.job import Job, JobSpec
+from gateway.scheduling.job import Job
+from gateway.scheduling.spec import JobSpec
 from tests.scheduling.fleet import CHOSEN, Fleet
 
 

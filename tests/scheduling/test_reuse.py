@@ -5,7 +5,7 @@ import pytest
 from gateway.scheduling.types import Role, Slo
 from tests.scheduling.fleet import Fleet
 
-SLO = Slo("agent", 10.0, 0.05, chosen=True)
+SLO = Slo("agent", 10.0, 0.05)
 
 
 @pytest.mark.parametrize(("reused", "hands_off"), [(0, True), (2000, True), (29_000, False)])

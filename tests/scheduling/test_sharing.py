@@ -38,9 +38,7 @@ def test_under_contention_tokens_go_by_weight():
     assert 2.5 < tokens["heavy"] / tokens["light"] < 3.6
 
 
-@pytest.mark.parametrize(
-    "slo", [pytest.param(None, marks=long_variant), Slo("chat", 0.5, 0.03, chosen=True)]
-)
+@pytest.mark.parametrize("slo", [pytest.param(None, marks=long_variant), Slo("chat", 0.5, 0.03)])
 def test_a_flood_does_not_spoil_another_tenants_slo(slo):
     quiet = sent_by("quiet", 0.35, 50, 1)
 

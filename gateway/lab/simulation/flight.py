@@ -13,7 +13,7 @@ BLOCK_SIZE = 64
 
 
 class _InOnePiece(Outcome):
-    """The gateway sees only its end, and so judges its two SLOs as one sum."""
+    """Its client sees only its end, so its two SLOs are judged as one sum."""
 
     __slots__ = ()
 
@@ -47,10 +47,10 @@ class Flight:
         self._blocks: list[int] = []
 
     def outcome(self, now: float, error: str | None = None) -> Outcome:
-        job, kind = self.job, Outcome if self.is_observed else _InOnePiece
+        job, kind = self.job, Outcome if self.request.streamed else _InOnePiece
         outcome = kind(self.request, error=error, arrived=job.arrived, ended=now)
         outcome.ttft, outcome.cached = self.first_token - job.arrived, self.cached
-        outcome.allowance = job.turn.allowance
+        outcome.allowance = self.request.slo.ttft_per_1k * job.turn.added_tokens / 1000
         if not error:
             outcome.tpot = (now - self.first_token) / max(self.request.output - 1, 1)
             outcome.stall, outcome.end_to_end = job.stall, now - job.arrived

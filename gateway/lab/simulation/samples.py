@@ -1,7 +1,7 @@
 """Stands in for a simulated request's text, so that the gateway's own rules can describe it."""
 
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -16,7 +16,8 @@ from gateway.prompts.describing import describe
 from gateway.prompts.prefixes import marks_of_segments
 from gateway.prompts.seams import SeamRules, rules_for
 from gateway.prompts.text import PromptText, prompt_text
-from gateway.scheduling.job import JobSpec
+from gateway.scheduling.spec import JobSpec
+from gateway.scheduling.types import AUTO, Slo
 
 
 @dataclass
@@ -42,10 +43,16 @@ def spec_of(request: Request, session: str) -> JobSpec:
         _MODEL,
         tokens=request.prompt,
         prefix=marks_of_segments(request.segments),
-        slo=request.slo,
+        slo=_as_told(request.slo) if request.slo.is_auto else request.slo,
         tenant=request.tenant,
         session=session,
     )
+
+
+@lru_cache(maxsize=128)
+def _as_told(slo: Slo) -> Slo:
+    told = slo.with_times("auto" if slo.auto_ttft else None, "auto" if slo.auto_tpot else None)
+    return replace(told, name=AUTO.name, ttft_per_1k=0.0 if slo.auto_ttft else slo.ttft_per_1k)
 
 
 @cache

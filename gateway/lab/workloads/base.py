@@ -10,12 +10,13 @@ from statistics import fmean
 
 from gateway.errors import UsageError
 from gateway.lab.hardware.profile import Profile
-from gateway.scheduling.types import BUILT_IN_CLASSES, Slo
+from gateway.scheduling.types import Slo
 
 # A run of tokens: a name that stands for it and everything before it, and its length.
 Segment = tuple[int, int]
 # The length of a tool call, where a workload does not give it.
 TOOL_CALL_TOKENS = 60
+NO_SLO_GIVEN = Slo("chat", 1.0, 0.1, auto_ttft=True, auto_tpot=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,8 @@ class Request:
     # Its arrival; or, if it `follows` an earlier request, the pause after that one ends.
     at: float = 0.0
     follows: int | None = None
-    slo: Slo = BUILT_IN_CLASSES["chat"]
+    # It is judged by these times. One that is marked `auto` is not told to the gateway.
+    slo: Slo = NO_SLO_GIVEN
     # What its prompt shares with other requests, and the name under which its answer recurs.
     segments: tuple[Segment, ...] = ()
     answer_segment: int | None = None
@@ -106,6 +108,11 @@ class Workload(ABC):
         """The rate at which the fleet's GPUs would be fully used with no waste at all."""
         each = {p: 1 / self.least_seconds(p, count, seed) for p in set(fleet)}
         return sum(each[p] for p in fleet)
+
+
+def untold(request: Request) -> Request:
+    """As it would be sent to a gateway with no settings."""
+    return replace(request, slo=replace(request.slo, auto_ttft=True, auto_tpot=True))
 
 
 def with_cached_tokens(requests: Sequence[Request]) -> Iterator[tuple[Request, int]]:

@@ -10,7 +10,7 @@ from gateway.lab.workloads.base import TOOL_CALL_TOKENS, Request, Segment, Sessi
 from gateway.lab.workloads.sessions import COMMON
 from gateway.scheduling.types import Slo
 
-SLO = Slo("coding-agent", 10.0, 0.050, chosen=True)
+SLO = Slo("coding-agent", 10.0, 0.050)
 # The start of a client's tools, which all of its sessions have.
 COMMON_TOKENS = 8192
 _SESSIONS = 300

@@ -43,7 +43,7 @@ def read_prefix(value: Any) -> Sequence[int]:
 
 def logged_slo(name: str, ttft: float, tpot: float) -> Slo:
     """A line has the SLOs that its request came to, whoever or whatever set them."""
-    return Slo(name, ttft, tpot, chosen=True)
+    return Slo(name, ttft, tpot)
 
 
 def of_its_kind(request: Request, values: dict[str, Any]) -> Request:

@@ -27,7 +27,7 @@ Lengths = Callable[[Random], int]
 
 
 def slo(name: str, ttft: float, tpot_ms: float) -> Slo:
-    return Slo(name, ttft, tpot_ms / 1000, chosen=True)
+    return Slo(name, ttft, tpot_ms / 1000)
 
 
 @cache

@@ -61,5 +61,6 @@ class Sampler:
             self._open[backend.role].setdefault(backend)
         else:
             self._open[backend.role].pop(backend, None)
-            wait = max(backend.backlog(now) - min(limit, backend.full_step()), _LOOK_AGAIN)
+            opens_at = backend.lead() + min(limit, backend.full_step())
+            wait = max(backend.backlog(now) - opens_at, _LOOK_AGAIN)
             heappush(self._opening, (now + wait, next(self._order), backend))

@@ -13,6 +13,7 @@ from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.load.ledger import Ledger
 from gateway.scheduling.load.links import Links
+from gateway.scheduling.predict.auto_slos import AutoSlos
 from gateway.scheduling.predict.capacity import Capacity
 from gateway.scheduling.predict.outputs import OutputLengths
 from gateway.scheduling.prefixes import index
@@ -40,6 +41,7 @@ class FleetView:
         self._reused = RecentShare(tuned.REUSE_MEMORY)
         self._all_take_new_sessions = True
         self.capacity = Capacity(self.ledger)
+        self.auto_slos = AutoSlos()
         self.warm_up = WarmUp(self.ledger)
         self.transfer_cap = inf
         # False while an elder replica sets them.
@@ -127,7 +129,8 @@ class FleetView:
                 self.sessions.started(job)
 
     def outputs(self, slo: Slo) -> OutputLengths:
-        key = slo.name, slo.tpot  # A client may well give each request a TTFT SLO of its own.
+        # A client may well give each request a TTFT SLO of its own.
+        key = slo.name, 0.0 if slo.auto_tpot else slo.tpot
         self._outputs[key] = lengths = self._outputs.pop(key, None) or OutputLengths()
         if len(self._outputs) > _MOST_SLOS:
             del self._outputs[next(iter(self._outputs))]

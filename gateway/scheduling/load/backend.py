@@ -36,6 +36,18 @@ class Prefill:
     exports_stream: bool = False
 
 
+@dataclass(slots=True)
+class StepCount:
+    """A backend's steps as predicted, while it has answers that show none."""
+
+    until: float = 0.0
+    steps: float = 0.0
+    # Those with no prefill and their seconds; and the seconds of the others.
+    bare_steps: float = 0.0
+    bare_seconds: float = 0.0
+    busy: float = 0.0
+
+
 class Backend:
     def __init__(self, spec: BackendSpec) -> None:
         self.name = spec.name
@@ -58,6 +70,9 @@ class Backend:
         self.awaited: dict[Job, float] = {}
         # How many of the decodes have each TPOT SLO.
         self.tpots: Counter[float] = Counter()
+        # How many of them come in one piece.
+        self.unseen = 0
+        self.counted = StepCount()
         self.prefill_sequences = self.decode_sequences = 0
         self.prefill_tokens = 0
         self.prefill_kv = 0
@@ -170,6 +185,19 @@ class Backend:
         chunk = self.latency.chunk_beside(decodes)
         return self.latency.prefill(chunk, 0, decodes, self.decode_step())
 
+    def count_steps(self, now: float) -> None:
+        counted = self.counted
+        seconds, counted.until = max(now - counted.until, 0.0), now
+        if head := next(iter(self.prefills.values()), None):
+            steps = self.latency.steps(head.tokens, self.decode_sequences)
+            counted.steps += seconds / head.seconds * steps * self.spec.decodes_in_prefill
+            counted.busy += seconds
+        else:
+            bare_steps = seconds / self.decode_step()
+            counted.steps += bare_steps
+            counted.bare_steps += bare_steps
+            counted.bare_seconds += seconds
+
     def cached_tokens(self, job: Job) -> int:
         if job.slicing.backend == self.name:
             return min(job.slicing.tokens, job.prompt_tokens - 1)
@@ -202,8 +230,13 @@ class Backend:
             return False
         if not self.prefills or self.spec.opaque:
             return True
-        backlog = self.backlog(now)
+        backlog = self.backlog(now) - self.lead()
         return backlog < limit and backlog < self.full_step()
+
+    def lead(self) -> float:
+        """How long before its step a prefill must be sent."""
+        steps = STEPS_AHEAD * self.decode_step() if self.decodes else 0.0
+        return tuned.LEAD * (tuned.REACH + steps)
 
     def wait(self, now: float) -> float:
         """How long new work waits here. A prefill that is overdue is likely to go on being so."""

@@ -34,6 +34,8 @@ class Ledger:
         # Moves that were ordered and have not reached their target, with the KV reserved there.
         self.moves: dict[Job, tuple[Move, int]] = {}
         self.kv_in_transfer = 0
+        # The backends that decode answers which come in one piece.
+        self.with_unseen: dict[Backend, None] = {}
         # The backend in whose cache each job that has started is using KV.
         self._kv_on: dict[Job, Backend] = {}
         # Backends whose prefills have changed, and our own jobs whose stage has (while other
@@ -176,18 +178,18 @@ class Ledger:
         backend = self.backends[job.backend]
         if job.stage is Stage.PREFILLING:
             self._end_prefill(job, backend, now, completed=True)
-            self._join_decodes(job, backend)
+            self._join_decodes(job, backend, now)
         elif transfer := self._end_transfer(job):
             self._stopwatches[backend.name].landed(transfer.kv_tokens, transfer.sent, now)
-        job.stage = Stage.DECODING
+        job.stage, job.first_step = Stage.DECODING, backend.counted.steps
         self._note_change(job)
 
     def adopt(self, job: Job, backend: Backend, now: float) -> None:
         """Books another replica's stream, whose start we did not see."""
         self._take_off_backend(job, now)
-        self._join_decodes(job, backend)
+        self._join_decodes(job, backend, now)
         self._hold_kv(job, backend, now)
-        job.stage, job.backend = Stage.DECODING, backend.name
+        job.stage, job.backend, job.first_step = Stage.DECODING, backend.name, backend.counted.steps
 
     def add_tokens(self, job: Job, count: int, now: float) -> None:
         if job.stage is not _DECODING:
@@ -231,7 +233,7 @@ class Ledger:
         self._take_off_backend(job, now)
         if job.last_moved > -inf:
             self._await(job, target, now + target.landing_seconds(job.context, now))
-        self._join_decodes(job, target)
+        self._join_decodes(job, target, now)
         self.transfers[job] = Transfer(source, job.context, now)
         source.leased_kv += job.context
         self.kv_in_transfer += job.context
@@ -300,6 +302,10 @@ class Ledger:
             self._end_prefill(job, backend, now, completed=False)
             return
         del backend.decodes[job]
+        if not job.spec.observed:
+            backend.unseen -= 1
+            if not backend.unseen:
+                del self.with_unseen[backend]
         backend.decode_sequences -= job.spec.sequences
         backend.adapters.remove(job)
         backend.tpots[job.slo.tpot] -= 1
@@ -313,7 +319,11 @@ class Ledger:
         if stopwatch and stopwatch.witness is job:
             stopwatch.choose_witness(None)
 
-    def _join_decodes(self, job: Job, backend: Backend) -> None:
+    def _join_decodes(self, job: Job, backend: Backend, now: float) -> None:
+        if not job.spec.observed:
+            if not backend.unseen:
+                backend.counted.until, self.with_unseen[backend] = now, None
+            backend.unseen += 1
         backend.decodes[job] = None
         backend.decode_sequences += job.spec.sequences
         backend.adapters.add(job)

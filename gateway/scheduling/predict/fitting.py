@@ -5,7 +5,7 @@ from collections.abc import Sequence
 _SWEEPS = 3
 # No sample can claim more than this many times the prediction once the fit has settled.
 _OUTLIER = 3.0
-_SETTLED_AFTER = 8
+SETTLED_AFTER = 8
 
 
 class OnlineFit:
@@ -35,8 +35,8 @@ class OnlineFit:
 
     def start_from(self, samples: int, scale: float, weights: list[float]) -> None:
         sound = len(weights) == len(self.weights) and min(scale, *weights) > 0
-        if sound and self.samples < min(samples, _SETTLED_AFTER):
-            self.samples, self.scale = min(samples, _SETTLED_AFTER), scale
+        if sound and self.samples < min(samples, SETTLED_AFTER):
+            self.samples, self.scale = min(samples, SETTLED_AFTER), scale
             self.weights, self._prior = list(weights), [w / scale for w in weights]
 
     def observe(self, x: Sequence[float], y: float) -> None:
@@ -46,7 +46,7 @@ class OnlineFit:
         if y <= 0 or predicted <= 0:
             return
         self.samples += 1
-        if self.samples > _SETTLED_AFTER:
+        if self.samples > SETTLED_AFTER:
             y = min(y, _OUTLIER * predicted)
             reference = predicted
         else:

@@ -4,7 +4,7 @@ from collections import deque
 from statistics import median_low
 
 from gateway.scheduling.predict.chunks import count_steps
-from gateway.scheduling.predict.fitting import OnlineFit
+from gateway.scheduling.predict.fitting import SETTLED_AFTER, OnlineFit
 
 DEFAULT_CHUNK_SIZE = 2048
 # The chunk size is the median of this many estimates, so that a hiccup does not move it.
@@ -43,6 +43,15 @@ class LatencyModel:
     @property
     def learned(self) -> bool:
         return self._prefill.samples >= 2
+
+    @property
+    def samples(self) -> tuple[int, int]:
+        """Of decode steps, and of prefills."""
+        return self._decode.samples, self._prefill.samples
+
+    @property
+    def is_settled(self) -> bool:
+        return min(self.samples) > SETTLED_AFTER
 
     def decode_step(self, decodes: float, kv_tokens: float) -> float:
         w = self._decode.weights

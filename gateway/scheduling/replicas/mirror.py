@@ -91,7 +91,7 @@ class Mirror:
     def _news(self, job: Job, now: float) -> JobNews:
         backend = self._ledger.backends.get(job.backend)
         prefill = backend.prefills.get(job) if backend else None
-        spec = replace(job.spec, prefix=()) if job in self._told else job.spec
+        spec = replace(job.spec, slo=job.slo, prefix=() if job in self._told else job.spec.prefix)
         self._told[job] = None
         if job.stage is Stage.DONE:
             del self._told[job]
@@ -146,7 +146,8 @@ class Mirror:
         # Only its own replica can order these.
         spec = replace(news.spec, can_move=False, can_slice=False, can_pull=False)
         job = Job(news.id, now - news.age, spec, self._eligible(spec.model))
-        job.owner, job.turn.session, job.turn.allowance = replica, news.session, news.allowance
+        job.owner, job.turn.session = replica, news.session
+        job.set_slo(spec.slo, news.allowance)
         self._theirs[replica][news.id] = job
         self._scheduler.arrived(job, now, waits=news.stage is Stage.QUEUED and not news.generated)
         return job

@@ -5,7 +5,8 @@ A reader ignores fields that it does not know, so one with a default may be adde
 
 import msgspec
 
-from gateway.scheduling.job import JobSpec, Stage
+from gateway.scheduling.job import Stage
+from gateway.scheduling.spec import JobSpec
 
 
 class JobNews(msgspec.Struct, array_like=True):

@@ -10,10 +10,11 @@ from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.taichi import affinity, handoff, tenants
 from gateway.scheduling.policies.taichi.floor import Floor
 from gateway.scheduling.policies.taichi.gate import Gates
+from gateway.scheduling.policies.taichi.pausing import pause_at
 from gateway.scheduling.policies.taichi.queue import PrefillQueue, TenantQueues
 from gateway.scheduling.policies.taichi.room import has_room
 from gateway.scheduling.policies.taichi.slices import Slicer
-from gateway.scheduling.policies.taichi.warmth import Warmth, is_at_its_bound
+from gateway.scheduling.policies.taichi.warmth import Warmth
 from gateway.scheduling.replicas.giving_way import GivingWay
 from gateway.scheduling.types import Role
 
@@ -25,7 +26,7 @@ class Dispatcher:
         self._giving_way = GivingWay()
         # Of one pass over the queues: the backlog under which a backend is open, those that are,
         # and those that are being emptied for overdue requests.
-        self._limit = inf
+        self._limit = self._tightest_ttft = inf
         self._open: list[Backend] = []
         self._reserved: list[Backend] = []
 
@@ -38,16 +39,14 @@ class Dispatcher:
         self._find_open_backends(tuned.OPEN_SHARE * tightest_ttft, now)
         if not self._open:
             return None
-        self._reserved = []
+        self._reserved, self._tightest_ttft = [], tightest_ttft
         if start := self._on_the_floor(now):
             return start
         for queue, over_share in tenants.in_turn(self._view, self._queues.by_tenant, self._open):
             self._gates.begin_pass(over_share)
             if start := (
-                self._overdue_by_default(queue, now)
-                or self._cold_at_its_bound(queue, now)
+                self._waited_longest(queue, now)
                 or self._first_of(queue.on_time.jobs, "least_slack", now)
-                or self._late(queue.late_by_default.jobs, now)
                 or self._late(queue.late.jobs, now)
                 or self._first_of(queue.cold.jobs[:1], "cold_turn", now)
                 or self._batch(queue, now)
@@ -71,17 +70,9 @@ class Dispatcher:
                     return start
         return None
 
-    def _overdue_by_default(self, queue: PrefillQueue, now: float) -> Start | None:
-        """Do no harm: for an SLO that nobody chose, no request waits much past `max_wait`."""
-        line = queue.late_by_default.jobs
-        if line and line[0].wait.overdue_at < now:
-            return self._place_or_reserve(line[0], now)
-        return None
-
-    def _cold_at_its_bound(self, queue: PrefillQueue, now: float) -> Start | None:
-        """Well before it would time out, a cold turn starts whatever it evicts or slows."""
-        line = queue.cold.jobs
-        if line and is_at_its_bound(line[0], now):
+    def _waited_longest(self, queue: PrefillQueue, now: float) -> Start | None:
+        line = queue.bounded.jobs
+        if line and line[0].wait.longest_until < now:
             return self._place_or_reserve(line[0], now)
         return None
 
@@ -123,13 +114,14 @@ class Dispatcher:
         candidates, open_backends = self._view.choices(job, self._open, self._limit, now)
         options = affinity.worth_trying(self._view, job, candidates, open_backends, now)
         gated = self._is_gated(job, now)
-        forced = not gated and (job.wait.is_cold or job.wait.overdue_at < now)
-        allowed = options if forced else self._warmth.allowed(job, options, now)
+        on_floor = job in self._floor.first
+        allowed = self._warmth.allowed(job, options, on_floor, now) if gated else options
         if options and not allowed:
             job.wait.held_by = "warm_contexts"
         for backend, cached in allowed:
             if not (held_by := self._what_holds(job, backend, cached, now)):
-                return self._start(job, backend, cached, reason, now)
+                end = pause_at(job, backend, cached, self._tightest_ttft, now) if gated else None
+                return self._start(job, backend, cached, reason, now, end)
             job.wait.held_by = held_by
         if options:
             job.note_hold(job.wait.held_by, now)
@@ -139,11 +131,9 @@ class Dispatcher:
         return None
 
     def _is_gated(self, job: Job, now: float) -> bool:
-        """All are but a cold turn at its bound, and one that is late for an SLO nobody chose."""
-        if job.wait.is_cold:
-            return not is_at_its_bound(job, now)
-        is_excused = job.wait.demoted and not job.slo.chosen
-        return not is_excused or job.spec.tenant in self._view.shares.over_share
+        """A tenant that is over its share cannot force its flood on the others."""
+        is_flood = job.spec.tenant in self._view.shares.over_share and not job.wait.is_cold
+        return now <= job.wait.longest_until or is_flood
 
     def _what_holds(self, job: Job, backend: Backend, cached: int, now: float) -> str:
         if backend in self._reserved:
@@ -195,5 +185,6 @@ def _is_in_time(job: Job, backend: Backend, cached: int, now: float) -> bool:
     """One that could still meet its TTFT SLO elsewhere does not start where it would miss."""
     return (
         job.wait.demoted
+        or now > job.wait.longest_until
         or now + backend.wait(now) + backend.prefill_seconds(job, cached) <= job.deadline
     )

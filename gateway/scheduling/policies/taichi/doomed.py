@@ -32,7 +32,7 @@ class Doomed:
                     self._floor.became_late()
                 if self._sheds(job):
                     refused.append(self._refuse(job, _SHED, now))
-                elif _would_time_out(job, queue.late_line(job), now):
+                elif _would_time_out(job, queue.late, now):
                     refused.append(self._refuse(job, _WOULD_TIME_OUT, now))
                 else:
                     queue.demote(job)

@@ -1,10 +1,10 @@
-"""The floor under late and batch work: for a share of the fleet's time, the overdue go first.
+"""The floors under late work and batch work: for a share of the fleet's time, each goes first.
 
-Without it, long prompts would starve in overload. Without its limit, each would make several
+Without them, long prompts would starve in overload. Without their limits, each would make several
 others late, until all were.
 """
 
-from math import ceil
+from math import ceil, inf
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
@@ -14,43 +14,67 @@ from gateway.scheduling.policies.taichi.queue import TenantQueues
 _BEFORE_DECODE = Stage.QUEUED, Stage.PREFILLING
 
 
+class _Share:
+    """Jobs that go first. Each uses one backend's time until its prefill ends."""
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        self.spent = 0.0
+
+    def pass_time(self, seconds: float, backends: float) -> None:
+        self.jobs = [job for job in self.jobs if job.stage in _BEFORE_DECODE]
+        # No backend is kept free for one that waits for a context to cool.
+        using = sum([job.started or job.wait.held_by != "warm_contexts" for job in self.jobs])
+        self.spent = max(self.spent + (using - backends) * seconds, 0.0)
+
+    def has_room(self, backends: float, most: float) -> bool:
+        return len(self.jobs) < ceil(most) and self.spent < backends * tuned.FLOOR_SAVED
+
+
 class Floor:
     def __init__(self, view: FleetView, queues: TenantQueues) -> None:
         self._view, self._queues = view, queues
-        # Those that go first now. Each uses one backend's time, until its prefill ends.
         self.first: list[Job] = []
-        self._spent = self._updated = self._late_share = 0.0
+        self._late, self._batch = _Share(), _Share()
+        self._updated = self.late_share = 0.0
 
     def arrived(self) -> None:
-        self._late_share -= self._late_share / tuned.LATE_MEMORY
+        self.late_share -= self.late_share / tuned.LATE_MEMORY
 
     def became_late(self) -> None:
-        self._late_share += 1 / tuned.LATE_MEMORY
+        self.late_share += 1 / tuned.LATE_MEMORY
 
     def update(self, now: float) -> None:
         seconds, self._updated = now - self._updated, now
-        backends = tuned.FLOOR * len(self._view.ledger.usable)
-        self.first = [j for j in self.first if j.stage in _BEFORE_DECODE and not j.generated]
-        self._spent = max(self._spent + (len(self.first) - backends) * seconds, 0.0)
-        if self._late_share < tuned.FEW_LATE:
-            self._spent = 0.0
-        while (
-            len(self.first) < ceil(backends)
-            and self._spent < backends * tuned.FLOOR_SAVED
-            and (job := self._most_overdue(now))
+        backends, late, batch = len(self._view.ledger.usable), self._late, self._batch
+        late.pass_time(seconds, tuned.FLOOR * backends)
+        batch.pass_time(seconds, tuned.BATCH_FLOOR * backends)
+        if self.late_share < tuned.FEW_LATE:
+            late.spent = 0.0
+        eager = self.late_share < tuned.VERY_FEW_LATE
+        most = (tuned.EAGER_SHARE if eager else tuned.FLOOR) * backends
+        arrived_by = inf if eager else now - self._view.tuning.max_wait
+        while late.has_room(tuned.FLOOR * backends, most) and (
+            job := self._most_overdue(False, arrived_by, now)
         ):
-            self.first.append(job)
+            late.jobs.append(job)
+        share = tuned.BATCH_FLOOR * backends
+        while batch.has_room(share, share) and (job := self._most_overdue(True, inf, now)):
+            batch.jobs.append(job)
+        self.first = late.jobs + batch.jobs
 
-    def _most_overdue(self, now: float) -> Job | None:
+    def _most_overdue(self, batch: bool, arrived_by: float, now: float) -> Job | None:
         """A tenant that is over its share comes after the rest."""
-        found: list[tuple[bool, float, Job]] = []
-        for tenant, queue in self._queues.by_tenant.items():
-            over_share = tenant in self._view.shares.over_share
-            if job := next((j for j in queue.late.jobs if j not in self.first), None):
-                found.append((over_share, job.wait.overdue_at, job))
-            if job := next((j for j in queue.batch.jobs if j not in self.first), None):
-                # A backlog of batch work is always old, so its wait counts from the last to go.
-                went = max([job.arrived, *queue.batch.departures])
-                found.append((over_share, went + self._view.tuning.max_wait, job))
-        overdue = [each for each in found if each[1] < now]
-        return min(overdue, key=lambda each: each[:2])[2] if overdue else None
+        taken, over_share = (
+            (self._batch if batch else self._late).jobs,
+            self._view.shares.over_share,
+        )
+        found: list[Job] = []
+        for queue in self._queues.by_tenant.values():
+            line = (queue.batch if batch else queue.late).jobs
+            job = next((job for job in line if job not in taken), None)
+            if job and job.wait.overdue_at < now and job.arrived < arrived_by:
+                found.append(job)
+        return min(
+            found, key=lambda j: (j.spec.tenant in over_share, j.wait.overdue_at), default=None
+        )

@@ -26,21 +26,24 @@ class Gate:
         tightest = backend.tightest_guarded()
         for rank in backend.ranks:
             for job in rank.decodes:
-                timed = job.spec.observed and not job.paused
-                if tightest < job.slo.tpot < inf and timed and job.spec.tenant not in unguarded:
-                    self._guard(job, now)
+                is_guarded = tightest < job.slo.tpot < inf and not job.paused
+                if is_guarded and job.spec.tenant not in unguarded:
+                    self._guard(job, rank, now)
 
-    def _guard(self, job: Job, now: float) -> None:
+    def _guard(self, job: Job, rank: Backend, now: float) -> None:
         first_token = now if job.first_token is None else job.first_token
-        if first_token > job.deadline:
+        pace, generated, landing = job.pace, job.length, job.stage is Stage.LANDING
+        if not (job.spec.observed or landing):
+            generated = 1 + int(rank.counted.steps - job.first_step)
+        if not job.spec.streamed:
+            first_token = job.deadline  # Only its end counts, so one SLO's slack is the other's.
+        elif first_token > job.deadline:
             if not self._guards_late:
                 return
             first_token = job.deadline  # It makes up its lateness before it has time to spare.
-        pace, generated = job.pace, job.length
         due = first_token + pace * (generated - 1 if generated else 0)
         if job.slo.stall < self.stall_limit:
             self.stall_limit = job.slo.stall
-        landing = job.stage is Stage.LANDING
         if due >= self._due.get(pace, inf) and not landing:
             return
         gain = max(pace - self._step, 0.0)

@@ -22,7 +22,8 @@ def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float)
         return "decode_heavy"
     if source.full_step() <= job.pace:
         return "step_fits_tpot"
-    if cached >= tuned.REUSE_TO_PIN * job.prompt_tokens:
+    # Its own slices say nothing of whether a later turn will want this backend.
+    if (job.hit.tokens if job.slicing.tokens else cached) >= tuned.REUSE_TO_PIN * job.prompt_tokens:
         return "prefix_reused"
     if view.copy_would_evict(job, source):
         return "session"

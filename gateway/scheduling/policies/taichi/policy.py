@@ -8,7 +8,7 @@ from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.policies.base import Policy
-from gateway.scheduling.policies.taichi import handoff
+from gateway.scheduling.policies.taichi import ageing, handoff
 from gateway.scheduling.policies.taichi.dispatch import Dispatcher
 from gateway.scheduling.policies.taichi.doomed import Doomed
 from gateway.scheduling.policies.taichi.floor import Floor
@@ -58,7 +58,8 @@ class TaiChi(Policy):
         )
         quickest = min([b.prefill_seconds(job, view.will_have(job, b, now)) for b in backends])
         job.wait.latest_start = job.deadline - quickest
-        job.wait.overdue_at = job.arrived + view.tuning.max_wait
+        job.wait.overdue_at = ageing.overdue_at(job, view.tuning.max_wait)
+        job.wait.longest_until = ageing.longest_until(job)
         if job.slo.ttft == inf and not job.slo.is_batch:
             job.wait.latest_start = job.wait.overdue_at
         if not job.started and job.spec.tenant not in view.shares.over_share:

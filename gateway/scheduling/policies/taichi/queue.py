@@ -21,6 +21,10 @@ def _by_wait(job: Job) -> Place:
     return job.wait.overdue_at, job.id, job.owner
 
 
+def _by_longest_wait(job: Job) -> Place:
+    return job.wait.longest_until, job.id, job.owner
+
+
 class Line:
     def __init__(self, place: Callable[[Job], Place]) -> None:
         self.jobs: list[Job] = []
@@ -51,12 +55,12 @@ class Line:
 
 class PrefillQueue:
     def __init__(self) -> None:
-        self.on_time, self.batch = Line(_by_slack), Line(_by_wait)
-        # Late for an SLO that a user chose, and late for one that is only our default.
-        self.late, self.late_by_default = Line(_by_wait), Line(_by_wait)
+        self.on_time, self.late, self.batch = Line(_by_slack), Line(_by_wait), Line(_by_wait)
         # The late that would have to compute most of a large context.
         self.cold = Line(_by_wait)
-        self.lines = self.on_time, self.late, self.cold, self.late_by_default, self.batch
+        self.lines = self.on_time, self.late, self.cold, self.batch
+        # Those of any line that have a longest wait.
+        self.bounded = Line(_by_longest_wait)
         self.size = 0
         self._grew = False
 
@@ -65,24 +69,28 @@ class PrefillQueue:
             return self.batch
         if job.wait.is_cold:
             return self.cold
-        return self.late_line(job) if job.wait.demoted else self.on_time
-
-    def late_line(self, job: Job) -> Line:
-        return self.late if job.slo.chosen else self.late_by_default
+        return self.late if job.wait.demoted else self.on_time
 
     def add(self, job: Job) -> None:
         line = self.line_of(job)
         line.add(job)
         self._grew |= line is self.on_time
+        if job.wait.longest_until < inf:
+            self.bounded.add(job)
+
+    def remove(self, job: Job) -> None:
+        self.line_of(job).remove(job)
+        if job.wait.longest_until < inf:
+            self.bounded.remove(job)
 
     def demote(self, job: Job) -> None:
-        self.on_time.remove(job)
+        self.remove(job)
         job.wait.demoted = True
         self.add(job)
 
-    def make_cold(self, job: Job) -> None:
-        self.late.remove(job)
-        job.wait.is_cold = True
+    def make_cold(self, job: Job, longest_until: float) -> None:
+        self.remove(job)
+        job.wait.is_cold, job.wait.longest_until = True, longest_until
         self.add(job)
 
     def doomed(self, now: float, backends: list[Backend]) -> list[Job]:
@@ -142,9 +150,8 @@ class TenantQueues:
         self.ours -= not job.owner
         queue = self.by_tenant[job.spec.tenant]
         queue.size -= 1
-        line = queue.line_of(job)
-        line.remove(job)
+        queue.remove(job)
         if not (refused or job.started):
-            line.departures.append(now)
+            queue.line_of(job).departures.append(now)
         if not queue.size:
             del self.by_tenant[job.spec.tenant]

@@ -10,8 +10,8 @@ from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
+from gateway.scheduling.policies.taichi.ageing import longest_until
 from gateway.scheduling.policies.taichi.queue import TenantQueues
-from gateway.scheduling.types import QUEUE_TIMEOUT
 
 # A backend, and the tokens that a job need not compute there.
 Option = tuple[Backend, int]
@@ -22,22 +22,27 @@ class Warmth:
         self._view, self._queues = view, queues
         # When the cold turn that has waited longest arrived.
         self._oldest = inf
+        self._protects = False
 
     def update(self, now: float) -> None:
         """Late turns that are cold get a line of their own, or the warm would wait behind them."""
         view, self._oldest = self._view, inf
+        # Small contexts are quick to compute again, so protecting them costs more than it saves.
+        self._protects = view.sessions.are_most_traffic and any(
+            backend.is_large(view.sessions.context) for backend in view.ledger.usable[:1]
+        )
         for tenant, queue in self._queues.by_tenant.items():
-            for job in queue.late.jobs[: tuned.LOOKAHEAD] if view.sessions.are_most_traffic else ():
+            for job in queue.late.jobs[: tuned.LOOKAHEAD] if self._protects else ():
                 if not (job.slicing.tokens or self._is_warm_somewhere(job, now)):
-                    queue.make_cold(job)
+                    queue.make_cold(job, longest_until(job, is_cold=True))
             if queue.cold.jobs and tenant not in view.shares.over_share:
                 self._oldest = min(self._oldest, queue.cold.jobs[0].arrived)
 
-    def allowed(self, job: Job, options: list[Option], now: float) -> list[Option]:
+    def allowed(self, job: Job, options: list[Option], on_floor: bool, now: float) -> list[Option]:
         if job.slicing.tokens:
             return options
-        if job.slo.is_batch or self._view.sessions.are_most_traffic:
-            options = [option for option in options if self._allows(job, *option, now)]
+        if job.slo.is_batch or self._protects:
+            options = [option for option in options if self._allows(job, *option, on_floor, now)]
         if len(options) > 1 and opens_a_large_session(self._view, job, options[0][0]):
             # A new session will grow where it starts, so it goes where the others hold the least.
             return sorted(options, key=lambda option: self._held_by_sessions(option[0]))
@@ -47,10 +52,10 @@ class Warmth:
         """A session counts only once a turn has ended, so those in their first break ties."""
         return self._view.sessions.tokens_on[backend.name] / backend.kv_capacity, backend.booked_kv
 
-    def _allows(self, job: Job, backend: Backend, cached: int, now: float) -> bool:
+    def _allows(self, job: Job, backend: Backend, cached: int, on_floor: bool, now: float) -> bool:
         # What is pulled is not computed, but it evicts as much.
         sessions, held = self._view.sessions, self._view.will_have(job, backend, now)
-        if job.slo.is_batch:
+        if job.slo.is_batch and not on_floor:
             protected = max(sessions.pause(tuned.BATCH_WAITS_FOR), tuned.BATCH_WAITS_AT_LEAST)
         elif _is_warm(job, backend, held):
             return True
@@ -77,10 +82,6 @@ class Warmth:
 def opens_a_large_session(view: FleetView, job: Job, backend: Backend) -> bool:
     is_first = job.turn.is_expected_back and not job.turn.is_later
     return is_first and backend.is_large(view.sessions.context)
-
-
-def is_at_its_bound(job: Job, now: float) -> bool:
-    return now - job.arrived > tuned.COLD_BOUND * min(job.slo.longest_queued, QUEUE_TIMEOUT)
 
 
 def _is_warm(job: Job, backend: Backend, cached: int) -> bool:
