@@ -87,13 +87,28 @@ def test_flags_beat_the_environment_which_beats_the_file(tmp_path):
     assert (flagged.port, [backend.label for backend in flagged.backends]) == (3, ["d:1"])
 
 
-def test_only_a_users_own_slo_counts_as_chosen(tmp_path):
-    classes = load(tmp_path, "version: 1\nclasses: {agent: {ttft: off}}").slo_classes()
-    assert (classes["agent"].ttft, classes["agent"].chosen, classes["chat"].chosen) == (
-        inf,
-        True,
-        False,
-    )
+def test_each_slo_sets_itself_unless_it_is_given(tmp_path):
+    text = "version: 1\nclasses: {chat: {ttft: 2s}, agent: {ttft: off, tpot: AUTO}}"
+    classes = load(tmp_path, text).slo_classes()
+    chat, agent = classes["chat"], classes["agent"]
+    assert (chat.ttft, chat.auto_ttft, chat.auto_tpot) == (2, False, True)
+    assert (agent.ttft, agent.auto_ttft, agent.auto_tpot) == (inf, False, True)
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [("3x", (3, True)), ("2.5 X", (2.5, True)), ("20s", (20, False)), ("off", (inf, False))],
+)
+def test_a_longest_wait_is_a_time_or_a_multiple(tmp_path, written, read):
+    text = f"version: 1\nclasses: {{chat: {{longest_wait: {written}}}}}"
+    chat = load(tmp_path, text).slo_classes()["chat"]
+    assert (chat.longest_wait, chat.longest_wait_is_multiple) == read
+
+
+@pytest.mark.parametrize("written", ["3", "0x", "-1x", "auto", "1.000x"])
+def test_a_longest_wait_that_is_neither_is_refused(tmp_path, written):
+    with pytest.raises(UsageError, match=r"classes\.chat\.longest_wait: .* such as 3x"):
+        load(tmp_path, f"version: 1\nclasses: {{chat: {{longest_wait: {written}}}}}")
 
 
 def test_a_pasted_no_break_space_is_a_space_and_mixed_tabs_are_named(tmp_path):

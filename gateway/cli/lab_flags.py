@@ -45,9 +45,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
         choices=("s", "ms", "us", "ns", "days"),
         help="of the trace's times; a spreadsheet counts dates in days",
     )
-    add(
-        "--ttft-slo", type=values.slo, metavar="TIME", help="for every request, such as 1s; or auto"
-    )
+    add("--ttft-slo", type=values.slo, metavar="TIME", help="for every request: 1s, say, or auto")
     add("--ttft-per-1k", type=values.duration, metavar="TIME", help="more for 1,000 added tokens")
     add("--tpot-slo", type=values.slo, metavar="TIME", help="the same, such as 100ms; or auto")
     add("--patience", type=values.duration, metavar="TIME", help="clients leave if no token comes")

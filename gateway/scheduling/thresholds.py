@@ -167,7 +167,7 @@ FEW = 16
 
 # Automatic SLOs
 
-# TTFT is this many bare steps and this many times the prompt's own prefill. TPOT is this many steps.
+# TTFT is so many bare steps and so many times the prompt's own prefill. TPOT is so many steps.
 AUTO_TTFT_STEPS, AUTO_PREFILLS, AUTO_TPOT_STEPS = 40.0, 3.0, 3.0
 # The longest wait, in such TTFT SLOs.
 AUTO_LONGEST_SLOS = 3.0

@@ -22,7 +22,7 @@ def dilated(traffic, by):
 
     def stretched(request):
         slo = request.slo
-        if not slo.chosen:
+        if slo.is_auto:
             raise UsageError("this traffic has the gateway's own SLOs, which cannot be dilated")
         times = {name: getattr(slo, name) * by for name in ("ttft", "tpot", "stall", "ttft_per_1k")}
         at, patience = request.at * by, request.patience * by

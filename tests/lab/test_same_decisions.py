@@ -7,7 +7,6 @@ from itertools import cycle, groupby, starmap
 import pytest
 
 from gateway.lab.bench.prompts import Prompts
-from gateway.lab.emulator.core import BLOCK_SIZE
 from gateway.lab.hardware.profile import A100
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
@@ -15,6 +14,7 @@ from gateway.lab.workloads.base import Request
 from gateway.scheduling.decisions import Move
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import Slo
+from tests.support.stack import BLOCK_SIZE
 
 pytestmark = pytest.mark.virtual_time
 

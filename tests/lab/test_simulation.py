@@ -18,7 +18,7 @@ from gateway.lab.simulation.tuning import starting_point
 from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Request
-from gateway.scheduling.types import BUILT_IN_CLASSES, Tuning
+from gateway.scheduling.types import Tuning
 from tests.support.sizes import long_variant
 
 EXACT = replace(A100, jitter=0)
@@ -109,9 +109,9 @@ def test_taichi_keeps_far_more_in_slo_than_plain_routing():
     assert attainment(trial.run(Deployment("taichi"), 11).outcomes) > 0.9
 
 
-@pytest.mark.parametrize("chosen", [pytest.param(False, marks=long_variant), True])
-def test_an_slo_that_cannot_be_met_does_no_harm(chosen):
-    slo = replace(BUILT_IN_CLASSES["chat"], chosen=chosen)
+@pytest.mark.parametrize("auto", [pytest.param(True, marks=long_variant), False])
+def test_an_slo_that_cannot_be_met_does_no_harm(auto):
+    slo = replace(synthetic.slo("chat", 1, 100), auto_ttft=auto, auto_tpot=auto)
     trial = Trial(OpenLoop(synthetic.chat(slo), 150), [A100.slowed(6)] * 2)
     ours, stock = (summarise(trial.run(Deployment(p), 1).outcomes) for p in ("taichi", "stock"))
     assert not ours["errors"] and stock["attainment"] < 0.1

@@ -63,12 +63,22 @@ def test_the_gate_ignores_a_stream_that_no_step_could_satisfy():
     assert fleet.started(0) == [prefill]
 
 
-@pytest.mark.parametrize(("chosen", "waits"), [(False, False), (True, True)])
-def test_a_demoted_request_waits_at_the_gate_only_for_a_chosen_slo(chosen, waits):
+@pytest.mark.parametrize(
+    ("longest_wait", "is_multiple", "starts_at"), [(None, False, None), (5, False, 6), (3, True, 7)]
+)
+def test_a_request_passes_a_shut_gate_only_after_its_longest_wait(
+    longest_wait, is_multiple, starts_at
+):
     fleet = Fleet()
-    fleet.stream(0)
-    doomed = fleet.arrive(0, 20_000, replace(CHOSEN, chosen=chosen))
-    assert fleet.started(0) == ([] if waits else [doomed])
+    slo = replace(CHOSEN, ttft=2, longest_wait=longest_wait, longest_wait_is_multiple=is_multiple)
+    stream = fleet.stream(0)
+    fleet.arrive(0, 40_000, slo)
+    starts = []
+    for now in range(20):
+        fleet.scheduler.finished(stream, now, completed=False)
+        stream = fleet.stream(now)
+        starts += [now for _ in fleet.started(now)]
+    assert starts == ([starts_at] if starts_at else [])
 
 
 def test_an_overdue_request_goes_first_but_does_not_force_the_gate():

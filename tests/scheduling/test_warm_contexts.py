@@ -69,9 +69,9 @@ def test_a_prompt_that_is_small_or_fits_beside_them_does_not_wait(tokens):
     assert fleet.run(50) == {job: 41}
 
 
-def test_an_slo_that_nobody_chose_holds_nothing_past_max_wait():
+def test_a_longest_wait_holds_for_a_cold_turn_too():
     fleet = Busy()
-    cold = fleet.turn(40, 9, 50_000, replace(AGENT, chosen=False))
+    cold = fleet.turn(40, 9, 50_000, replace(AGENT, longest_wait=30))
     assert fleet.run(100) == {cold: 71}
 
 

@@ -21,6 +21,8 @@ from gateway.lab.processes import free_port
 from gateway.live.gauges import note_own_load, read_gauges
 from tests.support import answers
 
+# A quarter of vLLM's own, so that short prompts have several blocks.
+BLOCK_SIZE = 16
 QUICK = A100.slowed(0.1)
 # With a slow engine, many streams overlap though each has few tokens. These SLOs let them all in.
 SLOW = A100.slowed(8)
@@ -173,7 +175,7 @@ class Stack(AsyncExitStack):
         return self
 
     async def backend(self, port=0, profile=QUICK, **options):
-        backend = Backend(port, Options(profile=profile, **options))
+        backend = Backend(port, Options(profile=profile, **{"block_size": BLOCK_SIZE} | options))
         await backend.serve(backend)
         self.push_async_callback(backend.kill)
         self.backends.append(backend)

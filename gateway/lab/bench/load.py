@@ -118,11 +118,13 @@ class Sender:
         calling, slo, headers = self._target.calling, request.slo, {}
         if calling.session_header:
             headers["x-session-id"] = f"{self._salt}-{request.session}"
-        if not (calling.slo_headers and slo.chosen):
+        if not calling.slo_headers or (slo.auto_ttft and slo.auto_tpot):
             return headers
         if slo.is_batch or slo.name in calling.classes:
             return headers | {"x-slo-class": "batch" if slo.is_batch else slo.name}
         limits = {"x-slo-ttft-ms": slo.ttft + request.allowance, "x-slo-tpot-ms": slo.tpot}
+        if slo.is_auto:
+            del limits["x-slo-ttft-ms" if slo.auto_ttft else "x-slo-tpot-ms"]
         return headers | {name: f"{s * 1000:.3f}" for name, s in limits.items() if s < inf}
 
     def _warnings(self) -> list[str]:

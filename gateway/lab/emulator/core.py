@@ -26,8 +26,9 @@ from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.kv_cache import Offload
 from gateway.live.background import Background
 
-BLOCK_SIZE = 16
 SIDE_CHANNEL = "/emulator/lease"
+# The call itself has taken this long to arrive.
+_SHORTEST_TIMER = 0.001
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 class Options:
     profile: Profile = A100
     chunk_size: int = 2048
+    block_size: int = 64
     model: str = "emulated"
     version: str = "0.35.0"
     connector: str | None = "nixl"
@@ -54,7 +56,7 @@ class Options:
 
     @property
     def max_model_len(self) -> int:
-        return min(self.profile.max_model_len, self.profile.kv_tokens - BLOCK_SIZE)
+        return min(self.profile.max_model_len, self.profile.kv_tokens - self.block_size)
 
 
 @dataclass(eq=False)
@@ -73,7 +75,11 @@ class Core:
     def __init__(self, options: Options, host: str, port: int) -> None:
         self.options = options
         self.engine: Engine[tuple[Generation, Choice]] = Engine(
-            options.profile, options.chunk_size, BLOCK_SIZE, Random(port), offload=options.offload
+            options.profile,
+            options.chunk_size,
+            options.block_size,
+            Random(port),
+            offload=options.offload,
         )
         self.leases = Leases(host, port, options.lease_seconds)
         self.calls: set[Generation] = set()
@@ -98,17 +104,27 @@ class Core:
             self.violation("bad_transfer_params")
             return self.crash()
         call.unread_lease = bool(imports)
-        self.engine.cache_answers()
         adapter = params.model if params.model in self.options.adapters else None
         for choice in call.response.choices:
             if choice.detokenizer.leaks_prompt:
                 self.violation("ids_end_inside_a_character")
             remote = min(params.transfer.get("remote_num_tokens", 1), len(choice.prompt))
-            blocks = _BlockNames(choice, (params.cache_salt or "") + (adapter or ""))
+            salt = (params.cache_salt or "") + (adapter or "")
+            blocks = _BlockNames(choice, salt, self.options.block_size)
             sequence = Sequence(
                 (call, choice), len(choice.prompt), blocks, remote if imports else 0
             )
             call.sequences[choice] = sequence
+        tokens = max([sequence.tokens for sequence in call.sequences.values()], default=0)
+        seconds = self.options.profile.reach_seconds(tokens)
+        if seconds < _SHORTEST_TIMER:
+            self._reach_engine(call)
+        else:
+            asyncio.get_running_loop().call_later(seconds, self._reach_engine, call)
+
+    def _reach_engine(self, call: Generation) -> None:
+        self.engine.cache_answers()
+        for sequence in call.sequences.values():
             self.engine.add(sequence)
         self._step()
 
@@ -218,7 +234,7 @@ class Core:
             self.engine.remove(sequence, keep_kv=exports)
             if exports:
                 ids = choice.prompt + choice.output[:-1]
-                blocks = -(-len(ids) // BLOCK_SIZE)
+                blocks = -(-len(ids) // self.options.block_size)
                 release = partial(self._release, sequence)
                 lease = self.leases.grant(ids, blocks, release, transfer.get("lease_name"))
                 lease["remote_prefill_cached_tokens"] = call.response.cached_tokens
@@ -252,7 +268,7 @@ class Core:
         if choice not in call.sequences:
             return
         if self.options.version < "0.35":
-            on_boundary = sequence.remote_tokens % BLOCK_SIZE == 0
+            on_boundary = sequence.remote_tokens % self.options.block_size == 0
             if result == "expired" or (on_boundary and sequence.remote_tokens < len(choice.prompt)):
                 result = "unsafe_before_0.35"
         if transfer.get("remote_engine_id") == self.leases.engine_id:
@@ -293,8 +309,8 @@ class Core:
 class _BlockNames:
     """Each block's name is a hash of the salt and of every token up to its end."""
 
-    def __init__(self, choice: Choice, salt: str) -> None:
-        self._choice = choice
+    def __init__(self, choice: Choice, salt: str, size: int) -> None:
+        self._choice, self._size = choice, size
         self._hash = crc32(salt.encode())
         self._names: list[int] = []
 
@@ -302,7 +318,7 @@ class _BlockNames:
         names = self._names
         if len(names) < count:
             ids = array("I", self._choice.prompt + self._choice.output)
-            for index in range(len(names), min(count, len(ids) // BLOCK_SIZE)):
-                self._hash = crc32(ids[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE], self._hash)
+            for index in range(len(names), min(count, len(ids) // self._size)):
+                self._hash = crc32(ids[index * self._size : (index + 1) * self._size], self._hash)
                 names.append(self._hash << 24 | index)
         return names[:count]

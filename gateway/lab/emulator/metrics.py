@@ -4,7 +4,7 @@ import json
 from time import time
 
 from gateway.lab.emulator import connectors
-from gateway.lab.emulator.core import BLOCK_SIZE, Core
+from gateway.lab.emulator.core import Core
 
 
 def render(cores: list[Core], started: float) -> str:
@@ -52,8 +52,8 @@ def _series(core: Core, rank: int) -> list[str]:
     add(
         "vllm:cache_config_info",
         1,
-        block_size=BLOCK_SIZE,
-        num_gpu_blocks=engine.cache.capacity // BLOCK_SIZE,
+        block_size=engine.cache.block_size,
+        num_gpu_blocks=engine.cache.capacity // engine.cache.block_size,
         kv_cache_size_tokens=engine.cache.capacity,
         enable_prefix_caching=True,
         kv_offloading_size=None if options.connector else gibibytes,
