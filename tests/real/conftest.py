@@ -12,6 +12,9 @@ Some tests need more:
   reasoning parser.
 - Responses: VLLM_SERVER_DEV_MODE=1 and VLLM_ENABLE_RESPONSES_API_STORE=1 on the servers.
 - Weights: TAICHI_TEST_OTHER_WEIGHTS, the URL of a server with other weights under the same name.
+  other_weights.py makes such weights.
+- A rollout: TAICHI_TEST_NEW_MODEL, the same under another name. It and the first backend must store
+  responses.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""/v1/responses and /v1/messages on real vLLM, through a hand-off."""
+"""A forwarded /v1/responses, and /v1/messages on real vLLM, through a hand-off."""
 
 from uuid import uuid4
 
@@ -8,7 +8,7 @@ from tests.support.answers import events
 
 TEXT = "Here is a list of words: " + "apple river stone cloud " * 30 + "Now tell me a story."
 BODIES = {
-    "/v1/responses": {"input": TEXT, "max_output_tokens": 12},
+    "/v1/responses": {"input": TEXT, "max_output_tokens": 12, "made_up": 1},
     "/v1/messages": {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 12},
 }
 # Each call has its own ids and time.

@@ -47,6 +47,7 @@ def gateway(fleet, processes, tmp_path_factory):
     url = processes.start("serve", *flags, "--config", str(config), "--admin-key", "admin")
     processes.wait_until_up(url, path="/ready")
     fleet.wait_until_probed(url)
+    fleet.http.post(f"{url}/v1/responses", json={})  # Its samples are computed too.
     # Until the gateway has timed a backend it takes it for a GPU, where so short a pull is no gain.
     source = fleet.backends(url)[0]
     admin(fleet, url, source, "drain")

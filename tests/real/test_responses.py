@@ -1,4 +1,4 @@
-"""Responses that real vLLM aborts, or runs in the background."""
+"""Forwarded responses that real vLLM aborts, or runs in the background."""
 
 import json
 import time
@@ -10,7 +10,8 @@ from tests.support.collector import wait_for
 
 pytestmark = pytest.mark.timeout(900)
 
-STORY = {"input": "Write a long story about a lighthouse keeper.", "temperature": 0}
+FORWARDED = {"temperature": 0, "made_up": 1}
+STORY = FORWARDED | {"input": "Write a long story about a lighthouse keeper."}
 LONG = STORY | {"max_output_tokens": 80, "ignore_eos": True}
 RED = {"authorization": "Bearer red"}
 
@@ -50,7 +51,7 @@ def abort(fleet, gateway):
 
 @pytest.mark.parametrize("more", [{}, {"stop": ["e"]}, {"skip_special_tokens": False}])
 def test_one_that_ends_by_itself_is_completed(post, more):
-    response = post({"input": "Say yes.", "temperature": 0} | more).json()
+    response = post(FORWARDED | {"input": "Say yes."} | more).json()
     assert (response["status"], response["output_messages"]) == ("completed", None)
 
 
