@@ -8,6 +8,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from gateway.lab.emulator.setup import Setup
 from tests.support.answers import events
 from tests.support.engines import start_engine
 from tests.support.stack import chat, eventually, path_of, streamed
@@ -89,3 +90,13 @@ async def test_models_and_errors(stack, check):
     assert [each.status_code for each in refused] == [401, 404, 404, 400, 429, 400]
     for each in refused:
         check("ErrorResponse", each.json())
+
+
+@pytest.mark.parametrize("more", [{}, {"max_output_tokens": 3}, {"tool_choice": "required"}])
+async def test_responses_that_are_served_as_chats(stack, check, more):
+    await stack.fleet(1, options={"setup": Setup(reasons=True)})
+    look = {"type": "function", "name": "look", "strict": False, "parameters": {}}
+    url, body = f"{stack.url}/v1/responses", {"input": "Hi 12", "tools": [look]} | more
+    check("Response", (await stack.http.post(url, json=body)).json())
+    for event in events((await stack.http.post(url, json=body | {"stream": True})).text):
+        check("ResponseStreamEvent", event)
