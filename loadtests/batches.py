@@ -160,7 +160,7 @@ def kills(rig, store, replicas=1, faults=20, seed=0, requests=600):
     settings = {"batches": {"store": store, "takeover": f"{TAKEOVER}s"}}
     urls = [rig.gateway([backend], **settings) for _ in range(replicas)]
     path, clients = write_input(rig, requests), [*map(client_of, urls)]
-    accepted, pauses, unfinished = [], 0, 0
+    accepted, pauses, unfinished = [submit(clients[0], path)], 0, 0
 
     def try_to_submit(client):
         with suppress(openai.APIConnectionError):

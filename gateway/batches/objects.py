@@ -64,7 +64,6 @@ class Objects:
     def _store(self) -> S3Store | LocalStore:
         return S3Store.from_url(
             f"{self._url}/{ROOT}",
-            client_options={"timeout": timedelta(seconds=20)},
             retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
         )
 
