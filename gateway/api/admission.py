@@ -43,12 +43,15 @@ class Admission:
         headers: Mapping[str, str],
         key: Key | None = None,
         target: tuple[str, str] | None = None,
+        longest_wait: float | None = None,
     ) -> Awaitable[None]:
         """Ends when the sink has its answer, which may be a refusal.
 
         With no `key`, the headers give it. `target` is a stored response's method and path.
+        `longest_wait` is for a request with a deadline of its own.
         """
         call = Call(self._api, route, headers, sink)
+        call.longest_wait = longest_wait
         return call.run(self._admit(call, body, key, target))
 
     async def _admit(

@@ -49,7 +49,7 @@ class BatchHost:
         self, route: str, body: bytes, sink: Sink, key: keys.Key, request_id: str, wait: float
     ) -> Awaitable[None]:
         headers = {"x-slo-class": CLASS, "x-request-id": request_id}
-        return self._admission.submit(route, body, sink, headers, key)
+        return self._admission.submit(route, body, sink, headers, key, longest_wait=wait)
 
     def job_of(self, reader: Reader) -> Job | None:
         return cast(Call, reader).held.job

@@ -47,6 +47,7 @@ class Call:
         self.slo_class = ""
         # Its body asks for batch work.
         self.is_flex = False
+        self.longest_wait: float | None = None
         self.reporter: Reporter | None = None
         self._driver: Driver | None = None
         self._legs: list[str] = []

@@ -1,6 +1,6 @@
 """The steps that take a request on a scheduled route to its scheduler. Any may refuse it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from time import monotonic
 
@@ -67,6 +67,9 @@ class AdmissionSteps:
         slo = from_headers.requested_slo(call.headers, self.model.classes, default, call.is_flex)
         call.slo_class = slo.name
         asked_by = "X-SLO-Class" if from_headers.class_name(call.headers, False) else "service_tier"
+        # A time that the config gives its class, or `off`, is the operator's word.
+        if call.longest_wait is not None and slo.longest_wait is None:
+            slo = replace(slo, longest_wait=call.longest_wait)
         return self.tenant.within_bounds(slo, self.model.classes[slo.name], asked_by)
 
     def _require_room_in_queue(self) -> None:

@@ -146,6 +146,8 @@ async def make_plan(files: Files, batch: Batch, longest_line: float) -> Plan:
             continue
         plan.starts.append(line.start)
         plan.sizes.append(len(line.data))
+        if len(line.data) > _SLICE_BYTES:
+            await asyncio.sleep(0)
         keys.append(_sort_key(api, request.fields))
     if problems or not keys:
         raise BadInput(*problems or [Problem("empty_file", "The file has no requests.")])

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import random
 from dataclasses import replace
+from math import inf
 
 import openai
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from gateway.batches import objects, results, sweeping
 from gateway.batches.room import SHORTEST_WAIT, longest_wait
 from tests.support.batches import Client, line, lines, stored
-from tests.support.sizes import LONG_RUN
+from tests.support.sizes import LONG_RUN, long_variant
 from tests.support.stack import SLOW, chat, eventually
 
 pytestmark = pytest.mark.virtual_time
@@ -209,7 +210,13 @@ async def test_it_waits_while_its_key_is_gone_and_goes_on_under_a_rotated_one(st
 
 
 @pytest.mark.parametrize(
-    "limit", [{"requests_per_minute": 40}, {"tokens_per_minute": 3000}, {"streams": 2}, {}]
+    "limit",
+    [
+        {"requests_per_minute": 40},
+        {"streams": 2},
+        pytest.param({"tokens_per_minute": 3000}, marks=long_variant),
+        pytest.param({}, marks=long_variant),
+    ],
 )
 async def test_it_keeps_to_limits_and_leaves_room_for_interactive_requests(stack, start, limit):
     tenants, limits = {"t": {"keys": ["k"]} | limit}, {"queue": 8}
@@ -250,6 +257,19 @@ async def test_an_outage_is_waited_out_and_a_request_that_always_fails_is_not(st
     (await stack.backend(backend.port)).script = fail_one
     answers, errors = await client.results(await client.until(batch, seconds=300, pause=5))
     assert len(answers) == 4 and errors["r3"]["response"]["status_code"] >= 500
+
+
+@pytest.mark.parametrize("configured", [None, "off"])
+async def test_its_requests_wait_less_as_its_window_closes(stack, start, calendar, configured):
+    await start(classes={"batch": {"longest_wait": configured}}, **ONE_BY_ONE)
+    client, waits = Client(stack), []
+    batch = await client.start(lines(200))
+    for ahead in (0, 20 * 3600):
+        calendar.ahead, before = ahead, set(stack.jobs)
+        await eventually(lambda before=before: set(stack.jobs) - before)
+        waits.append(stack.jobs[-1].slo.longest_wait)
+    assert waits == [inf, inf] if configured else waits[0] > 800 > 100 > waits[1]
+    await client.until(await client.batches.cancel(batch.id))
 
 
 def test_on_a_fleet_with_no_room_its_pace_grows_and_it_ends_in_time():
