@@ -5,9 +5,11 @@ from math import log2
 from statistics import median
 
 from gateway.doctor.findings import Finding
-from gateway.doctor.reached import CallFailed, Reached, TimedOut
+from gateway.doctor.reached import CallFailed, Reached, Stream, TimedOut
 
 _SHORT, _LONGEST, _STEPS_WANTED = 16, 32_768, 6
+# A prefill of this many seconds outlasts any delay of the one behind it.
+_LONG_ENOUGH, _MORE_TRIES = 1.0, 4
 
 
 class _NoNeighbour(CallFailed):
@@ -26,12 +28,11 @@ async def check(reached: Reached) -> Finding:
         detail = f"a trial completion failed: {error}"
         return Finding("warning", "chunk", reached.name, detail, _fix(error, reached))
     if steps < 2:
-        return Finding("ok", "chunk", reached.name, f"at least {tokens} tokens")
+        return Finding("ok", "chunk", reached.name, f"at least {tokens * 2 // 3} tokens")
     # The count can be one out, and people choose powers of two.
-    guess = tokens / (steps - 0.5)
+    guess = tokens / steps
     power = 2 ** round(log2(guess))
-    fits = tokens / (steps + 0.5) <= power <= tokens / max(steps - 1.5, 0.5)
-    found = power if fits else round(guess, -1)
+    found = power if abs(tokens / power - steps) <= 1 else round(guess, -1)
     detail, given = f"about {found:.0f} tokens", server.settings.chunk_size
     if given and not 2 / 3 < given / found < 3 / 2:
         fix = "Set backends[].chunk_size to its --max-num-batched-tokens, or leave it out."
@@ -71,19 +72,33 @@ async def _time_alone(reached: Reached) -> None:
 async def _count_steps(reached: Reached) -> tuple[int, int]:
     most = min(reached.context - 8, _LONGEST)
     with reached.stream(_SHORT, reached.context - 2 * _SHORT) as neighbour:
-
-        async def steps_during(tokens: int) -> int:
-            await neighbour.events(len(neighbour.times) + 2)
-            with reached.stream(tokens, 1) as prefill:
-                await prefill.events(1)
-            # The two tokens of the last step may arrive in either order.
-            end = prefill.times[0] + (reached.step_seconds or 0) / 3
-            await neighbour.events(len(neighbour.times) + 1)
-            if neighbour.times[-1] < prefill.times[0] and neighbour.done:
-                raise _NoNeighbour(f"the stream beside a prompt of {tokens} tokens ended first")
-            return sum(prefill.sent < time <= end for time in neighbour.times)
-
-        overhead, tokens = await steps_during(_SHORT) - 1, min(1024, most)
-        while (steps := await steps_during(tokens) - overhead) < _STEPS_WANTED and tokens < most:
+        tokens = min(1024, most)
+        while True:
+            steps, is_sure = await _steps_of_second(reached, neighbour, tokens)
+            if tokens == most or (is_sure and steps >= _STEPS_WANTED):
+                break
             tokens = min(tokens * 4, most)
+        # A gap between the two only ever adds steps.
+        for _ in range(0 if is_sure else _MORE_TRIES):
+            steps = min(steps, (await _steps_of_second(reached, neighbour, tokens))[0])
         return tokens, steps
+
+
+async def _steps_of_second(reached: Reached, neighbour: Stream, tokens: int) -> tuple[int, bool]:
+    """The steps between the ends of two prefills sent together, and whether they surely met.
+
+    If the second is waiting when the first ends, its time to reach the engine does not count.
+    A busy host makes that time long and uneven.
+    """
+    await neighbour.events(len(neighbour.times) + 2)
+    with reached.stream(tokens, 1) as one, reached.stream(tokens, 1) as other:
+        await one.events(1)
+        await other.events(1)
+    start, end = sorted([one.times[0], other.times[0]])
+    await neighbour.events(len(neighbour.times) + 1)
+    if neighbour.times[-1] < end and neighbour.done:
+        raise _NoNeighbour(f"the stream beside a prompt of {tokens} tokens ended first")
+    # The tokens of one step may arrive in any order.
+    slack = (reached.step_seconds or 0) / 3
+    steps = sum(start < time - slack <= end for time in neighbour.times)
+    return steps, start - one.sent > _LONG_ENOUGH

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from random import Random
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from gateway.cli.main import build_parser
 from gateway.cli.serve import settings_from
 from gateway.doctor.examine import examine
+from gateway.lab.emulator.core import Core
 from gateway.lab.hardware.profile import A100
 from gateway.lab.processes import free_port
 from tests.support.collector import collector
@@ -51,6 +53,20 @@ async def test_a_good_pair_passes_and_kv_is_seen_to_move(stack, monkeypatch):
     assert "GB/s" in details["transfer", f"{pair[0].name} to {pair[1].name}"]
     for backend, size in zip(pair, (256, 1024), strict=True):
         assert details["chunk", backend.name] == f"about {size} tokens"
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("size", [512, 3000, 8192])
+async def test_the_chunk_size_is_found_on_a_busy_host(stack, monkeypatch, size):
+    random, reach_engine = Random(size), Core._reach_engine
+
+    def reach_it_late(core, call):
+        asyncio.get_running_loop().call_later(random.uniform(0, 0.4), reach_engine, core, call)
+
+    monkeypatch.setattr(Core, "_reach_engine", reach_it_late)
+    findings = await doctor(*listed(await stack.backend(chunk_size=size)))
+    (detail,) = [each["detail"] for each in findings if each["check"] == "chunk"]
+    assert int(detail.split()[1]) == pytest.approx(size, rel=0.1)
 
 
 @pytest.mark.virtual_time

@@ -153,6 +153,17 @@ def test_the_chunk_size_is_learned_with_drafts_and_with_late_steps(chunk, drafts
     assert learned == pytest.approx([chunk] * 40, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("chunk", "sizes"), [(8192, [2500, 5000, 3000, 2600]), (3000, [2500, 5000]), (2048, [2200])]
+)
+def test_a_large_chunk_size_is_learned_from_prompts_of_a_step_or_two(chunk, sizes):
+    simulator = Simulator([A100], Deployment("stock", chunk), tells_limits=False)
+    prompts = [Request(size, 1, at=2 * n) for n, size in enumerate([1000, 1500, *sizes], 1)]
+    simulator.run([Request(10, 700), *prompts], give_up_at=inf)
+    learned = simulator.scheduler.ledger.backends["backend-0"].latency.chunk_size
+    assert learned == pytest.approx(chunk, rel=0.15)
+
+
 @pytest.mark.parametrize("tokens", [20, 300, 1500])
 def test_bare_steps_while_a_prompt_is_on_its_way_are_not_taken_for_chunks(tokens):
     fleet, now = Fleet(), 0

@@ -1,12 +1,15 @@
 """Counts the steps of a lone prefill, from how much it slowed a neighbour's steps."""
 
 from itertools import accumulate
+from math import ceil, log2
 from statistics import fmean, median
 
 # A step with a full chunk is slowed by at least this share of what a typical one is.
 _LEAST_SHARE = 1 / 3
 # Full steps grow with the context, but slowly. A first one under this share of the rest was late.
 _LIKE_THE_NEXT = 0.7
+# How far over the true size an estimate may be.
+_ERROR = 1.1
 
 
 def count_steps(delays: list[float]) -> tuple[float, float]:
@@ -27,6 +30,11 @@ def count_steps(delays: list[float]) -> tuple[float, float]:
     if (step := fmean(full[-3:] or [last])) <= 0:
         return 1.0, delay
     return len(full) + min(last / step, 1.0) + min(rest / step, 1.0), delay
+
+
+def usual_size_for(tokens: int) -> int:
+    """A prompt that fitted one step shows only a lower bound, and people choose powers of two."""
+    return 1 << max(ceil(log2(tokens / _ERROR)), 0)
 
 
 def _typical(delays: list[float]) -> float:

@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median_low
 
-from gateway.scheduling.predict.chunks import count_steps
+from gateway.scheduling.predict.chunks import count_steps, usual_size_for
 from gateway.scheduling.predict.fitting import SETTLED_AFTER, OnlineFit
 
 DEFAULT_CHUNK_SIZE = 2048
@@ -11,6 +11,8 @@ DEFAULT_CHUNK_SIZE = 2048
 _CHUNK_ESTIMATES = 5
 # A lower size needs this many steps, and at most this many times the delay that is predicted.
 _FEWEST_STEPS, _MOST_DELAY = 2.3, 1.5
+# Steps of about the size that is believed are too long to be mistaken for late ones.
+_FEWEST_LONG_STEPS = 1.25
 # Exports that are priced as dear are not made, and so not timed again: the price has to fade.
 _MISS_KEPT_PER_REPORT = 0.999
 
@@ -132,7 +134,11 @@ class LatencyModel:
         estimate = round(tokens / steps) + decodes * (1 + self.draft_tokens)
         # Late steps can make a prefill seem to have more of them, but never fewer.
         explained = _MOST_DELAY * tokens * self.token_seconds(tokens // 2)
-        is_clear = steps > _FEWEST_STEPS and 4 * bare_step < delay < explained
-        if is_clear or (estimate > self.chunk_size and delay > bare_step / 4):
+        fewest = _FEWEST_LONG_STEPS if estimate > self.chunk_size / 2 else _FEWEST_STEPS
+        is_clear = steps > fewest and 4 * bare_step < delay < explained
+        is_larger = estimate > self.chunk_size and delay > bare_step / 4
+        if is_clear or (is_larger and self._chunk_estimates):
             self._chunk_estimates.append(estimate)
             self.chunk_size = max(median_low(self._chunk_estimates), 1)
+        elif is_larger:
+            self.chunk_size = max(self.chunk_size, usual_size_for(estimate))
