@@ -2,10 +2,13 @@
 
 python -m loadtests.report.emulated [--workload mixed --rate 6.3 --requests 600] [--logs DIR]
 
-Both runs get the same requests, on four emulated A100s. The report is given only the first log.
+Both runs get the same requests, each on four emulated A100s. The report is given only the first
+log. They run at the same time, because a busy machine slows emulators, and 5% costs 8 points.
 """
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -20,13 +23,15 @@ from gateway.lab.workloads.synthetic import BUILT_IN
 from loadtests.live.dilation import dilated, factor
 from loadtests.rig import Rig
 
+POLICIES, BACKENDS = ("taichi", "aggregated"), 4
 MOST_POINTS_OFF = 5
 
 
-def play(flags, policy, backends, log):
-    if log.exists():
+def play(flags, folder, policy):
+    if (log := folder / f"{policy}.jsonl").exists():
         return log
-    ports = [flags.port and flags.port + n for n in range(backends + 1)]
+    first = POLICIES.index(policy) * (BACKENDS + 1)
+    ports = [flags.port and flags.port + first + n for n in range(BACKENDS + 1)]
     with Rig() as rig:
         speed = "--speed", str(1 / flags.dilation), *["--no-connector"] * flags.no_connector
         urls = [rig.start("emulate", *speed, port=port) for port in ports[1:]]
@@ -50,19 +55,19 @@ def main(arguments=None):
     add("--workload", choices=BUILT_IN, default="mixed")
     add("--rate", type=float, default=6.3, help="requests a second, before dilation")
     add("--requests", type=int, default=600)
-    add("--seed", type=int, default=11)
+    add("--seed", type=int, default=12)
     add(
-        "--dilation", type=factor, default=3.0, help="steps, arrivals and SLOs are this much slower"
+        "--dilation", type=factor, default=4.0, help="steps, arrivals and SLOs are this much slower"
     )
     add("--no-connector", action="store_true")
     add("--port", type=int, help="the first of the ports to use; any by default")
     add("--logs", type=Path, metavar="DIR", help="keeps each log, and skips the runs that it has")
     flags = parser.parse_args(arguments)
-    with Rig() as scratch:
+    with Rig() as scratch, ThreadPoolExecutor() as threads:
         folder = flags.logs or Path(scratch.path())
-        ours, _ = make_report([play(flags, "taichi", 4, folder / "taichi.jsonl")], given=Given())
-        print(describe(ours), end="\n\n", flush=True)
-        plain, _ = make_report([play(flags, "aggregated", 4, folder / "aggregated.jsonl")])
+        logs = list(threads.map(partial(play, flags, folder), POLICIES))
+        (ours, _), (plain, _) = make_report(logs[:1], given=Given()), make_report(logs[1:])
+    print(describe(ours), end="\n\n")
     (replay,), real = ours["replays"], plain["total"]["attainment"]
     if replay["skipped"] or replay["requests"] < flags.requests:
         parser.error("the run must be within one busiest stretch, with enough requests to replay")

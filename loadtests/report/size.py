@@ -2,11 +2,10 @@
 
 python -m loadtests.report.size [--lines 10000000] [--folder DIR]
 
-The log is a week of one simulated run of the mixed workload, over and over, in gzipped files.
+The log is a week of one simulated run of the mixed workload, over and over. It takes 9 GB.
 """
 
 import argparse
-import gzip
 import json
 import resource
 import subprocess
@@ -38,8 +37,8 @@ def write_logs(folder, count):
     rests = [msgspec.json.encode(record).split(b",", 2)[2] for record in records]
     paths, rounds, size = [], range(-(-count // REQUESTS)), 0
     for index in range(FILES):
-        paths.append(folder / f"requests.jsonl.{FILES - index}.gz")
-        with gzip.open(paths[-1], "wb", compresslevel=1) as file:
+        paths.append(folder / f"requests.jsonl.{FILES - index}")
+        with paths[-1].open("wb") as file:
             for turn in rounds[len(rounds) * index // FILES : len(rounds) * (index + 1) // FILES]:
                 start, left = EPOCH + turn * REQUESTS / RATE, count - turn * REQUESTS
                 lines = zip(times[:left], rests, strict=False)
