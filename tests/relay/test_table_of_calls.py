@@ -45,7 +45,7 @@ class Trial:
                 return self.hand_offs() - hand_offs
 
     def generated(self):
-        return self.stack.metric("tokens_total", kind="output")
+        return self.stack.metric("tokens_total", direction="output")
 
     def hand_offs(self):
         return self.stack.metric("handoffs_total", outcome="transferred")
