@@ -8,13 +8,14 @@ from math import inf
 import pytest
 
 from gateway.lab.emulator.setup import Setup
+from gateway.lab.hardware.profile import A100
 from tests.support.calls import Call, table
-from tests.support.stack import PATIENT, SLOW
+from tests.support.stack import PATIENT
 
 pytestmark = pytest.mark.virtual_time
 
 # What is left of an answer when it is disturbed. With tools, that is inside the call.
-TOKENS_LEFT = 15
+TOKENS_LEFT = 14
 
 
 class Trial:
@@ -35,9 +36,9 @@ class Trial:
             )
             hand_offs, tokens = self.hand_offs(), self.generated()
             self.expected, error = await self.ask()
-            assert not error and number < 50
+            assert not error and number < 50, self.call
             self.tokens = (self.generated() - tokens) // self.body.get("n", 1)
-            is_long = self.tokens > TOKENS_LEFT + 4 and len(self.expected[1]) >= 60 * (
+            is_long = self.tokens > TOKENS_LEFT + 1 and len(self.expected[1]) >= 60 * (
                 "hid" in kind
             )
             has_call = any(arguments.endswith("}") for _, arguments in self.expected[2])
@@ -66,9 +67,9 @@ class Trial:
         is_guarded = job.tpot_slack(asyncio.get_running_loop().time()) < inf
         guarded = "no" if not is_guarded else "yes" if job.spec.observed else "by prediction"
         drained = "no"
-        for wait, how in (("0", "at once"), ("100ms", "by its `wait`")):
+        for wait, seconds, how in (("0", 0.7, "at once"), ("10ms", 0.3, "by its `wait`")):
             await self.stack.admin("POST", f"{route}/drain?wait={wait}")
-            await asyncio.sleep(0.6)
+            await asyncio.sleep(seconds)
             if call not in backend.core.calls and not call.response.finished:
                 drained = how
                 break
@@ -96,7 +97,7 @@ class Trial:
 
 @pytest.mark.parametrize("reasons", [False, True], ids=["plain", "reasoning"])
 async def test_each_cell(stack, reasons):
-    options = {"profile": SLOW, "setup": Setup(reasons)}
+    options = {"profile": A100.slowed(5), "setup": Setup(reasons)}
     backends = await stack.fleet(
         options=options, classes=PATIENT, timeouts={"probe_interval": "1h"}
     )
