@@ -1,13 +1,16 @@
 """The rows of the manual's table of calls that survive a death, on real vLLM in fp32.
 
-Most deaths are a relay in front of each server that cuts the connection, at several places at once.
+Most deaths are a relay in front of each server that cuts the connection, at several places.
+All calls run at once, since a batch costs a small model little more than one answer.
 """
 
 import asyncio
 import json
 import os
-from collections import defaultdict
+import re
 from contextlib import closing, suppress
+from functools import partial
+from itertools import count
 from urllib.parse import urlsplit
 
 import jsonschema
@@ -15,14 +18,13 @@ import pytest
 
 from tests.support import answers
 from tests.support.calls import PLACES, SCHEMA, Call, table
-from tests.support.stack import Stack, eventually
+from tests.support.stack import eventually
 
 pytestmark = pytest.mark.timeout(900)
 
 # What the servers' model can do: text, reasoning or images.
 ABILITY = os.environ.get("TAICHI_TEST_ABILITY", "text")
 SHARES, LIMIT = (0.1, 0.5, 0.7, 0.9), 24
-LIMITS = defaultdict(lambda: "max_tokens", responses="max_output_tokens")
 PATIENT = {"chat": {"ttft": "10m", "tpot": "10s"}}
 TIMEOUTS = {"probe": "60s", "probe_interval": "5s"}
 
@@ -57,23 +59,29 @@ def body_of(call, model):
 
 
 class Cutter:
-    """Relays bytes. It cuts the next answers' legs, and reads each on to its end by itself."""
+    """Relays bytes. It cuts the first leg of a marked request, and reads that on to its end."""
 
     def __init__(self):
-        # For each leg that was cut: its request, what was passed on, and all that the server wrote.
-        self.places, self.cut, self.reading = [], [], 0
+        self._marks, self._places = count(10_000), {}
+        # By mark: the leg's request, what was passed on, and all that the server wrote.
+        self.cut, self.reading = {}, 0
+
+    def marked(self, body, place):
+        """Every API passes `top_k` on, and one this large changes nothing."""
+        self._places[mark := next(self._marks)] = place
+        return body | {"top_k": mark}
 
     async def before(self, stack, url):
         async def relay(reader, writer):
             answers_in, requests_out = await asyncio.open_connection(at.hostname, at.port)
             leg = {}
             with closing(writer), closing(requests_out), suppress(ConnectionError):
-                passing = asyncio.create_task(self._answers(answers_in, writer, leg))
+                passing = asyncio.create_task(self._pass_answers(answers_in, writer, leg))
                 while data := await reader.read(2**20):
-                    if data.startswith(b"POST") and b"x-request-id" in data.lower() and self.places:
-                        leg |= {"place": self.places.pop(), "request": b"", "all": b""}
+                    mark = re.search(rb'"top_k": ?(\d+)', data)
+                    if mark and (place := self._places.pop(int(mark[1]), None)):
+                        leg |= {"mark": int(mark[1]), "place": place, "request": data, "all": b""}
                         self.reading += 1
-                    leg |= {"request": leg["request"] + data} if leg else {}
                     requests_out.write(data)
                 await passing if leg else passing.cancel()
 
@@ -82,167 +90,153 @@ class Cutter:
         stack.callback(server.close)
         return f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
-    async def _answers(self, reader, writer, leg):
+    async def _pass_answers(self, reader, writer, leg):
         while data := await reader.read(2**20):
             if not leg:
                 writer.write(data)
                 continue
             before, leg["all"] = len(leg["all"]), leg["all"] + data
-            is_stream = b"text/event-stream" in leg["all"]
-            if "passed" not in leg:
-                events = leg["all"].split(b"\n\n")
-                passed = b"\n\n".join(events[: leg["place"] + 1]) + b"\n\n" if is_stream else b""
-                if is_stream and len(events) <= leg["place"] + 1:
-                    writer.write(data)
-                else:
-                    writer.write(passed[before:])
-                    leg["passed"] = passed
-            if "passed" in leg:
-                await eventually(lambda: not self.places)  # Or a second leg would take a place.
+            is_stream, events = b"text/event-stream" in leg["all"], leg["all"].split(b"\n\n")
+            if is_stream and len(events) <= leg["place"] + 1:
+                writer.write(data)
+            elif leg["mark"] not in self.cut:
+                leg["passed"] = b"\n\n".join([*events[: leg["place"] + 1], b""]) * is_stream
+                self.cut[leg["mark"]] = leg
+                writer.write(leg["passed"][before:])
                 writer.close()
             if b"data: [DONE]" in leg["all"] or not is_stream:
-                self.cut += [leg] * ("passed" in leg)
                 self.reading -= 1
-                leg.clear() if "passed" not in leg else None
-                if leg:
+                if leg["mark"] in self.cut:
                     return
+                leg.clear()
         writer.close()
-
-
-@pytest.fixture(scope="module")
-def loop():
-    with asyncio.Runner() as runner:
-        yield runner
-
-
-@pytest.fixture(scope="module")
-def rig(loop, fleet):
-    async def start():
-        await stack.__aenter__()
-        urls = [await cutter.before(stack, url) for url in fleet.urls]
-        await start_gateway(stack, urls, fleet)
-
-    stack, cutter = Stack(), Cutter()
-    loop.run(start())
-    yield stack, cutter
-    loop.run(stack.aclose())
 
 
 async def start_gateway(stack, backends, fleet, policy="aggregated"):
     settings = {"classes": PATIENT, "timeouts": TIMEOUTS, "backend_key": fleet.key}
-    await stack.start_gateway(backends, policy=policy, warm_up="off", **settings)
-    servers, stack.http.timeout = stack.gateway.cluster.servers.values(), 600
-    await eventually(lambda: all(server.facts.continuation.settled for server in servers), 300)
+    await stack.start_gateway(backends, policy=policy, warm_up="off", wait=False, **settings)
+    servers, stack.http.timeout = stack.gateway.cluster.servers, 900
+
+    def is_probed():
+        return servers and all(s.up and s.facts.continuation.settled for s in servers.values())
+
+    await eventually(is_probed, 300)
+    # The first request on an API waits for its samples, which must not queue behind the rest.
+    for call in {call.api: call for call in CALLS}.values():
+        await ask(stack, call, call.body("Hi", 1) | {"model": fleet.model})
 
 
 async def ask(stack, call, body, url=None):
     said, error = call.read(await stack.http.post((url or stack.url) + call.path, json=body))
-    assert not error
+    assert not error, call
     return said
 
 
-async def ask_with_cuts(stack, cutter, call, body, tokens, shares):
-    places = sorted({max(round(share * tokens), 1) for share in shares})
-    cutter.places, cutter.cut = list(places), []
-    said = await asyncio.gather(*(ask(stack, call, body) for _ in places))
-    await eventually(lambda: not cutter.reading, 120)
-    return said, len(places)
+DIRECT = {}
 
 
-def tokens_made(fleet):
-    return sum(fleet.metric(url, "vllm:generation_tokens_total") for url in fleet.urls)
+async def direct(stack, fleet):
+    """Each call's greedy answer from vLLM's own route."""
+    if not DIRECT:
+        asked = (ask(stack, call, body_of(call, fleet.model), fleet.urls[0]) for call in CALLS)
+        DIRECT.update(zip(CALLS, await asyncio.gather(*asked), strict=True))
+        for call, (reasoning, text, calls) in DIRECT.items():
+            assert (
+                calls if "tools" in call.kind else reasoning if call.kind == "reasoning" else text
+            )
+    return DIRECT
 
 
-def name(call):
-    return f"{call.api}, {call.kind}, {'streamed' if call.streamed else 'whole'}"
+def places_in(call):
+    """By the events that surely come. With tools, the later ones are inside the call."""
+    events = {"tools": 50, "required tools": 44, "a schema": 18}.get(call.kind, LIMIT - 4)
+    events = 12 if "images" in call.kind else events
+    return [max(round(share * events), 1) for share in SHARES]
 
 
-@pytest.mark.parametrize("call", CALLS, ids=name)
-def test_greedy(loop, fleet, rig, call):
-    async def test(stack, cutter):
-        body, before = body_of(call, fleet.model), tokens_made(fleet)
-        expected = await ask(stack, call, body, fleet.urls[0])
-        assert expected[2] if "tools" in call.kind else expected[call.kind != "reasoning"]
-        tokens = (tokens_made(fleet) - before - 8 * ("hidden" in call.kind)) / body.get("n", 1)
-        await ask(stack, call, body | {"stream": False} | {LIMITS[call.api]: 1})  # For its probes.
-        shares = SHARES if call.streamed else SHARES[1:2]
-        said, places = await ask_with_cuts(stack, cutter, call, body, tokens, shares)
-        assert said == [expected] * places and len(cutter.cut) == places
-
-    loop.run(test(*rig))
+async def ask_with_cuts(stack, fleet, cases):
+    """Each case is a call, its body and a place. Gives each one's answer, and the leg that was cut."""
+    cutter = Cutter()
+    await start_gateway(stack, [await cutter.before(stack, url) for url in fleet.urls], fleet)
+    marked = [(call, cutter.marked(body, place)) for call, body, place in cases]
+    said = await asyncio.gather(*(ask(stack, *each) for each in marked))
+    await eventually(lambda: not cutter.reading, 300)
+    legs = [cutter.cut.get(body["top_k"]) for _, body in marked]
+    ways = {way: stack.metric("moves_total", way=way) for way in ("recompute", "redo")}
+    print(f"{len(CALLS)} calls, {len(cases)} answers, {len(cutter.cut)} cut; went on by {ways}")
+    return zip([call for call, _ in marked], said, legs, strict=True)
 
 
-@pytest.mark.parametrize("call", [call for call in CALLS if call.streamed], ids=name)
-def test_sampled(loop, fleet, rig, call):
-    """A leg that had a seed must be joined to just what it would have gone on to write."""
+async def test_greedy_answers_are_the_direct_ones(stack, fleet):
+    stack.http.timeout = 900
+    expected = await direct(stack, fleet)
+    cases = [
+        (call, body_of(call, fleet.model), place)
+        for call in CALLS
+        for place in (places_in(call) if call.streamed else places_in(call)[1:2])
+    ]
+    results = await ask_with_cuts(stack, fleet, cases)
+    assert not [
+        (c, said, expected[c]) for c, said, leg in results if not leg or said != expected[c]
+    ]
 
-    async def test(stack, cutter):
-        body = body_of(call, fleet.model) | {"temperature": 0.4 if call.kind == "tools" else 1}
-        tokens = {"tools": 40, "required tools": 34, "a schema": 14}.get(call.kind, LIMIT - 4)
-        said, _ = await ask_with_cuts(stack, cutter, call, body, tokens, SHARES[1::2])
-        assert cutter.cut
-        for leg in cutter.cut:
-            passed = answers.from_stream(leg["passed"] + b'data: {"error": 1}')
+
+async def test_sampled_answers_are_valid_and_keep_what_the_client_had(stack, fleet):
+    cases = [
+        (call, body_of(call, fleet.model) | {"temperature": 0.5 if "tools" in call.kind else 1}, at)
+        for call in CALLS
+        for at in places_in(call)[1::2] * call.streamed
+    ]
+    results = [each for each in await ask_with_cuts(stack, fleet, cases) if each[2]]
+    assert len(results) > 0.7 * len(cases)  # A few end before their place.
+    for call, (reasoning, text, calls), leg in results:
+        passed = answers.from_stream(leg["passed"] + b'data: {"error": 1}')
+        assert reasoning.startswith(passed.reasoning) and text.startswith(passed.text)
+        # With a seed, it must be just what the first leg went on to write.
+        if b'"seed"' in leg["request"]:
             whole = answers.from_stream(leg["all"])
-            if b'"seed"' in leg["request"]:
-                assert (whole.reasoning, whole.text, whole.tool_calls) in said
-            else:
-                assert any(
-                    r.startswith(passed.reasoning) and t.startswith(passed.text) for r, t, _ in said
-                )
-        for _, text, calls in said:
-            if call.kind in ("a schema", "required tools") and (
-                calls[0][1] if calls else text
-            ).endswith("}"):
-                jsonschema.validate(json.loads(calls[0][1] if calls else text), SCHEMA)
-
-    loop.run(test(*rig))
+            assert (reasoning, text, calls) == (whole.reasoning, whole.text, whole.tool_calls)
+        if call.kind == "a schema" and text.endswith("}"):
+            jsonschema.validate(json.loads(text), SCHEMA)
 
 
-def test_each_is_handed_off_unchanged(loop, fleet):
-    async def test():
-        async with Stack() as stack:
-            roles = zip(fleet.urls, ("prefill", "decode"), strict=False)
-            listed = [{"url": url, "role": role} for url, role in roles]
-            await start_gateway(stack, listed, fleet, "disaggregated")
-            for call in [call for call in CALLS if call.streamed and call.api == "chat"]:
-                body, before = body_of(call, fleet.model), fleet.imported_tokens(fleet.urls[1])
-                expected = await ask(stack, call, body, fleet.urls[0])
-                assert (
-                    await ask(stack, call, body | {"cache_salt": os.urandom(8).hex()}) == expected
-                )
-                assert fleet.imported_tokens(fleet.urls[1]) > before
-
-    loop.run(test())
+async def test_each_is_handed_off_unchanged(stack, fleet):
+    roles = zip(fleet.urls, ("prefill", "decode"), strict=False)
+    listed = [{"url": url, "role": role} for url, role in roles]
+    await start_gateway(stack, listed, fleet, "disaggregated")
+    calls = [call for call in CALLS if call.api == "chat" and call.kind != "`n` > 1"]
+    expected, before = await direct(stack, fleet), fleet.imported_tokens(fleet.urls[1])
+    bodies = [body_of(call, fleet.model) | {"cache_salt": os.urandom(8).hex()} for call in calls]
+    said = await asyncio.gather(*map(partial(ask, stack), calls, bodies))
+    assert said == [expected[call] for call in calls]
+    assert stack.metric("handoffs_total", outcome="transferred") >= len(calls)
+    print("Imported", moved := fleet.imported_tokens(fleet.urls[1]) - before)
+    assert moved > 10 * len(calls)
     fleet.assert_no_block_is_pinned()
 
 
-def test_one_true_kill_under_every_call(loop, fleet, kill):
-    async def test():
-        async with Stack() as stack:
-            await start_gateway(stack, fleet.urls, fleet)
-            _, *others = stack.gateway.cluster.servers
-            bodies = {call: body_of(call, fleet.model) for call in CALLS}
-            expected = await asyncio.gather(
-                *(ask(stack, *each, fleet.urls[0]) for each in bodies.items())
-            )
-            for call, body in {call.api: (call, body) for call, body in bodies.items()}.values():
-                await ask(stack, call, body | {LIMITS[call.api]: 1})
-            for other in others:
-                await stack.admin("POST", f"/backends/{other}/drain")
-            asked = asyncio.gather(*(ask(stack, *each) for each in bodies.items()))
-            await eventually(
-                lambda: (
-                    len(stack.jobs) == len(bodies)
-                    and max(j.generated for j in stack.jobs if j.spec.observed) >= 15
-                ),
-                300,
-            )
-            for other in others:
-                await stack.admin("POST", f"/backends/{other}/undrain")
-            print("Killed at", [job.generated for job in stack.jobs])
-            await asyncio.to_thread(kill, stack.url)
-            assert await asked == expected
-            assert stack.metric("moves_total", way="redo")
-
-    loop.run(test())
+async def test_one_true_kill_under_every_call(stack, fleet, kill):
+    await start_gateway(stack, fleet.urls, fleet)
+    expected, (_, *others) = await direct(stack, fleet), stack.gateway.cluster.servers
+    for other in others:
+        await stack.admin("POST", f"/backends/{other}/drain")
+    # Calls come late in an answer, so those start first.
+    early = [call for call in CALLS if "tools" in call.kind]
+    asked = {
+        call: asyncio.create_task(ask(stack, call, body_of(call, fleet.model))) for call in early
+    }
+    await eventually(lambda: not early or any(job.generated >= 28 for job in stack.jobs), 300)
+    first = set(stack.jobs)
+    for call in CALLS:
+        asked[call] = asked.get(call) or asyncio.create_task(
+            ask(stack, call, body_of(call, fleet.model))
+        )
+    await eventually(
+        lambda: any(j.spec.observed and j.length >= 10 for j in set(stack.jobs) - first), 300
+    )
+    for other in others:
+        await stack.admin("POST", f"/backends/{other}/undrain")
+    print("Killed after", [job.generated for job in stack.jobs])
+    await asyncio.to_thread(kill, stack.url)
+    assert {call: await asking for call, asking in asked.items()} == expected
+    assert stack.metric("moves_total", way="redo")
