@@ -23,6 +23,7 @@ class Reporter:
         self._awaiting: str | None = None
         self._since = self._predicted = 0.0
         self._slices = 0
+        self.can_be_redone = False
         # An export gives a token, so a move with KV is two pauses, of which the longer counts.
         self._first_pause = 0.0
         metrics.count(metrics.counts, count.method)
@@ -138,6 +139,9 @@ class Reporter:
         record.tpot_slo_ms = milliseconds(job.slo.tpot)
         if spec.observed:
             record.ttft_ms, record.tpot_ms = milliseconds(job.ttft), milliseconds(job.tpot)
+        elif job.started and status == 200:
+            first_token = min(self._since + self._predicted, job.last_token)
+            record.predicted_ttft_ms = milliseconds(first_token - job.arrived)
         record.stall_ms = round(job.stall * 1000, 2)
         record.stall_limit_met = job.stall <= job.slo.stall
         record.queue_ms = round(((self._started or now) - self._queued) * 1000, 2)
@@ -145,8 +149,9 @@ class Reporter:
         record.added_tokens = min(job.turn.added_tokens, job.prompt_tokens)
         record.cached_tokens = min(job.hit.tokens, job.prompt_tokens)
         record.cached_is_reported, record.cold = job.hit.is_reported, job.hit.why_cold or None
-        record.guarded, record.resumable = spec.observed, spec.can_move
-        record.can_hand_off = spec.can_hand_off
+        record.guarded, record.in_one_piece = True, not spec.observed
+        record.can_move, record.can_hand_off = spec.can_move, spec.can_hand_off
+        record.resumable = spec.can_move or self.can_be_redone or not (spec.streamed or spec.bound)
 
     def _leave_queue(self, start: Start) -> None:
         if self._started is None:

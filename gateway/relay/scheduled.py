@@ -45,6 +45,7 @@ class ScheduledDriver(Driver):
         retries = Retries(services, request.model, request.body)
         super().__init__(services, answer, client, retries, request)
         self.request_id = request.request_id
+        reporter.can_be_redone = not request.rules.why_not_redone
         self._request, self._reporter, self._on_end = request, reporter, on_end
         self._job, self._fleet, self._scheduler = reporter.job, fleet, fleet.scheduler
         # The weights that began its answer, and the backend on which it last failed.

@@ -70,11 +70,16 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     # The client's own word for the model, where that is not `model`.
     requested_model: str | None = None
     policy: str | None = None
-    # What kind of request it was, if it was queued. The gate guards an answer whose tokens the
-    # gateway sees as they come, and a resumable answer can go on at another backend.
+    # What kind of request it was, if it was queued. A resumable answer outlives its backend, and
+    # one that can move does so at a cut. Before the gate guarded answers that come in one piece,
+    # `guarded` was false for those.
     streamed: bool | None = None
     guarded: bool | None = None
     resumable: bool | None = None
+    can_move: bool | None = None
+    # Its backend gave it all at once, so its first token's time is only a prediction.
+    in_one_piece: bool | None = None
+    predicted_ttft_ms: float | None = None
     can_hand_off: bool | None = None
     has_tools: bool | None = None
     # Its fleet as it ended, in one line every few seconds.

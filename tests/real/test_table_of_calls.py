@@ -155,7 +155,7 @@ def places_in(call):
 
 
 async def ask_with_cuts(stack, fleet, cases):
-    """Each case is a call, its body and a place. Gives each one's answer, and the leg that was cut."""
+    """A case is a call, its body and a place. Gives each with its answer and its cut leg."""
     cutter = Cutter()
     await start_gateway(stack, [await cutter.before(stack, url) for url in fleet.urls], fleet)
     marked = [(call, cutter.marked(body, place)) for call, body, place in cases]

@@ -126,6 +126,12 @@ LONG = streamed(chat(ignore_eos=True, max_tokens=80, **PENALTY))
 SLOW = {"profile": A100.slowed(8)}
 
 
+async def only_request_in(log):
+    await eventually(lambda: log.exists() and "request_id" in log.read_text())
+    (line,) = [json.loads(each) for each in log.read_text().splitlines() if "request_id" in each]
+    return line
+
+
 async def serving(stack, backends, tokens):
     await eventually(lambda: stack.jobs and stack.jobs[0].generated >= tokens, 60)
     return next(b for b in backends if b.name == stack.jobs[0].backend)
@@ -142,8 +148,7 @@ async def test_a_long_redo_keeps_the_connection_alive_and_is_logged_as_one_stall
     assert from_stream(response.content) == direct(LONG)
     assert response.text.count(": keep-alive") >= 3
     assert stack.metric("moves_total", reason="failover", way="redo") == 1
-    await eventually(lambda: log.exists() and log.read_text())
-    line = json.loads(log.read_text())
+    line = await only_request_in(log)
     assert line["output_tokens"] == 80 and line["ttft_ms"] < 1000 and line["stall_ms"] > 6000
 
 
@@ -193,3 +198,23 @@ async def test_several_choices_are_streamed_from_the_backend_and_come_back_whole
         choice.get("message", {}).pop("function_call", None)
     assert ours["choices"] == theirs["choices"]
     assert ours["usage"]["total_tokens"] == theirs["usage"]["total_tokens"]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"stream": True}, {"can_move", "resumable"}),
+        ({"stream": True, **JSON}, {"resumable"}),
+        ({"stream": True, "n": 2}, set()),
+        ({"tools": TOOLS}, {"resumable", "in_one_piece"}),
+    ],
+)
+async def test_the_log_says_what_a_request_could_do(stack, tmp_path, fields, kind):
+    await stack.fleet(1, request_log=str(log := tmp_path / "log"))
+    await stack.post(chat(max_tokens=20, ignore_eos=True, **fields))
+    line = await only_request_in(log)
+    assert {name for name in ("can_move", "resumable", "in_one_piece") if line[name]} == kind
+    told, untold = ("ttft_ms", "predicted_ttft_ms")[:: -1 if line["in_one_piece"] else 1]
+    assert line["guarded"] and 0 < line[told] <= line["duration_ms"] and line[untold] is None
+    assert stack.metric("ttft_seconds_count") == (not line["in_one_piece"])

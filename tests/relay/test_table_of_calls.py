@@ -9,6 +9,7 @@ import pytest
 
 from gateway.lab.emulator.setup import Setup
 from gateway.lab.hardware.profile import A100
+from gateway.scheduling.policies.taichi.gate import Gate
 from tests.support.calls import Call, table
 from tests.support.stack import PATIENT
 
@@ -64,7 +65,9 @@ class Trial:
     async def guard_and_drain(self):
         asking, backend, call = await self.near_its_end()
         (job,), route = self.stack.jobs, f"/backends/{backend.name}"
-        is_guarded = job.tpot_slack(asyncio.get_running_loop().time()) < inf
+        booked = self.stack.only_fleet.scheduler.ledger.backends[job.backend]
+        now = asyncio.get_running_loop().time()
+        is_guarded = Gate(booked, frozenset(), now).affords(1, now) < inf
         guarded = "no" if not is_guarded else "yes" if job.spec.observed else "by prediction"
         drained = "no"
         for wait, seconds, how in (("0", 0.7, "at once"), ("10ms", 0.3, "by its `wait`")):

@@ -71,7 +71,7 @@ class Call:
             for each in choices:
                 said = each.get("delta") or each.get("message") or {}
                 texts[each["index"]] += each.get("text") or said.get("content") or ""
-            return ("", texts, []), chunks[-1] != "[DONE]" and chunks[-1].get("error") or None
+            return ("", texts, []), (chunks[-1] != "[DONE]" and chunks[-1].get("error")) or None
         if self.api in ("chat", "completions"):
             seen = answers.from_response(response)
         elif is_stream:

@@ -77,6 +77,8 @@ class FullLine(Line, kw_only=True, gc=False):
     cached_is_reported: bool = False
     streamed: bool | None = None
     can_hand_off: bool | None = None
+    can_move: bool | None = None
+    in_one_piece: bool | None = None
     has_tools: bool | None = None
     fleet: Fleet | None = None
 

@@ -125,6 +125,5 @@ def _request(line: FullLine) -> Request:
     # Before `guarded` was logged, an answer in one piece showed by having no first token's time.
     guarded = line.guarded if line.guarded is not None else line.ttft_ms is not None
     kind = {"hastools": line.has_tools, "streamed": guarded and line.streamed, "guarded": guarded}
-    return of_its_kind(
-        request, kind | {"canhandoff": line.can_hand_off, "resumable": line.resumable}
-    )
+    kind |= {"inonepiece": line.in_one_piece, "canhandoff": line.can_hand_off}
+    return of_its_kind(request, kind | {"canmove": line.can_move, "resumable": line.resumable})

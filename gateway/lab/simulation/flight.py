@@ -12,18 +12,6 @@ from gateway.scheduling.job import Job
 BLOCK_SIZE = 64
 
 
-class _InOnePiece(Outcome):
-    """Its client sees only its end, so its two SLOs are judged as one sum."""
-
-    __slots__ = ()
-
-    @property
-    def met(self) -> bool:
-        later_tokens = self.request.output - 1
-        due = self.ttft_slo + (later_tokens and later_tokens * self.request.slo.tpot)
-        return not self.error and self.end_to_end <= due
-
-
 class Flight:
     def __init__(
         self, index: int, request: Request, now: float, block_size: int, session: str
@@ -47,8 +35,8 @@ class Flight:
         self._blocks: list[int] = []
 
     def outcome(self, now: float, error: str | None = None) -> Outcome:
-        job, kind = self.job, Outcome if self.request.streamed else _InOnePiece
-        outcome = kind(self.request, error=error, arrived=job.arrived, ended=now)
+        job = self.job
+        outcome = Outcome(self.request, error=error, arrived=job.arrived, ended=now)
         outcome.ttft, outcome.cached = self.first_token - job.arrived, self.cached
         outcome.allowance = self.request.slo.ttft_per_1k * job.turn.added_tokens / 1000
         if not error:

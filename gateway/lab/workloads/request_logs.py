@@ -30,6 +30,9 @@ class Line:
     cached: int | None = None
 
 
+_KINDS = ("hastools", "streamed", "guarded", "inonepiece", "canhandoff", "canmove", "resumable")
+
+
 def read_prefix(value: Any) -> Sequence[int]:
     """It is text where the log has been turned into CSV."""
     try:
@@ -52,17 +55,15 @@ def of_its_kind(request: Request, values: dict[str, Any]) -> Request:
     An image stands for whatever barred a hand-off, tools for whatever made an answer come in one
     piece, and a schema for whatever barred a cut.
     """
-    tools, streamed, guarded, can_hand_off, resumable = (
-        str(values.get(name)).lower()
-        for name in ("hastools", "streamed", "guarded", "canhandoff", "resumable")
-    )
-    has_tools = tools == "true" or guarded == "false"
+    said = {name: str(values.get(name)).lower() for name in _KINDS}
+    # Older lines tell of one piece by `guarded`, and of no cut by `resumable`.
+    has_tools = "true" in (said["hastools"], said["inonepiece"]) or said["guarded"] == "false"
     return replace(
         request,
         tool_call_tokens=min(request.output, TOOL_CALL_TOKENS) * has_tools,
-        streamed=streamed != "false",
-        has_media=can_hand_off == "false",
-        has_schema=resumable == "false",
+        streamed=said["streamed"] != "false",
+        has_media=said["canhandoff"] == "false",
+        has_schema="false" in (said["canmove"], said["resumable"]),
     )
 
 
