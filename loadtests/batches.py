@@ -32,6 +32,7 @@ from gateway.lab.processes import free_port
 from loadtests import turns
 from loadtests.instant_backend import PROFILE, instant
 from loadtests.rig import PLAIN_HTTP, Rig
+from loadtests.watched import long_turns
 
 CHAT, ENDED = "/v1/chat/completions", ("completed", "failed", "expired", "cancelled")
 TAKEOVER, LINE_BYTES = 1.0, 4000
@@ -127,28 +128,39 @@ def memory(rig, url, field):
 
 def size(rig, store, requests=50_000, seconds=8.0):
     """From the upload's first byte to the download's last, beside a stream."""
-    neighbour = rig.emulators(1, "--model", "neighbour", "--speed", "10")
+    neighbour = rig.emulators(1, "--model", "neighbour", "--speed", "3")
     backend = {"url": start_backend(rig, seconds), "max_sequences": 2048}
-    url = rig.gateway([backend, *neighbour], batches={"store": store})
-    path = write_input(rig, requests)
+    values = {"version": 1, "backends": [backend, *neighbour], "tokenizer": "none"}
+    config = rig.path(json.dumps(values | {"batches": {"store": store}}))
+    port, log, path = free_port(), rig.path(""), write_input(rig, requests)
+    flags = [log, "serve", "--config", config, "--port", str(port)]
+    url = rig.start_other([sys.executable, "-m", "loadtests.watched", *flags], port)
+    rig.wait_until_up(url, path="/ready")
 
     def run():
         client = client_of(url)
-        require_whole(client, submit(client, path), requests)
+        require_whole(client, submit(client, path), requests, within=3000)
+
+    def hold_ups(gaps, since):
+        longest = max(long_turns(log, since), default=0)
+        return {
+            "loop's turn": round(longest),
+            "gap in its CPU": round(gaps[0]),
+            "gap": round(gaps[1]),
+        }
 
     before, cpu, began = memory(rig, url, "VmRSS"), rig.cpu_seconds(url), time.monotonic()
-    gaps = turns.longest_gap_beside(rig, url, run)
-    return {
-        "requests": requests,
+    found = {
+        "longest beside the batch, ms": hold_ups(turns.longest_gap_beside(rig, url, run), began),
+        "turns of over 20 ms": sum(ms > 20 for ms in long_turns(log, began)),
         "input, MB": path.stat().st_size / 1e6,
         "seconds": round(time.monotonic() - began),
         "gateway's CPU seconds, the stream's included": round(rig.cpu_seconds(url) - cpu),
         "extra memory at its peak, MB": round((memory(rig, url, "VmHWM") - before) / 1e6),
-        "longest gap in the loop's CPU and in all, ms": [*map(round, gaps)],
-        "the same beside turns of 4.5 MB": [
-            *map(round, turns.longest_hold_up(rig, url, CHAT, 4.5e6))
-        ],
     }
+    began = time.monotonic()
+    gaps = turns.longest_hold_up(rig, url, CHAT, 4.5e6)
+    return found | {"longest beside requests of 4.5 MB, ms": hold_ups(gaps, began)}
 
 
 def kills(rig, store, replicas=1, faults=20, seed=0, requests=600):

@@ -4,6 +4,7 @@ They take enough to fill an idle fleet, and leave most of every limit to interac
 """
 
 import asyncio
+import gc
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,8 @@ MOST_IN_FLIGHT, MOST_BYTES = 2048, 16 * 2**20
 MOST_WAITING = 32
 # However late a batch is, this bounds the rate at which it can push others aside.
 SHORTEST_WAIT = 10.0
+# Left to itself, one collection would go through every request in flight, and take 60 ms.
+_COLLECT_AFTER = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +38,7 @@ class Room:
     def __init__(self, host: Host) -> None:
         self._host = host
         self.shares: set[Share] = set()
+        self._sent = 0
         # By account.
         self._streams: Counter[str] = Counter()
         self._owed: Counter[str] = Counter()
@@ -72,6 +76,11 @@ class Room:
                     return False
         return True
 
+    def note_sent(self) -> None:
+        self._sent += 1
+        if self._sent % _COLLECT_AFTER == 0:
+            gc.collect(0)
+
     def count(self, flight: Flight, sign: int) -> None:
         for account, (_, most_tokens, _) in flight.key.accounts:
             self._streams[account] += sign
@@ -95,6 +104,7 @@ class Share:
         self._waiting.add(flight)
         self.bytes += flight.size
         self._room.count(flight, 1)
+        self._room.note_sent()
 
     def remove(self, flight: Flight) -> None:
         self.flights.remove(flight)

@@ -18,4 +18,4 @@ def test_a_batch_outlives_sigkill(replicas):
 def test_size_gives_its_figures():
     with Rig() as rig:
         found = batches.size(rig, rig.path(), requests=50, seconds=0)
-    assert found["input, MB"] == 0.2 and found["longest gap in the loop's CPU and in all, ms"][1]
+    assert found["input, MB"] == 0.2 and found["longest beside the batch, ms"]["gap"]
