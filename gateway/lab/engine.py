@@ -25,7 +25,7 @@ class Sequence(Generic[Owner]):
         """`blocks(n)` names its first n full blocks; `remote_tokens` come from another engine."""
         self.owner = owner
         # The prompt and everything generated so far.
-        self.tokens = tokens
+        self.tokens = self.prompt = tokens
         self.blocks = blocks
         self.remote_tokens = remote_tokens
         # The tokens that its first prefill found, and those of them that the offload tier had.
@@ -115,7 +115,7 @@ class Engine(Generic[Owner]):
 
     def release(self, sequence: Sequence[Owner]) -> None:
         if self.tier:
-            self.tier.store(sequence.shared)
+            self.tier.store(sequence.shared[: sequence.prompt // self.cache.block_size])
         self.cache.release(sequence.shared, sequence.held)
         sequence.shared, sequence.held, sequence.computed = [], 0, 0
 

@@ -71,7 +71,7 @@ class Offload:
 
 
 class OffloadTier:
-    """Every computed block is written through to it, and it too evicts by LRU."""
+    """Every block of a prompt is written through to it, but no answer, and it too evicts by LRU."""
 
     def __init__(self, offload: Offload, block_size: int) -> None:
         self.capacity, self.gb_per_s = offload.tokens, offload.gb_per_s

@@ -76,6 +76,45 @@ def test_an_offload_tier_holds_what_the_gpu_has_lost():
     assert fleet.holds(1, 40_000) == 40_000
 
 
+def test_a_tier_keeps_no_answer_and_a_load_from_it_is_timed_apart_from_the_prefill():
+    fleet = Agents(kv=100_000)
+    fleet.change("a", offload_tokens=10**6)
+    backend, slow_load = fleet.backends["a"], 2.0
+    for session in range(1, 13):
+        job = fleet.turn(session, session, 40_000)
+        assert fleet.started(session) == [job]
+        fleet.scheduler.tokens_came(job, 500, session + 0.5)
+        fleet.scheduler.finished(job, session + 0.5, completed=True)
+    assert [fleet.holds(session, 41_000) for session in (1, 12)] == [40_000, 40_500]
+    computing = backend.latency.prefill(1000, 40_000, 0, 0.02)
+    for session in range(1, 11):
+        job = fleet.turn(now := 100 * session, session, 41_000)
+        (start,) = fleet.decide(now)
+        fleet.scheduler.prompt_counted(job, 41_000, 40_000)
+        fleet.end(job, now + slow_load + computing)
+    assert start.predicted_seconds == pytest.approx(slow_load + computing, rel=0.1)
+    assert backend.latency.prefill(1000, 40_000, 0, 0.02) == computing
+
+
+@pytest.mark.parametrize(("only_checkpoints", "second_hit"), [(True, 0), (False, 8000)])
+def test_a_cache_that_hits_only_at_checkpoints_is_found_out(only_checkpoints, second_hit):
+    """Three questions are asked of each document. The second leaves a checkpoint at its end."""
+    fleet, surprises = Agents(kv=10**6), []
+    for now in range(18):
+        document, question = divmod(now, 3)
+        prefix = marks(document + 1, 8000) + marks(100 + now, 10_000)[8:]
+        job = fleet.arrive(now, 10_000, AGENT, prefix=prefix)
+        assert fleet.started(now) == [job]
+        surprises.append(job.hit.tokens != (hit := (0, second_hit, 8000)[question]))
+        fleet.scheduler.prompt_counted(job, 10_000, hit)
+        fleet.end(job, now + 0.5)
+    assert sum(surprises[:6]) == 2 * only_checkpoints and not any(surprises[6:])
+    assert fleet.backends["a"].prefixes.size == 10**6
+    fleet.serve(20, 50, 20_000), fleet.serve(30, 50, 25_000)
+    assert fleet.holds(50, 20_000) == 20_000 and fleet.holds(50, 25_000) == 25_000
+    assert fleet.holds(50, 23_000) == (20_000 if only_checkpoints else 23_000)
+
+
 def test_a_restarted_backend_holds_nothing():
     fleet = Agents()
     fleet.serve(0, 1, 20_000)

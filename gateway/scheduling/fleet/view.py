@@ -80,7 +80,8 @@ class FleetView:
                 self._reused.add(found, job.prompt_tokens)
         self.ledger.start_prefill(job, backend, max(cached, pulled), now, slice_end)
         self.started(job)
-        seconds = wait + backend.prefills[job].seconds
+        prefill = backend.prefills[job]
+        seconds = wait + backend.latency.load(prefill.loaded) + prefill.seconds
         placement = why_pinned or "policy"
         start = Start(job, backend.name, reason, not why_pinned, placement, seconds, slice_end)
         if pulled:

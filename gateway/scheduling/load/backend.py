@@ -34,6 +34,8 @@ class Prefill:
     slice_end: int | None = None
     # It exports a running stream, which is quick only if the prefix cache has its context.
     exports_stream: bool = False
+    # The tokens that should come back from the offload tier first.
+    loaded: int = 0
 
 
 @dataclass(slots=True)
@@ -209,6 +211,10 @@ class Backend:
     def prefill_seconds(self, job: Job, cached: int) -> float:
         tokens = job.context - cached
         return self.latency.prefill(tokens, cached, self.decode_sequences, self.decode_step())
+
+    def load_seconds(self, job: Job) -> float:
+        """It waits this long for the offload tier, while the GPU is free for others."""
+        return self.latency.load(self.prefixes.to_load(job))
 
     def kept_for_export(self, job: Job) -> int:
         """The tokens of a stream of its own that a new leg here will find in the prefix cache."""

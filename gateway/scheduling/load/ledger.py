@@ -58,7 +58,7 @@ class Ledger:
         if spec.chunk_size != backend.spec.chunk_size:
             backend.latency.set_chunk_size(spec.chunk_size)
         backend.spec, backend.up = spec, up
-        backend.prefixes.set_size(max(backend.kv_capacity, spec.offload_tokens or 0))
+        backend.prefixes.set_size(backend.kv_capacity, spec.offload_tokens or 0)
         self._list_usable()
 
     def set_draining(self, name: str, draining: bool) -> None:
@@ -115,6 +115,7 @@ class Ledger:
         # The time that it waits for an adapter's slot is no part of its prefill.
         instructive = instructive and not backend.adapters.too_many
         backend.prefills[job] = Prefill(tokens, cached, seconds, work, instructive, now, slice_end)
+        backend.prefills[job].loaded = backend.prefixes.to_load(job)
         backend.prefill_sequences += job.spec.sequences
         backend.prefill_tokens += tokens
         backend.prefill_kv += job.context

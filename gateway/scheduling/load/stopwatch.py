@@ -77,7 +77,7 @@ class Stopwatch:
         backend, timed = self.backend, self._timed
         # The witness's next token may come from the step that ended this prefill.
         self._quiet_steps, self._prefill_ended = -2, now
-        self._spoiled |= not (completed and prefill.instructive)
+        self._spoiled |= not (completed and prefill.instructive) or prefill.loaded > 0
         timed.append(prefill)
         tokens = sum([p.tokens for p in timed])
         if backend.prefills and tokens < _CHUNKS_PER_SAMPLE * backend.latency.chunk_size:
@@ -85,11 +85,19 @@ class Stopwatch:
         if not self._spoiled:
             work = (sum([p.work[0] for p in timed]), tokens, sum([p.work[2] for p in timed]))
             backend.latency.saw_prefills(work, now - self._busy_since)
+        if prefill.loaded and completed and len(timed) == 1:
+            self._load_ended(prefill, now)
         teaches = prefill.exports_stream or (prefill.instructive and self._same_witness)
         lone = teaches and len(timed) == 1 and not any(rank.prefills for rank in backend.ranks)
         if lone and completed:
             self._lone_prefill_ended(prefill, now)
         self._begin(now)
+
+    def _load_ended(self, prefill: Prefill, now: float) -> None:
+        backend = self.backend
+        decodes, step = backend.decode_sequences, backend.decode_step()
+        computing = backend.latency.prefill(prefill.tokens, prefill.cached, decodes, step)
+        backend.latency.saw_load(prefill.loaded, now - self._busy_since - computing)
 
     def _lone_prefill_ended(self, prefill: Prefill, now: float) -> None:
         backend = self.backend

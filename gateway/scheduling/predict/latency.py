@@ -35,6 +35,8 @@ class LatencyModel:
         self._prefill = OnlineFit((0.004, 1.0, 1e-4, 5e-9), (1, 0.03, 1500, 2e6), memory=100)
         # An import, beyond its wait for the decoder's steps: a constant and its KV tokens.
         self._transfer = OnlineFit((0.005, 2e-6), (1, 2000), memory=50)
+        # A load from the offload tier, likewise.
+        self._load = OnlineFit((0.03, 5e-6), (1, 30_000), memory=50)
 
     def set_chunk_size(self, chunk_size: int | None) -> None:
         """`None` has it learned."""
@@ -93,6 +95,10 @@ class LatencyModel:
         w = self._transfer.weights
         return w[0] + w[1] * kv_tokens
 
+    def load(self, kv_tokens: int) -> float:
+        w = self._load.weights
+        return kv_tokens and w[0] + w[1] * kv_tokens
+
     def fits(self) -> list[tuple[int, float, list[float]]]:
         return [(f.samples, f.scale, f.weights) for f in self._all_fits()]
 
@@ -115,6 +121,9 @@ class LatencyModel:
 
     def saw_transfer(self, kv_tokens: int, seconds: float) -> None:
         self._transfer.observe((1, kv_tokens), max(seconds, 0.002))
+
+    def saw_load(self, kv_tokens: int, seconds: float) -> None:
+        self._load.observe((1, kv_tokens), max(seconds, 0.002))
 
     def saw_export(self, context: int, decodes: int, decode_step: float, seconds: float) -> None:
         whole = self.prefill(context, 0, decodes, decode_step)

@@ -2,6 +2,9 @@
 
 vLLM's cache is an LRU. What a running request uses cannot be evicted. When the request ends, its
 KV goes to the back of the line, hits included, and is later evicted from its last token backwards.
+
+With Mamba or sliding-window attention, a hit can end only at a checkpoint: where an earlier prompt
+ended, or where it branched off from another. vLLM does not always tell of that, so it is learned.
 """
 
 from collections import OrderedDict
@@ -21,6 +24,8 @@ _SURPRISE, _RESIZE = 256, 1.1
 _SMALLEST_SHARE = 0.02
 # A miss after this many hits in a row may have any cause. So many also undo one step of shrinking.
 _HITS_IN_A_ROW = 20
+# So many hits in a row that fell back to a checkpoint show that all do.
+_FALLS_BACK = 2
 _HASH = itemgetter(0)
 
 
@@ -34,6 +39,9 @@ class _Context:
     # Of its prompt when it came: the tokens that were taken to be cached, and those that had been.
     found: int = 0
     once_had: int = 0
+    # What it shared with cached prompts, and how much of that ended at a checkpoint.
+    shared: int = 0
+    at_checkpoint: int = 0
     answer: int = 0
     ended: float = inf
     is_expected_back: bool = False
@@ -46,8 +54,10 @@ class _Context:
 
 class PrefixCache:
     def __init__(self) -> None:
-        self._stated = inf
-        self._changes = 0
+        self._stated = self._on_gpu = inf
+        self._changes = self._fell_back = 0
+        # As of so many changes: contexts that ended before this are only in the offload tier.
+        self._offloaded_before = -1, -inf
         self._most_marks = MOST_MARKS
         self.clear()
 
@@ -56,14 +66,16 @@ class PrefixCache:
         self.size = self._stated
         self._hits_since_miss = _HITS_IN_A_ROW
         self._owners: dict[int, _Context] = {}
+        self._checkpoints: set[int] = set()
         self._running: dict[Job, _Context] = {}
         # Oldest first. The evicted are remembered for a while: a hit there shows a larger cache.
         self._idle: OrderedDict[_Context, None] = OrderedDict()
         self._evicted: OrderedDict[_Context, None] = OrderedDict()
         self._tokens = self._evicted_tokens = self._marks = 0
 
-    def set_size(self, tokens: float) -> None:
-        if tokens != self._stated:
+    def set_size(self, on_gpu: float, tier: int = 0) -> None:
+        self._on_gpu = on_gpu
+        if (tokens := max(on_gpu, tier)) != self._stated:
             self.size = self._stated = tokens
             self._fit()
 
@@ -87,7 +99,29 @@ class PrefixCache:
             )
         return known[1]
 
-    def _match(self, prefix: Sequence[PrefixMark], evicted_too: bool) -> int:
+    def to_load(self, job: Job) -> int:
+        """Of its hit, the tokens that have to come back from the offload tier."""
+        if self.size <= self._on_gpu:
+            return 0
+        _, last = self._deepest(job.spec.prefix, evicted_too=False)
+        return max(self.match(job) - last.start, 0) if last and self._is_offloaded(last) else 0
+
+    def _is_offloaded(self, context: _Context) -> bool:
+        if self.size <= self._on_gpu:
+            return False
+        if self._offloaded_before[0] != self._changes:
+            room, since = self._on_gpu - sum([c.tokens for c in self._running.values()]), inf
+            for newer in reversed(self._idle):
+                if (room := room - newer.tokens) < 0:
+                    break
+                since = newer.ended
+            self._offloaded_before = self._changes, since
+        return context.ended < self._offloaded_before[1]
+
+    def _deepest(
+        self, prefix: Sequence[PrefixMark], evicted_too: bool
+    ) -> tuple[int, _Context | None]:
+        """How many of its marks are cached, and the owner of the last."""
         # Marks are chained and used together, so those still cached are a leading run.
         low, high, last = 0, len(prefix), None
         while low < high:
@@ -98,11 +132,21 @@ class PrefixCache:
                 low, last = middle + 1, owner
             else:
                 high = middle
+        return low, last
+
+    def _last_checkpoint(self, prefix: Sequence[PrefixMark]) -> int:
+        return next((tokens for mark, tokens in reversed(prefix) if mark in self._checkpoints), 0)
+
+    def _match(self, prefix: Sequence[PrefixMark], evicted_too: bool) -> int:
+        count, last = self._deepest(prefix, evicted_too)
         if last is None:
             return 0
-        mark, tokens = prefix[low - 1]
-        if mark == last.marks[-1][0]:
-            # A prompt that extends an earlier one usually goes on with that one's answer.
+        mark, tokens = prefix[count - 1]
+        if self._fell_back >= _FALLS_BACK:
+            tokens = self._last_checkpoint(prefix[:count])
+        elif mark == last.marks[-1][0] and not self._is_offloaded(last):
+            # A prompt that extends an earlier one usually goes on with that one's answer, which
+            # an offload tier does not keep.
             tokens = min(tokens + last.answer, prefix[-1][1])
         if self._tokens > self.size and last is next(iter(self._idle), None):
             return min(tokens, int(last.end - (self._tokens - self.size)))
@@ -125,11 +169,18 @@ class PrefixCache:
         return max(self.size, self._stated) if self._stated < inf else self.size
 
     def hold(self, job: Job) -> None:
-        context = _Context(job.spec.prefix, job.context)
-        if job.spec.prefix and job.spec.prefix[0][0] in self._owners:
+        prefix = job.spec.prefix
+        context, checkpoints = _Context(prefix, job.context), set(map(_HASH, prefix[-1:]))
+        if prefix and prefix[0][0] in self._owners:
             context.found = self.match(job)
-            context.once_had = self._match(job.spec.prefix, evicted_too=True)
-            self._take_shared(job.spec.prefix)
+            context.once_had = self._match(prefix, evicted_too=True)
+            checkpoints |= self._checkpoints.intersection(map(_HASH, prefix))
+            if count := self._deepest(prefix, evicted_too=False)[0]:
+                branch, context.shared = prefix[count - 1]
+                context.at_checkpoint = self._last_checkpoint(prefix[:count])
+                checkpoints.add(branch)
+            self._take_shared(prefix)
+        self._checkpoints |= checkpoints
         self._running[job] = context
         self._add(context)
 
@@ -147,6 +198,12 @@ class PrefixCache:
         if not (context := self._running.get(job)):
             return
         found, once_had = context.found, context.once_had
+        # Only a prompt that shares much more than its last checkpoint can tell the two kinds apart.
+        if context.shared - context.at_checkpoint > 2 * _SURPRISE:
+            fell_back = reported < (context.shared + context.at_checkpoint) / 2
+            self._fell_back = self._fell_back + 1 if fell_back else 0
+            if fell_back:
+                found = once_had = min(found, context.at_checkpoint)
         if found - reported > max(found / 2, _SURPRISE):
             self._missed()
         elif once_had - found > _SURPRISE and reported > (found + once_had) / 2:
@@ -156,6 +213,7 @@ class PrefixCache:
             if self.size < self._stated and not self._hits_since_miss % _HITS_IN_A_ROW:
                 self.size = min(self.size * _RESIZE, self._stated)
         context.found = context.once_had = reported
+        context.shared = 0
         self._fit()
 
     def _missed(self) -> None:
@@ -239,3 +297,4 @@ class PrefixCache:
         for mark, _ in context.marks:
             if owners.get(mark) is context:
                 del owners[mark]
+                self._checkpoints.discard(mark)

@@ -56,7 +56,12 @@ class TaiChi(Policy):
         backends = (
             [holder] if holder else view.sample(view.candidates(job), 2) + view.favourites(job)
         )
-        quickest = min([b.prefill_seconds(job, view.will_have(job, b, now)) for b in backends])
+        quickest = min(
+            [
+                b.load_seconds(job) + b.prefill_seconds(job, view.will_have(job, b, now))
+                for b in backends
+            ]
+        )
         job.wait.latest_start = job.deadline - quickest
         job.wait.overdue_at = ageing.overdue_at(job, view.tuning.max_wait)
         job.wait.longest_until = ageing.longest_until(job)
