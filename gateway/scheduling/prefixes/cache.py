@@ -58,6 +58,8 @@ class PrefixCache:
         self._changes = self._fell_back = 0
         # As of so many changes: contexts that ended before this are only in the offload tier.
         self._offloaded_before = -1, -inf
+        # When a context that is expected back last ended.
+        self._last_expected = -inf
         self._most_marks = MOST_MARKS
         self.clear()
 
@@ -154,6 +156,8 @@ class PrefixCache:
 
     def room(self, since: float) -> float:
         """What can be written without evicting a context that is expected and ended `since`."""
+        if self._last_expected < since:
+            return inf
         kept = newer = 0
         for context in reversed(self._idle):
             if context.ended < since:
@@ -190,6 +194,8 @@ class PrefixCache:
             context.end, self._tokens = context.end + grown, self._tokens + grown
             context.answer, context.ended = job.generated, now
             context.is_expected_back = is_expected_back
+            if is_expected_back:
+                self._last_expected = max(self._last_expected, now)
             self._idle[context] = None
             self._fit()
 
