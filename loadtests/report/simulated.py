@@ -2,7 +2,8 @@
 
 python -m loadtests.report.simulated [--seed 21] [--row NAME]
 
-The report is not told the backends' profile, so this shows how well it is fitted.
+The report is not told the backends' profile, so this shows how well it is fitted. Plain routing
+is judged by the SLOs that each request had in the log.
 """
 
 import argparse
@@ -20,12 +21,15 @@ from gateway.lab.reports import table
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.simulator import Simulator
 from gateway.lab.workloads.synthetic import BUILT_IN
+from gateway.scheduling.types import AUTO, Slo
 from loadtests.report.simulated_logs import simulated_log, write_log
 
 LLAMA_8B, QWEN_32B = load_profile("rtxpro6000-llama"), load_profile("rtxpro6000-qwen")
 USUAL, LARGE_CHUNKS = Deployment("taichi"), Deployment("taichi", 8192, connector=False)
+NO_SLO = "mixed, no SLO given"
 # The workload, its rate, its requests, the fleet, and how that is run.
 ROWS = {
+    NO_SLO: ("mixed", 6, 600, [A100] * 4, USUAL),
     "code, Qwen3-32B": ("code", 7.5, 600, [QWEN_32B] * 4, LARGE_CHUNKS),
     "mixed, Llama-8B, overloaded": ("mixed", 12, 700, [LLAMA_8B] * 2, LARGE_CHUNKS),
     "mixed, two kinds of GPU": ("mixed", 4.5, 500, [A100, A100.slowed(1.6)] * 2, USUAL),
@@ -37,8 +41,15 @@ ROWS = {
 def row(name, seed):
     workload, rate, count, fleet, deployment = ROWS[name]
     requests = BUILT_IN[workload]().sample(rate, count, seed)
+    if name == NO_SLO:
+        requests = [replace(request, slo=AUTO) for request in requests]
+    records = simulated_log(requests, fleet, deployment)
+    for record in records:
+        index = int(record.request_id, 16)
+        slo = Slo(record.slo_class, record.ttft_slo_ms / 1000, record.tpot_slo_ms / 1000)
+        requests[index] = replace(requests[index], slo=slo)
     with TemporaryDirectory() as folder:
-        log = write_log(Path(folder, "log"), simulated_log(requests, fleet, deployment))
+        log = write_log(Path(folder, "log"), records)
         (replay,) = make_report([log], given=Given())[0]["replays"]
     plain = Simulator(fleet, replace(deployment, policy="aggregated"), stretches=True).run(requests)
     shares = [replay[f"{kind}_attainment"] for kind in ("logged", "replayed", "plain")]

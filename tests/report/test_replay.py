@@ -12,12 +12,12 @@ from msgspec.structs import replace as changed
 from gateway.lab.hardware.least_squares import least_squares
 from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.hardware.store import dump_profile
-from gateway.lab.log_report import replay, script
+from gateway.lab.log_report import fleets, replay, script
 from gateway.lab.log_report.fleets import Given, by_fleet, hardware_of
 from gateway.lab.log_report.lines import FullLine
 from gateway.lab.log_report.minutes import Minutes, Stretch
 from gateway.lab.log_report.script import JUDGED, make_script
-from gateway.lab.log_report.speed import fit_speed
+from gateway.lab.log_report.speed import Speed, fit_speed
 from gateway.lab.log_report.text import describe
 from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
@@ -63,9 +63,9 @@ def test_the_log_alone_gives_plain_routings_attainment_and_its_fleet(report, tmp
     assert result["trusted"] and result["source"] == "simulated" and not result["assumed"]
     assert result["plain_attainment"] == pytest.approx(plain_attainment(2), abs=0.05)
     assert result["plain_attainment"] < result["logged_attainment"] - 0.1
-    as_well, usual = result["plain_needs"]
-    assert as_well["attainment"] > usual["attainment"] == 0.9
-    for goal, more in map(dict.values, (as_well, usual)):
+    as_well = result["plain_needs"][0]
+    assert as_well["attainment"] == pytest.approx(result["logged_attainment"] - 0.01, abs=0.02)
+    for goal, more in map(dict.values, result["plain_needs"]):
         assert plain_attainment(1 + more) - 0.02 < goal < plain_attainment(2 + more) + 0.02
     text = describe(whole)
     assert f"Simulated: plain routing would have needed {as_well['more_backends']} more" in text
@@ -92,6 +92,15 @@ def test_misses_that_the_replay_does_not_have_are_a_doubt():
     )
     assert not result["trusted"] and not result["plain_needs"]
     assert "but its replay has" in result["doubts"][0]
+
+
+def test_a_fit_that_the_halves_of_the_stretch_do_not_bear_out_is_a_doubt(monkeypatch):
+    def quick_at_first(lines, start, end, chunk):
+        return Speed([GPU.slowed(0.4 if end < WHOLE.last else 1)], 0.01)
+
+    monkeypatch.setattr(fleets, "fit_speed", quick_at_first)
+    (doubt,) = replayed(records())["doubts"]
+    assert "each half" in doubt
 
 
 def with_fleet(record, **changes):

@@ -38,12 +38,10 @@ class Hardware:
     # Its kinds of backend, in the proportions in which it has them. Empty if they are not known.
     profiles: list[Profile] = field(default_factory=list)
     fit_error: float | None = None
+    # The same, fitted to each half of the stretch alone, which shows how firm the fit is.
+    by_halves: list[list[Profile]] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
-
-    def of_size(self, count: int) -> list[Profile]:
-        kinds = self.profiles
-        return [kinds[int((index + 0.5) * len(kinds) / count)] for index in range(count)]
 
 
 def by_fleet(lines: Sequence[FullLine]) -> list[list[FullLine]]:
@@ -81,6 +79,10 @@ def hardware_of(lines: Sequence[FullLine], stretch: Stretch, given: Given) -> Ha
         sizes = _sizes(hardware, lines, records)
         hardware.profiles = [replace(profile, **sizes) for profile in speed.profiles]
         hardware.fit_error = speed.error
+        middle = median_high([line.timestamp for line in lines])
+        for start, end in (stretch.first, middle), (middle, stretch.last):
+            if half := fit_speed(lines, start, end, hardware.chunk_size):
+                hardware.by_halves.append([replace(each, **sizes) for each in half.profiles])
         if speed.error > _WORST_FIT:
             hardware.doubts.append(
                 f"the speed that fits the backends best is {speed.error:.0%} off a typical time"

@@ -17,11 +17,12 @@ from gateway.lab.log_report.lines import FullLine
 # From outside, a step's fixed cost cannot be split; this is the usual overhead over weights.
 OVERHEAD = 0.25
 _SHORTEST_STREAM = 8
-_STEPS_TO_LAND = 2
+# A new sequence waits for the running step, and for the one that is planned already.
+_STEPS_TO_JOIN, _STEPS_TO_LAND = 1.5, 3
 # First tokens that are this close came from one step.
 _SAME_STEP = 2.0
 # A misplaced slice misleads about every stream beside it at once, so their errors do not cancel.
-_SLICES_DOUBT = 10.0
+_SLICES_DOUBT = 3.0
 
 
 class Costs(NamedTuple):
@@ -36,8 +37,7 @@ class Costs(NamedTuple):
     decode_attention: float = A100.decode_attention_ms
     # What a prefill in the same step adds to that.
     mixed_attention: float = A100.decode_attention_ms / 2
-    # A request's way to its backend and back.
-    trip: float = 5.0
+    reach: float = A100.reach_ms
 
 
 class Times(NamedTuple):
@@ -70,6 +70,8 @@ class History:
         self._fresh = numpy.maximum(prompt - cached, 1)
         self._attention = self._fresh * (cached + self._fresh / 2)
         self._output, self._context = output, prompt + output / 2
+        self._reach = numpy.array([A100.reach_seconds(x.input_tokens) for x in lines])
+        self._reach /= A100.reach_seconds(0)
         # Each slice of a prefill is a call of its own.
         self._is_sliced, self._chunk = calls > 1, chunk
         self._chunks = numpy.maximum(numpy.ceil(self._fresh / chunk), calls)
@@ -79,25 +81,27 @@ class History:
         known = Costs(*costs)
         alone = self._fresh * (known.token + known.all_reduce) + known.weights
         alone = (alone + self._attention * known.prefill_attention) * slowness[self._prefiller]
+        reached = self._sent + self._reach * known.reach * slowness[self._prefiller]
         began, first, is_lone = self._prefills(alone)
+        running = numpy.minimum(numpy.maximum(began, reached), first)
         is_seen, has_moved = ~numpy.isnan(self._first), self._prefiller != self._decoder
         # Of an answer in one piece, only the end is seen.
         is_stream = (self._output >= _SHORTEST_STREAM) & (is_seen | ~has_moved)
-        since = numpy.where(is_seen, first, began)
+        since = numpy.where(is_seen, first, running)
         steps = self._output - 1 + _STEPS_TO_LAND * has_moved + self._chunks * ~is_seen
         parts = []
         for backend in range(self.backends):
             decoded, prefilled = self._decoder == backend, self._prefiller == backend
             streams = self._streams(decoded, first)
-            prefills = self._added_to_steps(prefilled, began, first, streams, costs)
+            prefills = self._added_to_steps(prefilled, running, first, streams, costs)
             load = _Load(
                 backend, costs, streams, prefills, self._doubts(prefilled, began, first, alone)
             )
             these = self._is_whole & is_stream & decoded
-            parts.append(load.times(since[these], self._end[these], steps[these], is_prefill=False))
+            parts.append(load.times(since[these], self._end[these], steps[these]))
             these = self._is_whole & is_lone & is_seen & prefilled
             parts.append(
-                load.times(began[these], first[these], self._chunks[these], is_prefill=True)
+                load.times(began[these], first[these], self._chunks[these], self._reach[these])
             )
         return Times(*map(numpy.concatenate, zip(*parts, strict=True)))
 
@@ -157,11 +161,14 @@ class _Load(NamedTuple):
     prefills: "_Spread"
     doubts: "_Spread"
 
-    def times(self, begins: Floats, ends: Floats, steps: Floats, is_prefill: bool) -> Times:
+    def times(
+        self, begins: Floats, ends: Floats, steps: Floats, reach: Floats | None = None
+    ) -> Times:
+        """Spans with a `reach` are of prefills, from when they were sent."""
         sequences, context = self.streams.mean(begins, ends)
         weights, arithmetic, tokens, attention, mixed = self.prefills.within(begins, ends)
-        if is_prefill:
-            steps = steps + numpy.minimum(sequences, 1) / 2  # It waits for the running step.
+        if reach is not None:
+            steps = steps + _STEPS_TO_JOIN * numpy.minimum(sequences, 1)
         dense = steps * _dense(sequences, self.costs)
         amounts = {
             "weights": dense[0] + weights + OVERHEAD * steps,
@@ -171,7 +178,7 @@ class _Load(NamedTuple):
             "prefill_attention": attention,
             "decode_attention": steps * context,
             "mixed_attention": mixed,
-            "trip": numpy.full(len(steps), float(is_prefill)),
+            "reach": numpy.zeros(len(steps)) if reach is None else reach,
         }
         work = numpy.column_stack([amounts[name] for name in Costs._fields])
         (doubt,) = self.doubts.mean(begins, begins + 1) + self.doubts.mean(ends, ends + 1)

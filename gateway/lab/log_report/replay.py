@@ -7,6 +7,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from gateway.lab.goodput import GOODPUT_SHARE
+from gateway.lab.hardware.profile import Profile
 from gateway.lab.log_report.files import Progress
 from gateway.lab.log_report.fleets import Given, Hardware, hardware_of
 from gateway.lab.log_report.lines import FullLine
@@ -26,6 +27,7 @@ MOST_TIMES_AS_MANY = 4
 SPEED_MARGIN = 0.03
 # How far the replay of what ran may be from the log: in attainment, in time, and in cache hits.
 _MOST_POINTS_OFF, _MOST_TIME_OFF, _MOST_HITS_OFF = 0.05, 0.15, 0.1
+_MOST_POINTS_BY_HALVES = 0.1
 _MOST_BORROWED, _FEWEST_LIFETIMES = 0.1, 5
 # With this share of prompt tokens cached, a router that follows prefixes is the fairer rival.
 _MANY_HITS = 0.1
@@ -59,11 +61,17 @@ def replay(
     as_it_ran = runs.outcomes(hardware.policy, script.backends)
     replayed, plain = runs.share_met(as_it_ran), runs.attainment(PLAIN, script.backends)
     doubts = hardware.doubts + _doubts(script, as_it_ran, logged, replayed)
+    others = []
+    if not doubts and hardware.policy != PLAIN:
+        others = [runs.attainment(PLAIN, script.backends, kinds) for kinds in hardware.by_halves]
+        if any(abs(other - plain) > _MOST_POINTS_BY_HALVES for other in others):
+            both = " and ".join([f"{other:.1%}" for other in others])
+            doubts.append(f"with the speeds that fit each half of it, plain routing has {both}")
     result |= {
         "skipped": None,
         "simulated_backends": script.backends,
         "chunk_size": hardware.chunk_size,
-        "profile": asdict(hardware.of_size(1)[0]),
+        "profile": asdict(_of_size(hardware.profiles, 1)[0]),
         "fit_error": hardware.fit_error,
         "batch_requests": sum([line.is_batch for line in lines]),
         "logged_attainment": logged,
@@ -76,8 +84,10 @@ def replay(
     result |= {"plain_range": None, "cache_aware_attainment": None, "plain_needs": []}
     if doubts or hardware.policy == PLAIN:
         return result
-    slowed = [runs.attainment(PLAIN, script.backends, 1 + m) for m in (SPEED_MARGIN, -SPEED_MARGIN)]
-    result["plain_range"] = [min(plain, *slowed), max(plain, *slowed)]
+    for slowness in 1 - SPEED_MARGIN, 1 + SPEED_MARGIN:
+        kinds = [profile.slowed(slowness) for profile in hardware.profiles]
+        others.append(runs.attainment(PLAIN, script.backends, kinds))
+    result["plain_range"] = [min(plain, *others), max(plain, *others)]
     if _logged_hits(judged) > _MANY_HITS:
         result["cache_aware_attainment"] = runs.attainment("cache-aware", script.backends)
     # The last few points cost the most backends, so the usual goal is priced too.
@@ -85,7 +95,8 @@ def replay(
     for goal in dict.fromkeys([as_well, min(as_well, GOODPUT_SHARE)]):
         needed = runs.fewest_backends(goal)
         more = needed and round(hardware.backends * (needed / script.backends - 1))
-        result["plain_needs"].append({"attainment": goal, "more_backends": more})
+        if more not in [need["more_backends"] for need in result["plain_needs"]]:
+            result["plain_needs"].append({"attainment": goal, "more_backends": more})
     return result
 
 
@@ -93,13 +104,13 @@ class _Runs:
     def __init__(self, script: Script, hardware: Hardware, progress: Progress) -> None:
         self._script, self._hardware, self._progress = script, hardware, progress
         self.judged = sum([request.phase == JUDGED for request in script.requests])
-        self._known: dict[tuple[str, int, float], float] = {}
+        self._known: dict[tuple[str, int, tuple[Profile, ...]], float] = {}
 
-    def outcomes(self, policy: str, backends: int, slowness: float = 1.0) -> list[Outcome]:
+    def outcomes(self, policy: str, backends: int, kinds: Sequence[Profile] = ()) -> list[Outcome]:
         hardware, script = self._hardware, self._script
         # Batch work only filled idle time, which another router cannot do.
         requests = script.requests if policy == hardware.policy else script.without_batch_work
-        fleet = [profile.slowed(slowness) for profile in hardware.of_size(backends)]
+        fleet = _of_size(kinds or hardware.profiles, backends)
         deployment = Deployment(policy, hardware.chunk_size, connector=hardware.transfers)
         simulator = Simulator(fleet, deployment, stretches=True)
         doing, span = f"simulating {policy} on a fleet of {backends}", script.seconds
@@ -107,13 +118,13 @@ class _Runs:
             simulator.call_at(span * step / 100, lambda now: self._progress(doing, now / span))
         outcomes = simulator.run(requests, until=_MOST_SPANS * span).outcomes
         outcomes = [outcome for outcome in outcomes if outcome.request.phase == JUDGED]
-        self._known[policy, backends, slowness] = self.share_met(outcomes)
+        self._known[policy, backends, tuple(kinds)] = self.share_met(outcomes)
         return outcomes
 
-    def attainment(self, policy: str, backends: int, slowness: float = 1.0) -> float:
-        if (policy, backends, slowness) not in self._known:
-            self.outcomes(policy, backends, slowness)
-        return self._known[policy, backends, slowness]
+    def attainment(self, policy: str, backends: int, kinds: Sequence[Profile] = ()) -> float:
+        if (policy, backends, tuple(kinds)) not in self._known:
+            self.outcomes(policy, backends, kinds)
+        return self._known[policy, backends, tuple(kinds)]
 
     def fewest_backends(self, goal: float) -> int | None:
         """For plain routing, from the fleet's own size on. None if it takes too many."""
@@ -132,6 +143,10 @@ class _Runs:
     def share_met(self, outcomes: Sequence[Outcome]) -> float:
         """One that had not ended when the run did has missed."""
         return sum([outcome.met for outcome in outcomes]) / self.judged
+
+
+def _of_size(kinds: Sequence[Profile], count: int) -> list[Profile]:
+    return [kinds[int((index + 0.5) * len(kinds) / count)] for index in range(count)]
 
 
 def _doubts(script: Script, outcomes: list[Outcome], logged: float, replayed: float) -> list[str]:

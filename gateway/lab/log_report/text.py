@@ -146,8 +146,8 @@ def _method(replay: Result) -> Iterator[str]:
         yield f"{replay['fit_error']:.1%} off a typical time in it."
     if replay["plain_range"]:
         low, high = map(percent, replay["plain_range"])
-        yield f"Were they {SPEED_MARGIN:.0%} slower or quicker, plain routing would have"
-        yield f"{low} to {high}."
+        halves = ", or fitted to half of the stretch" * (replay["fit_error"] is not None)
+        yield f"With speeds {SPEED_MARGIN:.0%} off{halves}, plain routing has {low} to {high}."
     if replay["simulated_backends"] < replay["backends"]:
         yield f"The replay is of {replay['simulated_backends']} backends,"
         yield "with their share of the load."
