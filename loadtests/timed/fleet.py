@@ -37,6 +37,8 @@ class Timed(Fleet):
     measurements: str | None = None
     # How late the outputs of steps come at p99, in seconds.
     jitter: float = 0.0
+    # vLLM's other API server. Without it, VLLM_USE_RUST_FRONTEND says which.
+    rust: bool = False
 
     def start(self, run):
         rig = run.lasting.rig_of(self)
@@ -56,7 +58,7 @@ class Timed(Fleet):
         vllm, urls = install(), []
         for _ in range(self.count):
             settings = Settings(self.profile, rig.path(), **own)
-            urls.append(start_server(rig, vllm, model, settings, [*flags, *self.flags]))
+            urls.append(start_server(rig, vllm, model, settings, [*flags, *self.flags], self.rust))
             rig.folders[urls[-1]] = Path(settings.folder)
         for url in urls:
             try:

@@ -35,7 +35,7 @@ _TIER = {"spec_name": "TimedTier", "spec_module_path": "loadtests.timed.plugin.o
 _PAGE = 4096
 
 
-def start_server(rig, vllm, model, settings, flags):
+def start_server(rig, vllm, model, settings, flags, rust):
     """Returns its URL at once. Its output goes to `vllm.log` in its folder."""
     port, profile = free_port(), settings.profile
     command = [vllm, "serve", model, "--served-model-name", NAME]
@@ -49,6 +49,7 @@ def start_server(rig, vllm, model, settings, flags):
     # A server that is started again must not find the socket or the store of its last life.
     script = 'rm -f "$0/link" "$0/store"; exec "$@" >>"$0/vllm.log" 2>&1'
     own = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())} | settings.environment()
+    own |= {"VLLM_USE_RUST_FRONTEND": "1"} if rust else {}
     return rig.start_other(
         ["sh", "-c", script, settings.folder, *command, *flags], port, _LOCAL | own
     )

@@ -30,24 +30,36 @@ def chat(messages, tokens, salt=None):
     return body | {"temperature": 0, "cache_salt": salt or uuid4().hex}
 
 
+def completion(messages, tokens):
+    body = chat(messages, tokens)
+    body["prompt"] = body.pop("messages")[0]["content"]
+    return body
+
+
+def route_of(body):
+    return CHAT if "messages" in body else "/v1/completions"
+
+
 def ask(url, body, stream=False):
     streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    reply = httpx.post(url + CHAT, json=body | streaming, **PLAIN_HTTP)
+    reply = httpx.post(url + route_of(body), json=body | streaming, **PLAIN_HTTP)
     assert reply.is_success, reply.text
     return answers.from_response(reply)
 
 
 @contextmanager
-def endless(url, messages):
+def endless(url, messages, asking=chat):
     """An answer that outlasts the test. Yields a function that reads it up to so many tokens."""
-    body, words = chat(messages, 30_000) | {"stream": True}, []
-    with httpx.stream("POST", url + CHAT, json=body, **PLAIN_HTTP) as reply:
+    body, words = asking(messages, 30_000) | {"stream": True}, []
+    with httpx.stream("POST", url + route_of(body), json=body, **PLAIN_HTTP) as reply:
         lines = filter(None, reply.raise_for_status().iter_lines())
 
         def read(tokens):
             while len(words) < tokens:
                 (choice,) = json.loads(next(lines).removeprefix("data: "))["choices"]
-                words.extend((choice["delta"].get("content") or "").split())
+                words.extend(
+                    (choice.get("text") or choice.get("delta", {}).get("content") or "").split()
+                )
             return "".join(f" {word}" for word in words[:tokens])
 
         yield read
@@ -116,6 +128,11 @@ class Gateway:
         (request,) = status["requests"]
         urls = {backend["name"]: backend["url"] for backend in status["backends"]}
         return urls.get(request["backend"]), request["tokens"]
+
+    def tokens_once_on(self, url):
+        """Waits until its only request is there, and returns a count of tokens well past that."""
+        wait_for(lambda: self.request()[0] == url, PATIENCE)
+        return self.request()[1] + 20
 
     def admin(self, action, url):
         name = next(b["name"] for b in self.status()["backends"] if b["url"] == url)

@@ -55,6 +55,14 @@ def test_an_evicted_prompt_comes_back_from_the_tier(server):
     assert imported(server.url) - before > 1900
 
 
+def test_a_prompt_can_hit_blocks_that_its_own_step_writes(server):
+    body = {"prompt": [list(range(200))] * 8, "max_tokens": 4, "ignore_eos": True}
+    body["cache_salt"] = uuid4().hex
+    reply = httpx.post(f"{server.url}/v1/completions", json=body, **PLAIN_HTTP).json()
+    assert len({choice["text"] for choice in reply["choices"]}) == 1
+    assert not read_lag([server.folder]).wrong_kv
+
+
 def test_wrong_kv_gives_wrong_text_and_voids_the_run(server):
     body = chat([said(200)], 16, uuid4().hex)
     expected = ask(server.url, body)

@@ -17,12 +17,6 @@ LENGTH = 1500
 PROMPT = [said(LENGTH)]
 
 
-def tokens_once_on(gateway, url):
-    """Waits until the only request has had a few tokens from there, and returns its count."""
-    wait_for(lambda: gateway.request()[0] == url, PATIENCE)
-    return gateway.request()[1] + 20
-
-
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 def test_a_hand_off(servers, stream):
     first, second = servers.urls
@@ -45,7 +39,7 @@ def test_a_migration(servers):
             target = servers.other(source)
             had_imported, had_computed = imported(target), computed(target)
             gateway.admin("drain", source)
-            text = read(tokens := tokens_once_on(gateway, target))
+            text = read(tokens := gateway.tokens_once_on(target))
         assert gateway.count("moves", reason="drain", way="kv") == gateway.count("moves") == 1
         assert imported(target) - had_imported >= LENGTH + 10
         assert computed(target) - had_computed < 64
@@ -103,7 +97,7 @@ def test_a_failover(servers):
             survivor = servers.other(dying)
             had_computed = computed(survivor)
             servers.kill(dying)
-            text = read(tokens := tokens_once_on(gateway, survivor))
+            text = read(tokens := gateway.tokens_once_on(survivor))
         assert gateway.count("moves", reason="failover") == 1
         assert computed(survivor) - had_computed >= LENGTH + 10
     assert text == ask(survivor, chat(PROMPT, tokens)).text

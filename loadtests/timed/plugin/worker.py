@@ -119,7 +119,7 @@ class TimedWorker(WorkerBase):
             return self._connector.no_forward(step)
         self._connector.pre_forward(step)
         record = {"launched": launched} | self._follow(step)
-        output, prefills, contexts, drafts = self._forward(step)
+        output, prefills, contexts, drafts = self._forward(step, record)
         self._connector.finish_forward()
         seconds = self._times.seconds(list(prefills.values()), contexts, drafts)
         record |= self._book(launched, seconds, set(output.req_ids))
@@ -136,15 +136,13 @@ class TimedWorker(WorkerBase):
 
     def _follow(self, step):
         """Brings the sequences up to date with the scheduler, and returns what is worth logging."""
-        preempted, wrong = step.preempted_req_ids or set(), []
+        preempted = step.preempted_req_ids or set()
         for name in step.finished_req_ids | preempted:
             self._sequences.pop(name, None)
         for new in step.scheduled_new_reqs:
             tokens, blocks = list(new.prefill_token_ids), list(new.block_ids[0])
             sequence = Sequence(tokens, new.prompt_len, blocks, new.sampling_params)
             sequence.computed, self._sequences[new.req_id] = new.num_computed_tokens, sequence
-            if not self._writer.admit(sequence):
-                wrong.append(new.req_id)
         running = step.scheduled_cached_reqs
         for name, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if blocks:
@@ -153,14 +151,16 @@ class TimedWorker(WorkerBase):
             "new": {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs},
             "imports": list(getattr(step.kv_connector_metadata, "reqs_to_recv", ())),
             "preempted": list(preempted),
-            "wrong_kv": wrong,
         }
         return {name: value for name, value in events.items() if value}
 
-    def _forward(self, step):
+    def _forward(self, step, record):
         prefills, contexts, sampled, drafts = {}, [], [], 0
         for name, count in step.num_scheduled_tokens.items():
             sequence = self._sequences[name]
+            # Only now, since it may have hit blocks that an earlier sequence writes in this step.
+            if name in record.get("new", ()) and not self._writer.admit(sequence):
+                record.setdefault("wrong_kv", []).append(name)
             drafted = len(step.scheduled_spec_decode_tokens.get(name, ()))
             if count - drafted > 1:
                 prefills[name] = count, sequence.computed
