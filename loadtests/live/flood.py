@@ -8,9 +8,6 @@ from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.traffic import OpenLoop, Script
 from gateway.scheduling.types import BUILT_IN_CLASSES
 
-# `bench` names only a class that was chosen.
-_BATCH = replace(BUILT_IN_CLASSES["batch"], chosen=True)
-
 
 @dataclass
 class Flooded(OpenLoop):
@@ -23,7 +20,7 @@ class Flooded(OpenLoop):
     def script(self, load, seed, *arguments):
         requests = super().script(load, seed, *arguments).requests
         sizes = self.workload.sample(load, self.outstanding + 8 * len(requests), seed + 1000)
-        work = [replace(request, at=0.0, slo=_BATCH) for request in sizes]
+        work = [replace(request, at=0.0, slo=BUILT_IN_CLASSES["batch"]) for request in sizes]
 
         def after(request):
             if request is requests[-1]:

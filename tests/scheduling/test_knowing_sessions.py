@@ -96,23 +96,25 @@ def test_a_tier_keeps_no_answer_and_a_load_from_it_is_timed_apart_from_the_prefi
     assert backend.latency.prefill(1000, 40_000, 0, 0.02) == computing
 
 
-@pytest.mark.parametrize(("only_checkpoints", "second_hit"), [(True, 0), (False, 8000)])
-def test_a_cache_that_hits_only_at_checkpoints_is_found_out(only_checkpoints, second_hit):
-    """Three questions are asked of each document. The second leaves a checkpoint at its end."""
+@pytest.mark.parametrize(
+    "hits", [(0, 8000, 8000), (0, 0, 8000), (0, 0, 0)], ids=["full", "hybrid", "all sliding"]
+)
+def test_a_cache_that_hits_only_at_checkpoints_is_found_out(hits):
+    """Three questions are asked of each document."""
     fleet, surprises = Agents(kv=10**6), []
     for now in range(18):
         document, question = divmod(now, 3)
         prefix = marks(document + 1, 8000) + marks(100 + now, 10_000)[8:]
         job = fleet.arrive(now, 10_000, AGENT, prefix=prefix)
         assert fleet.started(now) == [job]
-        surprises.append(job.hit.tokens != (hit := (0, second_hit, 8000)[question]))
+        surprises.append(job.hit.tokens != (hit := hits[question]))
         fleet.scheduler.prompt_counted(job, 10_000, hit)
         fleet.end(job, now + 0.5)
-    assert sum(surprises[:6]) == 2 * only_checkpoints and not any(surprises[6:])
+    assert sum(surprises[:6]) == 2 * hits[1:].count(0) and not any(surprises[6:])
     assert fleet.backends["a"].prefixes.size == 10**6
     fleet.serve(20, 50, 20_000), fleet.serve(30, 50, 25_000)
     assert fleet.holds(50, 20_000) == 20_000 and fleet.holds(50, 25_000) == 25_000
-    assert fleet.holds(50, 23_000) == (20_000 if only_checkpoints else 23_000)
+    assert fleet.holds(50, 23_000) == (23_000 if hits[1] else 20_000)
 
 
 def test_a_restarted_backend_holds_nothing():

@@ -8,8 +8,7 @@ from uuid import uuid4
 import pytest
 
 from loadtests.rig import metric
-from tests.support.collector import wait_for
-from tests.timed.servers import PATIENCE, ask, chat, computed, endless, imported, said
+from tests.timed.servers import ask, chat, computed, endless, imported, said
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.usefixtures("no_wrong_kv")]
 

@@ -2,9 +2,6 @@
 
 vLLM's cache is an LRU. What a running request uses cannot be evicted. When the request ends, its
 KV goes to the back of the line, hits included, and is later evicted from its last token backwards.
-
-With Mamba or sliding-window attention, a hit can end only at a checkpoint: where an earlier prompt
-ended, or where it branched off from another. vLLM does not always tell of that, so it is learned.
 """
 
 from collections import OrderedDict
@@ -15,6 +12,7 @@ from math import inf
 from operator import itemgetter
 
 from gateway.scheduling.job import Job
+from gateway.scheduling.prefixes.checkpoints import Checkpoints, Hits
 from gateway.scheduling.types import PrefixMark
 
 # For one backend, and for a fleet, whose backends get equal parts. A mark takes about 200 bytes.
@@ -24,8 +22,6 @@ _SURPRISE, _RESIZE = 256, 1.1
 _SMALLEST_SHARE = 0.02
 # A miss after this many hits in a row may have any cause. So many also undo one step of shrinking.
 _HITS_IN_A_ROW = 20
-# So many hits in a row that fell back to a checkpoint show that all do.
-_FALLS_BACK = 2
 _HASH = itemgetter(0)
 
 
@@ -39,9 +35,7 @@ class _Context:
     # Of its prompt when it came: the tokens that were taken to be cached, and those that had been.
     found: int = 0
     once_had: int = 0
-    # What it shared with cached prompts, and how much of that ended at a checkpoint.
-    shared: int = 0
-    at_checkpoint: int = 0
+    hits: Hits = 0, 0, 0
     answer: int = 0
     ended: float = inf
     is_expected_back: bool = False
@@ -55,7 +49,8 @@ class _Context:
 class PrefixCache:
     def __init__(self) -> None:
         self._stated = self._on_gpu = inf
-        self._changes = self._fell_back = 0
+        self._changes = 0
+        self._checkpoints = Checkpoints()
         # As of so many changes: contexts that ended before this are only in the offload tier.
         self._offloaded_before = -1, -inf
         # When a context that is expected back last ended.
@@ -68,7 +63,7 @@ class PrefixCache:
         self.size = self._stated
         self._hits_since_miss = _HITS_IN_A_ROW
         self._owners: dict[int, _Context] = {}
-        self._checkpoints: set[int] = set()
+        self._checkpoints.marks.clear()
         self._running: dict[Job, _Context] = {}
         # Oldest first. The evicted are remembered for a while: a hit there shows a larger cache.
         self._idle: OrderedDict[_Context, None] = OrderedDict()
@@ -136,16 +131,13 @@ class PrefixCache:
                 high = middle
         return low, last
 
-    def _last_checkpoint(self, prefix: Sequence[PrefixMark]) -> int:
-        return next((tokens for mark, tokens in reversed(prefix) if mark in self._checkpoints), 0)
-
     def _match(self, prefix: Sequence[PrefixMark], evicted_too: bool) -> int:
         count, last = self._deepest(prefix, evicted_too)
         if last is None:
             return 0
         mark, tokens = prefix[count - 1]
-        if self._fell_back >= _FALLS_BACK:
-            tokens = self._last_checkpoint(prefix[:count])
+        if kind := self._checkpoints.kind:
+            tokens = self._checkpoints.hits(prefix[:count])[kind]
         elif mark == last.marks[-1][0] and not self._is_offloaded(last):
             # A prompt that extends an earlier one usually goes on with that one's answer, which
             # an offload tier does not keep.
@@ -174,17 +166,16 @@ class PrefixCache:
 
     def hold(self, job: Job) -> None:
         prefix = job.spec.prefix
-        context, checkpoints = _Context(prefix, job.context), set(map(_HASH, prefix[-1:]))
+        context, count = _Context(prefix, job.context), self._deepest(prefix, evicted_too=False)[0]
+        # Taking over an earlier turn's marks forgets its checkpoints.
+        checkpoints = self._checkpoints.left_by(prefix, count)
         if prefix and prefix[0][0] in self._owners:
             context.found = self.match(job)
             context.once_had = self._match(prefix, evicted_too=True)
-            checkpoints |= self._checkpoints.intersection(map(_HASH, prefix))
-            if count := self._deepest(prefix, evicted_too=False)[0]:
-                branch, context.shared = prefix[count - 1]
-                context.at_checkpoint = self._last_checkpoint(prefix[:count])
-                checkpoints.add(branch)
+            if count:
+                context.hits = self._checkpoints.hits(prefix[:count])
             self._take_shared(prefix)
-        self._checkpoints |= checkpoints
+        self._checkpoints.marks |= checkpoints
         self._running[job] = context
         self._add(context)
 
@@ -203,13 +194,8 @@ class PrefixCache:
         """Other traffic makes the cache smaller than it is said to be, and a CPU tier larger."""
         if not (context := self._running.get(job)):
             return
-        found, once_had = context.found, context.once_had
-        # Only a prompt that shares much more than its last checkpoint can tell the two kinds apart.
-        if context.shared - context.at_checkpoint > 2 * _SURPRISE:
-            fell_back = reported < (context.shared + context.at_checkpoint) / 2
-            self._fell_back = self._fell_back + 1 if fell_back else 0
-            if fell_back:
-                found = once_had = min(found, context.at_checkpoint)
+        most = self._checkpoints.saw(context.hits, reported)
+        found, once_had = min(context.found, most), min(context.once_had, most)
         if found - reported > max(found / 2, _SURPRISE):
             self._missed()
         elif once_had - found > _SURPRISE and reported > (found + once_had) / 2:
@@ -219,7 +205,7 @@ class PrefixCache:
             if self.size < self._stated and not self._hits_since_miss % _HITS_IN_A_ROW:
                 self.size = min(self.size * _RESIZE, self._stated)
         context.found = context.once_had = reported
-        context.shared = 0
+        context.hits = 0, 0, 0
         self._fit()
 
     def _missed(self) -> None:
@@ -299,8 +285,8 @@ class PrefixCache:
             del self._idle[context]
             self._tokens -= context.tokens
         self._marks -= len(context.marks) + 1
-        owners = self._owners
+        owners, checkpoints = self._owners, self._checkpoints.marks
         for mark, _ in context.marks:
             if owners.get(mark) is context:
                 del owners[mark]
-                self._checkpoints.discard(mark)
+                checkpoints.pop(mark, None)
