@@ -23,6 +23,8 @@ class Reporter:
         self._awaiting: str | None = None
         self._since = self._predicted = 0.0
         self._slices = 0
+        # The reason for a move whose way its new backend has yet to show.
+        self._resumes_for = ""
         self.can_be_redone = False
         # An export gives a token, so a move with KV is two pauses, of which the longer counts.
         self._first_pause = 0.0
@@ -30,7 +32,7 @@ class Reporter:
         trace.note(prompt_tokens=count.tokens, method=count.method)
         trace.phase("queue")
 
-    def started(self, start: Start, reason: str, is_redo: bool) -> None:
+    def started(self, start: Start, reason: str) -> None:
         """`reason` is why it has left its last backend, if it has."""
         job = self.job
         self._leave_queue(start)
@@ -43,11 +45,10 @@ class Reporter:
             self._slices += 1
             self.trace.note(count=self._slices, tokens=start.slice_end)
         elif job.generated:
-            way = "redo" if is_redo else "recompute"
-            self._metrics.moves.labels(reason, way).inc()
+            self._resumes_for = reason
             self._await(reason, start.predicted_seconds)
             name = "failover" if reason == "failover" else "migration"
-            self.trace.phase(name, reason=reason, way=way, tokens=job.generated)
+            self.trace.phase(name, reason=reason, tokens=job.generated)
         else:
             if reason == "drain":
                 self._metrics.moves.labels(reason, "redo").inc()
@@ -93,6 +94,13 @@ class Reporter:
         elif (token_came := self.job.last_token) > self._since:
             self._first_pause, self._since = token_came - self._since, token_came
         self.trace.note(backend=landing.backend)
+
+    def resumed(self, is_redo: bool) -> None:
+        if self._resumes_for:
+            way = "redo" if is_redo else "recompute"
+            self._metrics.moves.labels(self._resumes_for, way).inc()
+            self.trace.note(way=way)
+        self._resumes_for = ""
 
     def redoing(self, is_forced: bool) -> None:
         self.trace.note(redo="forced" if is_forced else "replayed")

@@ -131,8 +131,8 @@ class ScheduledDriver(Driver):
         self.feed(events.PullOrdered(target.name, source.name, share, block, (out, back)))
 
     def _start(self, start: Start) -> None:
-        answer, reason = self._life.answer, "drain" if self._was_evicted else "failover"
-        self._reporter.started(start, reason, is_redo=answer.way is answer.redo)
+        reason = "drain" if self._was_evicted else "failover"
+        self._reporter.started(start, reason)
         self._was_evicted = False
         if start.slice_end:
             self._was_sliced = True
@@ -180,6 +180,8 @@ class ScheduledDriver(Driver):
                 scheduler.prompt_counted(job, tokens, None if self._was_sliced else cached)
             case commands.Rewind(kept_tokens):
                 scheduler.tokens_recounted(job, kept_tokens)
+                answer = self._life.answer
+                self._reporter.resumed(is_redo=answer.way is answer.redo or not kept_tokens)
             case commands.CheckWeights(backend):
                 self._turn_to(backend)
                 same = self._server.still_has(job.spec.model, self._weights)

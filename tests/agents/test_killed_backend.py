@@ -45,7 +45,9 @@ async def test_a_kill_in_plain_text_is_not_seen(stack, agents, name):
     assert_rescued(stack, agents, name)
 
 
+@pytest.mark.parametrize("is_held", [False, True], ids=["streamed", "held"])
 @pytest.mark.parametrize("name", ["claude", "codex", "opencode", "qwen"])
-async def test_a_kill_inside_a_held_tool_call_is_not_seen(stack, agents, name):
-    assert_done(await run_with_a_kill(stack, agents, name, IN_CALL, whole_tool_calls=True))
+async def test_a_kill_inside_a_tool_call_is_not_seen(stack, agents, name, is_held):
+    assert_done(await run_with_a_kill(stack, agents, name, IN_CALL, whole_tool_calls=is_held))
     assert_rescued(stack, agents, name)
+    assert stack.metric("moves_total", way="redo") == (not is_held)

@@ -44,6 +44,11 @@ class Scripted:
             self.tokenizer, request.tools, chat_template_kwargs=kwargs
         )
 
+    def has_ended_reasoning(self, body, ids):
+        """Only then does a grammar apply."""
+        parser = self.new_parser(ChatCompletionRequest(**body))
+        return not self.setup.reasoning_parser or parser.is_reasoning_end(ids)
+
     def message(self, body, ids, tokens):
         """As an answer that is not streamed would have it. It has no tool calls."""
         request, text = ChatCompletionRequest(**body), self.tokenizer.decode(tokens)

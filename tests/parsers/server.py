@@ -23,6 +23,7 @@ CARD = {"id": "m", "owned_by": "vllm", "root": "scripted", "max_model_len": 4096
 RESPONSE = {"max_output_tokens": 4093, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 one_at_a_time, released = threading.Lock(), threading.Event()
+befallen = set()
 model_of = cache(lambda name: Scripted(SETUPS[name]))
 
 
@@ -75,8 +76,11 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("content-type", "text/event-stream")
         self.send_header("connection", "close")
         self.end_headers()
-        is_first = "prompt_token_ids" not in body.get("kv_transfer_params", {})
-        fate, count = body["user"].split() if is_first and "user" in body else ("", -1)
+        # A redo may have the very body of the first leg.
+        key = self.path.split("/")[1], json.dumps([body["messages"], body.get("user")])
+        is_first = "user" in body and key not in befallen
+        befallen.add(key)
+        fate, count = body["user"].split() if is_first else ("", -1)
         for number, event in enumerate(events):
             self.wfile.write(f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode())
             if number == int(count) and (fate == "die" or not released.wait(120)):
@@ -90,8 +94,12 @@ class Handler(BaseHTTPRequestHandler):
 def ids_of(model, body):
     transfer, limit = body.get("kv_transfer_params", {}), body.get("max_tokens")
     ids = transfer.get("prompt_token_ids") or model.prompt(body["messages"][0]["content"])
-    forced = "allowed_token_ids" in body
-    return ids, (body["allowed_token_ids"] * limit if forced else model.after(ids))[:limit]
+    if "allowed_token_ids" in body:
+        return ids, (body["allowed_token_ids"] * limit)[:limit]
+    # Given ids are what the script has there anyway, but for those of a trial.
+    if limit == 1 and "structured_outputs" in body and model.has_ended_reasoning(body, ids):
+        return ids, [int(token) for token in body["logit_bias"]]
+    return ids, model.after(ids)[:limit]
 
 
 def whole(model, body):

@@ -1,4 +1,4 @@
-"""Under each of vLLM's parsers, a cut at any token changes nothing, or is not made."""
+"""Under each of vLLM's parsers, a death or a drain at any token changes nothing."""
 
 import asyncio
 import os
@@ -36,6 +36,10 @@ class Rig:
         timeouts = {"probe": "60s", "probe_interval": "2s"}
         await self.stack.start_gateway(listed, policy=policy, timeouts=timeouts, warm_up="off")
 
+    @property
+    def legs_from_ids(self):
+        return self.stack.metric("moves_total", way="recompute")
+
     async def call(self, route, **body):
         return (await self.stack.http.post(f"{self.url}/a/{route}", json=body)).json()
 
@@ -58,13 +62,11 @@ async def test_a_backend_dies(stack, server, name, record_property):
     await rig.start()
     async for body, uncut, tokens, safe_cuts in rig.answers():
         for count in range(1, tokens):
+            legs_from_ids = rig.legs_from_ids
             seen = await stack.ask(body | {"user": f"die {count}"})
-            if seen.error:
-                assert uncut[0].startswith(seen.reasoning) and uncut[1].startswith(seen.text)
-            else:
-                assert comparable(seen) == uncut, f"cut after {count} tokens"
+            assert not seen.error and comparable(seen) == uncut, f"cut after {count} tokens"
             safe += count in safe_cuts
-            made += count in safe_cuts and not seen.error
+            made += count in safe_cuts and rig.legs_from_ids > legs_from_ids
     record_property("safe cuts made", f"{made} of {safe}")
     print(f"{name}: {made} of {safe} safe cuts were made")
     assert made >= 0.9 * safe or not rig.setup.common

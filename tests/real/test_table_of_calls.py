@@ -24,7 +24,7 @@ pytestmark = pytest.mark.timeout(900)
 
 # What the servers' model can do: text, reasoning or images.
 ABILITY = os.environ.get("TAICHI_TEST_ABILITY", "text")
-SHARES, LIMIT = (0.1, 0.5, 0.7, 0.9), 24
+SHARES, LIMIT, THINKING = (0.15, 0.55, 0.9), 20, 10
 PATIENT = {"chat": {"ttft": "10m", "tpot": "10s"}}
 TIMEOUTS = {"probe": "60s", "probe_interval": "5s"}
 
@@ -40,21 +40,25 @@ CALLS = [
     for call in Call.all_of(row)
     if call.kind != "linked images"
 ]
+if ABILITY == "reasoning":
+    CALLS += [Call("chat", True, kind) for kind in ("tools", "a schema", "a presence penalty")]
 
 
 def body_of(call, model):
     if "tools" in call.kind:
         # A very small model makes a call only if it is shown one.
         shown = json.dumps({"name": "visit", "arguments": {"city": "Rome", "place": PLACES[0]}})
-        body = call.body("Again.", 70)
+        body = call.body("Again.", 80)
         said = f"I will go there.\n<tool_call>\n{shown}\n</tool_call>"
         turns = body.get("messages") or body["input"]
         turns[:0] = [*turns, {"role": "assistant", "content": said}] * 2
-    elif call.kind == "hidden reasoning":
-        body = call.body("Tell a story about a cat.", LIMIT + 8) | {"thinking_token_budget": 8}
     else:
-        text = "Describe it." if "images" in call.kind else "Tell a story about a cat."
-        body = call.body(text, 70 if "schema" in call.kind else LIMIT)
+        text = "Describe it in detail." if "images" in call.kind else "Tell a story about a cat."
+        text = "Once upon a time" if call.api == "completions" else text
+        limit = LIMIT + THINKING * (call.kind == "hidden reasoning")
+        body = call.body(text, 70 if "schema" in call.kind else limit)
+    if ABILITY == "reasoning" and call.api != "messages":
+        body["thinking_token_budget"] = THINKING
     return body | {"model": model}
 
 
@@ -67,9 +71,11 @@ class Cutter:
         self.cut, self.reading = {}, 0
 
     def marked(self, body, place):
-        """Every API passes `top_k` on, and one this large changes nothing."""
+        """Every API passes these settings on, and no template reads this one."""
         self._places[mark := next(self._marks)] = place
-        return body | {"top_k": mark}
+        return body | {
+            "chat_template_kwargs": body.get("chat_template_kwargs", {}) | {"mark": mark}
+        }
 
     async def before(self, stack, url):
         async def relay(reader, writer):
@@ -78,7 +84,7 @@ class Cutter:
             with closing(writer), closing(requests_out), suppress(ConnectionError):
                 passing = asyncio.create_task(self._pass_answers(answers_in, writer, leg))
                 while data := await reader.read(2**20):
-                    mark = re.search(rb'"top_k": ?(\d+)', data)
+                    mark = re.search(rb'"mark": ?(\d+)', data)
                     if mark and (place := self._places.pop(int(mark[1]), None)):
                         leg |= {"mark": int(mark[1]), "place": place, "request": data, "all": b""}
                         self.reading += 1
@@ -141,16 +147,15 @@ async def direct(stack, fleet):
         asked = (ask(stack, call, body_of(call, fleet.model), fleet.urls[0]) for call in CALLS)
         DIRECT.update(zip(CALLS, await asyncio.gather(*asked), strict=True))
         for call, (reasoning, text, calls) in DIRECT.items():
-            assert (
-                calls if "tools" in call.kind else reasoning if call.kind == "reasoning" else text
-            )
+            wanted = reasoning if call.kind == "reasoning" else text
+            assert calls if "tools" in call.kind else wanted, call
     return DIRECT
 
 
 def places_in(call):
     """By the events that surely come. With tools, the later ones are inside the call."""
     events = {"tools": 50, "required tools": 44, "a schema": 18}.get(call.kind, LIMIT - 4)
-    events = 12 if "images" in call.kind else events
+    events += THINKING * (ABILITY == "reasoning" and call.kind in ("tools", "a schema"))
     return [max(round(share * events), 1) for share in SHARES]
 
 
@@ -161,7 +166,7 @@ async def ask_with_cuts(stack, fleet, cases):
     marked = [(call, cutter.marked(body, place)) for call, body, place in cases]
     said = await asyncio.gather(*(ask(stack, *each) for each in marked))
     await eventually(lambda: not cutter.reading, 300)
-    legs = [cutter.cut.get(body["top_k"]) for _, body in marked]
+    legs = [cutter.cut.get(body["chat_template_kwargs"]["mark"]) for _, body in marked]
     ways = {way: stack.metric("moves_total", way=way) for way in ("recompute", "redo")}
     print(f"{len(CALLS)} calls, {len(cases)} answers, {len(cutter.cut)} cut; went on by {ways}")
     return zip([call for call, _ in marked], said, legs, strict=True)
@@ -185,7 +190,7 @@ async def test_sampled_answers_are_valid_and_keep_what_the_client_had(stack, fle
     cases = [
         (call, body_of(call, fleet.model) | {"temperature": 0.5 if "tools" in call.kind else 1}, at)
         for call in CALLS
-        for at in places_in(call)[1::2] * call.streamed
+        for at in places_in(call)[1:] * call.streamed
     ]
     results = [each for each in await ask_with_cuts(stack, fleet, cases) if each[2]]
     assert len(results) > 0.7 * len(cases)  # A few end before their place.
