@@ -7,7 +7,7 @@ from gateway.doctor.reached import Reached
 from gateway.prompts.seams import TURNED_OFF, UNTOLD_DEFAULTS, common_continuation
 
 _FLAGS = "--tool-call-parser, --reasoning-parser and --generation-config"
-_STILL = "Such answers are still handed off, but end with an error if their backend dies."
+_STILL = "Other answers are still handed off, and are made again if their backend dies."
 
 
 def check(settings: Settings, fleet: list[Reached]) -> list[Finding]:
