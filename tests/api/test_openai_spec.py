@@ -10,6 +10,7 @@ import pytest
 
 from gateway.lab.emulator.setup import Setup
 from tests.support.answers import events
+from tests.support.batches import Client, lines
 from tests.support.engines import start_engine
 from tests.support.stack import chat, eventually, path_of, streamed
 
@@ -100,3 +101,19 @@ async def test_responses_that_are_served_as_chats(stack, check, more):
     check("Response", (await stack.http.post(url, json=body)).json())
     for event in events((await stack.http.post(url, json=body | {"stream": True})).text):
         check("ResponseStreamEvent", event)
+
+
+async def test_files_and_batches(stack, check, tmp_path):
+    """The schema has no null for what has not happened, but OpenAI's own examples do."""
+    await stack.fleet(1, batches={"store": str(tmp_path)})
+    client = Client(stack)
+    batches = [await client.run(content) for content in (lines(2), "wrong")]
+    for name, method, path in (
+        *(("Batch", "GET", f"batches/{batch.id}") for batch in batches),
+        ("ListBatchesResponse", "GET", "batches"),
+        ("ListFilesResponse", "GET", "files"),
+        ("OpenAIFile", "GET", f"files/{batches[0].output_file_id}"),
+        ("DeleteFileResponse", "DELETE", f"files/{batches[0].input_file_id}"),
+    ):
+        reply = await stack.http.request(method, f"{stack.url}/v1/{path}")
+        check(name, reply.json(object_hook=lambda o: {k: o[k] for k in o if o[k] is not None}))
