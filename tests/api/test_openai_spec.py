@@ -76,7 +76,7 @@ async def test_models_and_errors(stack, check):
         (path_of(chat()), streamed(chat(ignore_eos=True, echo=True)), "ErrorResponse"),
         (
             "/v1/responses",
-            {"model": "emulated", "input": "Hi", "stream": True, "ignore_eos": True},
+            {"model": "emulated", "input": "Hi", "stream": True, "ignore_eos": True, "made_up": 1},
             "ResponseErrorEvent",
         ),
     ):

@@ -39,7 +39,8 @@ CITIES = "Oslo", "Lima", "Kyiv"
 STORY = "Write a long story about a lighthouse keeper and her cat."
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
-SPACE = {"type": "namespace", "name": "sky", "description": "Up.", "tools": [WEATHER]}
+STRICT = WEATHER | {"strict": True, "parameters": CITY | {"additionalProperties": False}}
+SPACE = {"type": "namespace", "name": "sky", "description": "Up.", "tools": [STRICT]}
 BODIES = {
     "plain text": {"input": STORY, "instructions": "You tell stories.", "metadata": {"a": "b"}},
     "an end of turn": {"input": "Say yes.", "reasoning": {"effort": "low"}},
@@ -70,7 +71,7 @@ def ask(fleet, url, name, streamed=True, action=None):
     given = {"model": fleet.model, "max_output_tokens": 48, "temperature": 0, "store": False}
     given |= {"input": "", "extra_body": extra}
     if not streamed:
-        return comparable(client.responses.create(**given), [])
+        return comparable(client.responses.create(**given), [], url in fleet.urls)
     with client.responses.stream(**given) as stream:
         seen = []
         for event in stream:
@@ -80,7 +81,8 @@ def ask(fleet, url, name, streamed=True, action=None):
             seen.append(event)
     assert [event.sequence_number for event in seen] == list(range(len(seen)))
     # vLLM merges the deltas that wait to be read.
-    return comparable(seen[-1].response, [kind for kind, _ in groupby(e.type for e in seen)])
+    kinds = [kind for kind, _ in groupby(event.type for event in seen)]
+    return comparable(seen[-1].response, kinds, url in fleet.urls)
 
 
 @cache
@@ -88,8 +90,9 @@ def direct(fleet, name, streamed):
     return ask(fleet, fleet.urls[0], name, streamed)
 
 
-def comparable(response, kinds):
+def comparable(response, kinds, is_direct):
     """OpenAI's specification has an empty list where vLLM has null."""
+    assert ("output_messages" in response.model_extra) == is_direct, "it was forwarded"
     own = {"id": True, "call_id": True, "content": {"__all__": {"logprobs"}}}
     items = [i.model_dump(exclude=own, exclude_none=True, warnings=False) for i in response.output]
     usage = response.usage.input_tokens, response.usage.output_tokens
@@ -123,7 +126,8 @@ def pinning(fleet, processes):
 
 def test_the_samples_find_all_that_its_version_has(fleet):
     async def examine():
-        async with httpx.AsyncClient(base_url=fleet.urls[0], headers=fleet.http.headers) as client:
+        headers = {"authorization": f"Bearer {fleet.key}", "content-type": "application/json"}
+        async with httpx.AsyncClient(base_url=fleet.urls[0], headers=headers) as client:
             return await AS_CHAT.samples(client, fleet.model).examine(True)
 
     found = asyncio.run(examine()).habits
