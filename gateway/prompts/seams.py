@@ -43,6 +43,7 @@ REPLAYED = frozenset(
     """
     model messages prompt stream stream_options max_tokens max_completion_tokens temperature top_p
     top_k min_p seed stop ignore_eos logit_bias cache_salt cache_prompt chat_template_kwargs user
+    service_tier
     """.split()
 )
 # Most requests have no others. None of these is a reason to stay, but for an odd token limit.

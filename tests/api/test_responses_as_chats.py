@@ -76,9 +76,9 @@ async def test_openais_package_reads_it_and_can_send_it_back(stack):
             thought = await stream.get_final_response()
         turns = [{"role": "user", "content": "Hi"}, *thought.output, *streamed.output, heard]
         await client.responses.create(input=turns, **asked)
-    _, said, _ = backend.legs[-1]["messages"]
+    _, said, called, _ = backend.legs[-1]["messages"]
     assert (said["reasoning"], said["content"]) == tuple(i.content[0].text for i in thought.output)
-    assert said["tool_calls"][0]["function"]["arguments"] == whole.output[-1].arguments
+    assert called["tool_calls"][0]["function"]["arguments"] == whole.output[-1].arguments
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,13 @@ BODIES = {
     },
     "/v1/messages": chat(PARTS, max_tokens=3, system="Be brief.", stream=True, cache_salt="s"),
     "/v1/responses": {
-        "input": [{"role": "user", "content": PARTS}],
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "custom_tool_call", "call_id": "c", "name": "a", "input": "b"},
+            {"type": "custom_tool_call_output", "call_id": "c", "output": "d"},
+        ],
         "max_output_tokens": 3,
-        "tools": [],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]}],
         "previous_response_id": None,
     },
     "/v1/embeddings": {"model": "emulated", "input": ["one", "two"]},

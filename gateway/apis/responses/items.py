@@ -54,10 +54,12 @@ class Conversation:
         self.tools: list[Tool] = []
         self.is_unfinished = False
         self._habits = habits
-        if instructions:
-            self.messages.append({"role": "system", "content": instructions})
+        # The texts of the first system message.
+        self._system = [instructions] if instructions else []
         for item in items:
             self._add(item)
+        if self._system:
+            self.messages.insert(0, {"role": "system", "content": "\n\n".join(self._system)})
         if not self.messages:
             raise Untranslatable("input is empty")
 
@@ -168,15 +170,13 @@ class Conversation:
 
     def _add_system(self, text: str | list[Json]) -> None:
         """Many templates know no developer, and take one system message, at the start."""
-        messages = self.messages
-        has_first = bool(messages) and messages[0]["role"] == "system"
-        merges = len(messages) == has_first or self._habits.merges_system
+        merges = not self.messages or self._habits.merges_system
         if merges is None or not isinstance(text, str):
             raise Untranslatable("a system message is in mid-conversation, or has an image")
-        if merges and has_first:
-            messages[0]["content"] += f"\n\n{text}"
+        if merges:
+            self._system.append(text)
         else:
-            messages.insert(0 if merges else len(messages), {"role": "system", "content": text})
+            self.messages.append({"role": "system", "content": text})
 
     def _content(self, given: list[_Part]) -> str | list[Json]:
         parts = [_part(part, self._habits.is_vllm) for part in given]

@@ -50,17 +50,17 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 def with_added(tools: list[Tool], added: list[Tool]) -> list[Tool]:
     """A tool that is given again takes its earlier place. A namespace gains what is new in it."""
-    places = {(tool.type, tool.name): place for place, tool in enumerate(tools)}
-    if len(places) < len(tools):
-        raise Untranslatable("a tool is listed twice")
-    tools = tools.copy()
-    for tool in added:
-        place = places.setdefault((tool.type, tool.name), len(tools))
-        earlier = tools[place].tools if place < len(tools) else []
-        tools[place : place + 1] = [tool]
-        if tool.type == "namespace":
-            tool.tools = with_added(earlier, tool.tools)
-    return tools
+    for listed in (tools, *(tool.tools for tool in tools)):
+        if len({(tool.type, tool.name) for tool in listed}) < len(listed):
+            raise Untranslatable("a tool is listed twice")
+    latest: dict[tuple[str, str], Tool] = {}
+    members: dict[tuple[str, str], dict[tuple[str, str], Tool]] = {}
+    for tool in (*tools, *added):
+        latest[key := (tool.type, tool.name)] = tool
+        members.setdefault(key, {}).update({(each.type, each.name): each for each in tool.tools})
+    for key, tool in latest.items():
+        tool.tools = list(members[key].values())
+    return list(latest.values())
 
 
 class Functions:
@@ -93,9 +93,9 @@ class Functions:
         if not (is_search or (tool.type in ("function", "custom") and tool.name)):
             raise Untranslatable(f"a tool of type {tool.type:.40} has no name, or is not supported")
         name = SEARCH if is_search else flat_name(namespace, tool.name)
-        if name in self.callees:
+        callee = Callee(tool.type, tool.name, namespace)
+        if self.callees.setdefault(name, callee) != callee:
             raise Untranslatable(f"two tools are called {name:.60}")
-        self.callees[name] = Callee(tool.type, tool.name, namespace)
         if is_search:
             function = self._search(tool)
         else:
