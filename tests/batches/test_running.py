@@ -213,7 +213,7 @@ async def test_it_waits_while_its_key_is_gone_and_goes_on_under_a_rotated_one(st
     "limit",
     [
         {"requests_per_minute": 40},
-        {"streams": 2},
+        pytest.param({"streams": 2}, marks=long_variant),
         pytest.param({"tokens_per_minute": 3000}, marks=long_variant),
         pytest.param({}, marks=long_variant),
     ],

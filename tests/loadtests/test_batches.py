@@ -7,7 +7,8 @@ from loadtests.rig import Rig
 from tests.support.sizes import long_variant
 
 
-@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=long_variant)])
+@long_variant
+@pytest.mark.parametrize("replicas", [1, 2])
 def test_a_batch_outlives_sigkill(replicas):
     with Rig() as rig:
         found = batches.kills(rig, rig.path(), replicas, faults=replicas, seed=19, requests=40)
