@@ -40,7 +40,9 @@ def _requests(url):
 
 def _figures(rows):
     figures = {"streams over their stall limit": sum(not row["stall_limit_met"] for row in rows)}
-    phases = [p for row in rows for p in row["phases"] if p.get("predicted_ms")]
+    phases = [
+        p for row in rows for p in row["phases"] if p.get("predicted_ms") and "with_decode" not in p
+    ]
     for label, name in (("moves", "migration"), ("hand-offs", "hand-off")):
         if seams := [p for p in phases if p["name"] == name and p.get("actual_ms")]:
             figures |= {

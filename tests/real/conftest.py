@@ -9,7 +9,10 @@ Some tests need more:
 - /v1/messages: the `clients` extra, and a template that renders tools, as chat_template.jinja does.
 - Failovers: TAICHI_TEST_KILL, a command line that kills the backend whose URL it is given, and has
   it started again. One needs a cap of under 120 tokens (`--override-generation-config`), and one a
-  reasoning parser.
+  reasoning parser. `--reasoning-parser olmo3` needs no special tokens, but changes every answer, so
+  run that test by itself.
+- Drafts: `--speculative-config`, and TAICHI_TEST_KILL. With no triton-cpu, Triton's interpreter
+  will do: install triton, and set TRITON_INTERPRET=1 and an empty CUDA_VISIBLE_DEVICES.
 - Responses: VLLM_SERVER_DEV_MODE=1 and VLLM_ENABLE_RESPONSES_API_STORE=1 on the servers.
 - Weights: TAICHI_TEST_OTHER_WEIGHTS, the URL of a server with other weights under the same name.
   other_weights.py makes such weights.
