@@ -21,6 +21,8 @@ class Start:
     # First fetch about this many of the prompt's leading tokens from that backend's cache.
     pull_from: str = ""
     pull_tokens: int = 0
+    # If not, its decoder makes that token again, and the transfer counts toward TTFT.
+    keeps_first_token: bool = True
 
 
 @dataclass(slots=True)
@@ -32,6 +34,13 @@ class Move:
     with_kv: bool
     reason: str
     predicted_pause: float = 0.0
+
+
+@dataclass(slots=True)
+class Pause:
+    """Cut a running answer at its next safe cut, and call `paused`. It is started again later."""
+
+    job: Job
 
 
 @dataclass(slots=True)
@@ -49,4 +58,4 @@ class Landing:
     predicted_pause: float = 0.0
 
 
-Decision = Start | Move | Refuse
+Decision = Start | Move | Pause | Refuse

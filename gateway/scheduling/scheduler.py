@@ -160,6 +160,12 @@ class Scheduler:
             ledger.start_prefill(job, target, target.cached_tokens(job), now)
         return job.backend
 
+    def paused(self, job: Job, generated: int, now: float) -> None:
+        """A pause has closed the job's leg after `generated` tokens, so it waits again."""
+        self.ledger.rewind(job, generated)
+        self.ledger.requeue(job, now)
+        self._enqueue(job, now)
+
     def move_declined(self, job: Job, movable: bool = True) -> None:
         """If it is still `movable`, it may be asked again."""
         job.movable &= movable

@@ -24,7 +24,7 @@ class Flight:
         self.sequence: Sequence[Flight] | None = None
         # Where that leg was sent.
         self.backend = ""
-        self.exporting = False
+        self.exporting = self.drops_token = False
         # The prefill that waits while this leg exports its prefix.
         self.pulling: Start | None = None
         self.cached: int | None = None

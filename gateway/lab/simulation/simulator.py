@@ -16,7 +16,7 @@ from gateway.lab.simulation.flight import BLOCK_SIZE, Flight
 from gateway.lab.simulation.steps import Steps
 from gateway.lab.simulation.timeline import Timeline
 from gateway.lab.workloads.base import Request
-from gateway.scheduling.decisions import Move, Start
+from gateway.scheduling.decisions import Move, Pause, Start
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import BackendSpec, Load, Tuning
 
@@ -186,12 +186,15 @@ class Simulator:
                 (self._pull if decision.pull_from else self._start)(flight, decision)
             elif isinstance(decision, Move):
                 self._move(flight, decision)
+            elif isinstance(decision, Pause):
+                self._pause(flight)
             else:
                 self._fail(flight, "refused")
         self._decide_at = max(scheduler.next_decision(now), now + self.least_wait)
 
     def _start(self, flight: Flight, start: Start, remote_tokens: int = 0) -> None:
         flight.slice_end, flight.pulling = start.slice_end, None
+        flight.drops_token = not (start.keeps_first_token and flight.job.spec.keeps_first_token)
         self._open_leg(flight, start.backend, start.hand_off, remote_tokens)
 
     def _pull(self, flight: Flight, start: Start) -> None:
@@ -230,6 +233,7 @@ class Simulator:
             self.scheduler.move_declined(job, movable=False)
             return
         self._run.seams[move.reason] += 1
+        flight.drops_token = not job.spec.keeps_first_token
         source, direct = job.backend, self._in_engine and move.with_kv and bool(sequence.held)
         self.engines[source].remove(sequence, keep_kv=direct)
         self._steps.cut_stretch(source)
@@ -238,6 +242,16 @@ class Simulator:
             self._land(flight, source, sequence)
         else:
             self._open_leg(flight, backend, export=move.with_kv)
+
+    def _pause(self, flight: Flight) -> None:
+        job, sequence = flight.job, flight.sequence
+        if sequence is None or flight.left < flight.request.tool_call_tokens:
+            return self.scheduler.move_declined(job, movable=False)
+        self._run.seams["pause"] += 1
+        self.engines[job.backend].remove(sequence)
+        self._steps.cut_stretch(job.backend)
+        flight.sequence = None
+        self.scheduler.paused(job, job.generated, self._time.now)
 
     def _land(self, flight: Flight, source: str, sequence: Sequence[Flight]) -> None:
         target = self.scheduler.exported(flight.job, True, self._time.now).backend
@@ -332,7 +346,7 @@ class Simulator:
         flight, engine, now = sequence.owner, self.engines[name], self._time.now
         if flight.is_observed or flight.exporting:
             self._count_prompt(flight, sequence)
-        if flight.job.spec.keeps_first_token or not flight.exporting:
+        if not (flight.exporting and flight.drops_token):
             flight.left, flight.first_token = flight.left - 1, min(flight.first_token, now)
             if flight.is_observed:
                 self.scheduler.tokens_came(flight.job, 1, now)

@@ -72,7 +72,8 @@ class Backend:
         self.awaited: dict[Job, float] = {}
         # How many of the decodes have each TPOT SLO.
         self.tpots: Counter[float] = Counter()
-        # How many of them come in one piece.
+        self.batch_decodes: dict[Job, None] = {}
+        # How many of the decodes come in one piece.
         self.unseen = 0
         self.counted = StepCount()
         self.prefill_sequences = self.decode_sequences = 0
@@ -260,4 +261,5 @@ class Backend:
     def decode_rank(self) -> tuple[bool, bool, int, float]:
         """First those that can import, then the decode-heavy, with small chunks, and fullest."""
         only_exports = self.spec.exports and not self.spec.imports
-        return only_exports, self.role is not Role.DECODE, self.latency.chunk_size, -self.decode_kv
+        held = self.decode_kv - sum([job.context for job in self.batch_decodes])
+        return only_exports, self.role is not Role.DECODE, self.latency.chunk_size, -held

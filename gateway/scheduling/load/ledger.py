@@ -303,6 +303,7 @@ class Ledger:
             self._end_prefill(job, backend, now, completed=False)
             return
         del backend.decodes[job]
+        backend.batch_decodes.pop(job, None)
         if not job.spec.observed:
             backend.unseen -= 1
             if not backend.unseen:
@@ -326,6 +327,8 @@ class Ledger:
                 backend.counted.until, self.with_unseen[backend] = now, None
             backend.unseen += 1
         backend.decodes[job] = None
+        if job.slo.is_batch:
+            backend.batch_decodes[job] = None
         backend.decode_sequences += job.spec.sequences
         backend.adapters.add(job)
         backend.tpots[job.slo.tpot] += 1

@@ -1,8 +1,9 @@
 """What a policy has to decide."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from gateway.scheduling.decisions import Landing, Move, Refuse, Start
+from gateway.scheduling.decisions import Landing, Move, Pause, Refuse, Start
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
@@ -44,7 +45,7 @@ class Policy(ABC):
     def choose_decoder(self, job: Job, source: Backend, now: float) -> Landing:
         return Landing(source.name, "pinned")
 
-    def tick(self, now: float) -> list[Move]:
+    def tick(self, now: float) -> Sequence[Move | Pause]:
         return []
 
 

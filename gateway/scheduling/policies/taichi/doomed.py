@@ -66,7 +66,7 @@ class Doomed:
 
 
 def _times_out_at(job: Job) -> float:
-    return inf if job.owner else job.arrived + job.slo.longest_queued
+    return inf if job.owner or job.generated else job.arrived + job.slo.longest_queued
 
 
 def _would_time_out(job: Job, line: Line, now: float) -> bool:

@@ -36,10 +36,16 @@ class Floor:
         self._view, self._queues = view, queues
         self.first: list[Job] = []
         self._late, self._batch = _Share(), _Share()
-        self._updated = self.late_share = 0.0
+        self._updated = self.late_share = self.late_starts = 0.0
+        self.is_eager = True
+        self._starts = tuned.LATE_MEMORY
 
     def arrived(self) -> None:
         self.late_share -= self.late_share / tuned.LATE_MEMORY
+
+    def started(self, late: bool) -> None:
+        self._starts = min(self._starts + 1, tuned.START_MEMORY)
+        self.late_starts += (late - self.late_starts) / self._starts
 
     def became_late(self) -> None:
         self.late_share += 1 / tuned.LATE_MEMORY
@@ -49,9 +55,11 @@ class Floor:
         backends, late, batch = len(self._view.ledger.usable), self._late, self._batch
         late.pass_time(seconds, tuned.FLOOR * backends)
         batch.pass_time(seconds, tuned.BATCH_FLOOR * backends)
-        if self.late_share < tuned.FEW_LATE:
+        eager = self.is_eager = (
+            self.late_starts < tuned.VERY_FEW_LATE and self.late_share < tuned.BURST_LATE
+        )
+        if eager or self.late_share < tuned.FEW_LATE:
             late.spent = 0.0
-        eager = self.late_share < tuned.VERY_FEW_LATE
         most = (tuned.EAGER_SHARE if eager else tuned.FLOOR) * backends
         arrived_by = inf if eager else now - self._view.tuning.max_wait
         while late.has_room(tuned.FLOOR * backends, most) and (

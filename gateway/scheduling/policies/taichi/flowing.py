@@ -66,10 +66,10 @@ def _relieve_onto(
 def _clear_the_way(view: FleetView, source: Backend, now: float) -> Move | None:
     """A stream that is out of slack on a prefill-heavy backend holds its gate shut."""
     # With many streams here, moving one would open nothing.
-    if source.prefills or len(source.decodes) > tuned.MOVES_PRICED:
+    if source.prefills or len(source.decodes) - len(source.batch_decodes) > tuned.MOVES_PRICED:
         return None
     for job in _settled(view, source, now):
-        if view.copy_would_evict(job, source):
+        if job.slo.is_batch or view.copy_would_evict(job, source):
             continue
         if job.met_ttft and job.tpot_slack(now) < source.full_step():
             importers = [b for b in view.decoders(job) if view.links.works(source, b, now)]

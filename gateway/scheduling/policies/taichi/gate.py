@@ -10,15 +10,25 @@ from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
+from gateway.scheduling.policies.taichi.floor import Floor
+
+# A backend, whether streams that have missed are guarded too, and the risk that streams run.
+_Kind = tuple[Backend, bool, float]
 
 
 class Gate:
     """The streams that a prefill would slow, reduced to the neediest for each TPOT SLO."""
 
     def __init__(
-        self, backend: Backend, unguarded: frozenset[str], now: float, guards_late: bool = False
+        self,
+        backend: Backend,
+        unguarded: frozenset[str],
+        now: float,
+        guards_late: bool = False,
+        risk: float = tuned.CREDIT_QUANTILE,
     ) -> None:
         self._backend, self._guards_late = backend, guards_late
+        self._risk = risk
         self._step = max([rank.decode_step() for rank in backend.ranks])
         # pace -> the moment at which the neediest stream of that pace runs out of slack
         self._due: dict[float, float] = {}
@@ -35,6 +45,8 @@ class Gate:
         pace, generated, landing = job.pace, job.length, job.stage is Stage.LANDING
         if not (job.spec.observed or landing):
             generated = 1 + int(rank.counted.steps - job.first_step)
+        if landing and job.first_token is None and now < job.deadline:
+            self._landing_due = min(self._landing_due, job.deadline - 2 * self._step)
         if not job.spec.streamed:
             first_token = job.deadline  # Only its end counts, so one SLO's slack is the other's.
         elif first_token > job.deadline:
@@ -52,7 +64,7 @@ class Gate:
             hope = job.peers.remaining(generated, tuned.LOST_QUANTILE)
             if due + gain * max(hope, generated, tuned.LOST_TOKENS) < lost_at:
                 return
-        to_come = job.peers.remaining(generated, tuned.CREDIT_QUANTILE)
+        to_come = job.peers.remaining(generated, self._risk)
         if landing:  # It gets no token until the prefill is over.
             self._landing_due = min(self._landing_due, due + max(gain * to_come, pace))
         else:  # The prefill's own steps use up the first of those tokens.
@@ -74,13 +86,13 @@ class Gate:
 
 
 class Gates:
-    def __init__(self, view: FleetView) -> None:
-        self._view = view
+    def __init__(self, view: FleetView, floor: Floor) -> None:
+        self._view, self._floor = view, floor
         # Each with what it was built for. Any token, arrival or departure changes a backend's KV.
-        self._built: dict[tuple[Backend, bool], tuple[tuple[int, frozenset[str]], Gate]] = {}
+        self._built: dict[_Kind, tuple[tuple[int, frozenset[str]], Gate]] = {}
         # Of one pass over a tenant's queue.
         self._unguarded: frozenset[str] = frozenset()
-        self._smallest_refused: dict[Backend, int] = {}
+        self._smallest_refused: dict[_Kind, int] = {}
 
     def forget(self) -> None:
         self._built.clear()
@@ -91,22 +103,37 @@ class Gates:
         self._smallest_refused.clear()
 
     def of(self, backend: Backend, job: Job, now: float) -> Gate:
-        # A stream that has missed is past saving, but still worth more than batch work.
-        guards_late = job.slo.is_batch
-        state = sum([rank.decode_kv for rank in backend.ranks]), self._unguarded
-        built = self._built.get((backend, guards_late))
-        if built is None or built[0] != state:
-            built = state, Gate(backend, self._unguarded, now, guards_late)
-            self._built[backend, guards_late] = built
-        return built[1]
+        return self._of_kind(self._kind(backend, job, now), now)
 
     def admit(self, job: Job, backend: Backend, cached: int, now: float) -> bool:
-        tokens = job.context - cached
-        if tokens >= self._smallest_refused.get(backend, tokens + 1):
+        if not backend.decodes and len(backend.ranks) == 1:
+            return True
+        tokens, kind = job.context - cached, self._kind(backend, job, now)
+        if tokens >= self._smallest_refused.get(kind, tokens + 1):
             return False
-        seconds = backend.prefill_seconds(job, cached)
-        admitted = self.of(backend, job, now).admits(tokens, seconds, now)
-        # Batch work is held to a stricter gate, so its refusal says nothing of the others.
-        if not admitted and not job.slo.is_batch:
-            self._smallest_refused[backend] = tokens
-        return admitted
+        if self._of_kind(kind, now).admits(tokens, backend.prefill_seconds(job, cached), now):
+            return True
+        self._smallest_refused[kind] = tokens
+        return False
+
+    def _kind(self, backend: Backend, job: Job, now: float) -> _Kind:
+        """The streams run more of a risk for a request as its own time runs out."""
+        if job.slo.is_batch:
+            # A stream that has missed is past saving, but still worth more than batch work.
+            return backend, True, 0.0
+        waited, slack = now - job.arrived, job.wait.latest_start - job.arrived
+        if waited < tuned.STRICT_FOR * slack:
+            return backend, False, 0.0
+        is_last_call = waited > tuned.LAST_CALL * slack and self._floor.is_eager
+        if is_last_call and (tuned.LAST_CALL_ALWAYS or not backend.spec.exports):
+            return backend, False, tuned.LAST_CALL_RISK
+        return backend, False, tuned.CREDIT_QUANTILE
+
+    def _of_kind(self, kind: _Kind, now: float) -> Gate:
+        backend, guards_late, risk = kind
+        state = sum([rank.decode_kv for rank in backend.ranks]), self._unguarded
+        built = self._built.get(kind)
+        if built is None or built[0] != state:
+            gate = Gate(backend, self._unguarded, now, guards_late, risk)
+            built = self._built[kind] = state, gate
+        return built[1]

@@ -1,5 +1,7 @@
 """Pin or hand off, and to where."""
 
+from math import inf
+
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Landing
 from gateway.scheduling.fleet.moves import why_no_transfer
@@ -38,13 +40,26 @@ def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float)
     return None
 
 
+def drops_first_token(job: Job, source: Backend, prefill: float, now: float) -> bool:
+    """A very short answer cannot make up a hand-off's pause. Its TTFT may have the time for it."""
+    if not (job.spec.streamed and job.peers.known) or job.generated:
+        return False
+    spare = job.deadline - now - prefill
+    pause = longest_pause(job)
+    return (
+        spare > tuned.DROP_SPARE * pause
+        and job.pace * job.peers.remaining(0, tuned.DROP_QUANTILE) < tuned.DROP_PAUSE * pause
+    )
+
+
 def choose_decoder(view: FleetView, job: Job, source: Backend, now: float) -> Landing:
     if not view.may_transfer(job.context):
         return Landing(source.name, "transfer_cap")
-    best, best_cost = Landing(source.name, "no_room"), float("inf")
+    best, best_cost = Landing(source.name, "no_room"), inf
+    in_place = source.wait(now) if source.usable else inf
     for target in _decoders(view, job, source, now):
         pause = target.landing_seconds(job.context, now)
-        if pause > longest_pause(job, target.latency.transfer(job.context)) and source.usable:
+        if pause > max(longest_pause(job, target.latency.transfer(job.context)), in_place):
             continue
         cost = pause + tuned.DECODER_STEPS * target.decode_step()
         if cost < best_cost:

@@ -1,9 +1,10 @@
 """The default policy's side of each event: it keeps the queue, and calls on the rules."""
 
+from collections.abc import Sequence
 from math import inf
 
 from gateway.scheduling import thresholds as tuned
-from gateway.scheduling.decisions import Landing, Move, Refuse, Start
+from gateway.scheduling.decisions import Landing, Move, Pause, Refuse, Start
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
@@ -17,6 +18,7 @@ from gateway.scheduling.policies.taichi.foreign import ForeignLoad
 from gateway.scheduling.policies.taichi.queue import TenantQueues
 from gateway.scheduling.policies.taichi.roles import Roles
 from gateway.scheduling.policies.taichi.warmth import Warmth
+from gateway.scheduling.policies.taichi.yielding import pauses
 
 
 class TaiChi(Policy):
@@ -81,8 +83,8 @@ class TaiChi(Policy):
             job.wait.latest_start >= job.arrived
             and job.spec.tenant not in self.view.shares.over_share
         )
-        if job.slo.ttft <= self._tightest_ttft and can_be_met:
-            self._tightest, self._tightest_ttft = job, job.slo.ttft
+        if job.ttft_slo <= self._tightest_ttft and can_be_met:
+            self._tightest, self._tightest_ttft = job, job.ttft_slo
 
     def withdraw(self, job: Job, now: float) -> None:
         self._queues.remove(job, now)
@@ -90,7 +92,7 @@ class TaiChi(Policy):
     def choose_decoder(self, job: Job, source: Backend, now: float) -> Landing:
         return handoff.choose_decoder(self.view, job, source, now)
 
-    def tick(self, now: float) -> list[Move]:
+    def tick(self, now: float) -> Sequence[Move | Pause]:
         if self.view.sets_roles:
             self._roles.update(now)
         self.view.sampler.refresh()
@@ -102,8 +104,11 @@ class TaiChi(Policy):
             for job in self.view.ledger.jobs:
                 self._note_ttft(job)
         self._foreign.update(self.view.ledger.usable)
-        if self._foreign.outnumbers_ours or not self.view.tuning.flow_decodes:
+        if self._foreign.outnumbers_ours:
             return []
+        paused = pauses(self.view, self._queues, now)
+        if paused or not self.view.tuning.flow_decodes:
+            return paused
         return flow(self.view, now, prefills_wait=self._queues.any_on_time)
 
     def dispatch(self, now: float) -> list[Start | Refuse]:
