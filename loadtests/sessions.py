@@ -22,7 +22,7 @@ from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.simulation.trial import Trial
 from gateway.lab.simulation.tuning import best_knob
 from gateway.lab.traffic import ClosedLoop, Window
-from gateway.lab.workloads.base import Request
+from gateway.lab.workloads.base import Request, untold
 from gateway.lab.workloads.coding_agents import coding_agents
 from gateway.lab.workloads.session_files import read_sessions
 from gateway.lab.workloads.sessions import LONGEST_THINK, fitted
@@ -78,9 +78,10 @@ class WithBatchWork(ClosedLoop):
         return replace(script, requests=[*script.requests, *map(again, self.batch)], after=after)
 
     def report(self, outcomes, load):
-        batch = sum(o.request.slo.is_batch and not o.error for o in self.counted(outcomes))
+        done = [o.request for o in self.counted(outcomes) if o.request.slo.is_batch and not o.error]
+        seconds = sum(PROFILE.least_seconds(request.prompt, request.output) for request in done)
         turns = [o for o in outcomes if not o.request.slo.is_batch]
-        return super().report(turns, load) | {"batch_per_s": batch / self.window.seconds}
+        return super().report(turns, load) | {"batch_share": seconds / BACKENDS / self.window.seconds}
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Cell:
     # On A100s with a dense model, and their own KV, which is twice the scaled one.
     slow: bool = False
     connector: bool = False
+    # The gateway is given no SLO, and the turns are still judged by theirs.
+    no_slos: bool = False
 
     @property
     def live(self):
@@ -109,6 +112,8 @@ class Cell:
         sessions = _recorded(trace)[0 if tuning_half else 1 :: 2]
         if self.size != 1 or self.think != 1:
             sessions = scaled(sessions, self.size, self.think)
+        if self.no_slos:
+            sessions = [session.changed(untold) for session in sessions]
         random, slo = Random(seed), BUILT_IN_CLASSES["batch"]
         batch = [
             Request(
@@ -133,6 +138,7 @@ CELLS = {
     "3x-offload-untold": Cell(27, offload=4, told=False),
     "2x-replicas": Cell(18, replicas=4),
     "2x-flood": Cell(18, flood=16),
+    "2x-no-slos": Cell(18, no_slos=True),
     "2x-connector": Cell(18, connector=True),
     "2x-eighth": Cell(18, size=1 / 8, think=0.5),
     "3x-eighth": Cell(27, size=1 / 8, think=0.5),
@@ -160,7 +166,8 @@ def measure(cell, policy, trace, seeds, tuning_half, window):
     result = _mean(runs)
     result["ttft_s"]["max"] = max(run["ttft_s"]["max"] for run in runs)
     each = " ".join(f"{run['turns_per_s']:.2f}" for run in runs)
-    said = f"knob {deployment.knob:g}; turns/s by seed {each}; {result['batch_per_s']:.2f} batch/s"
+    batch = f"batch work had {result['batch_share']:.1%} of the fleet's time"
+    said = f"knob {deployment.knob:g}; turns/s by seed {each}; {batch}"
     return result | {"name": policy, "settings": runs[0]["settings"], "warnings": [said]}
 
 

@@ -108,7 +108,7 @@ def test_sessions(run, monkeypatch):
     line = "sessions --seconds 15 --seed 1 --seed 2"
     results = json.loads(run(f"{line} --json"))["results"]
     assert [result["name"] for result in results] == [*sessions.BASELINES, "taichi"]
-    assert all(result["turns_per_s"] and result["batch_per_s"] for result in results)
+    assert all(result["turns_per_s"] and result["batch_share"] for result in results)
     assert "turns/s" in run(f"{line} --policy sticky")
 
 

@@ -14,13 +14,14 @@ def overdue_at(job: Job, max_wait: float) -> float:
     return min(late_from + tuned.OVERDUE_SLOS * job.ttft_slo, job.arrived + max_wait)
 
 
-def longest_until(job: Job, is_cold: bool = False) -> float:
+def longest_until(job: Job, among_sessions: bool, is_cold: bool = False) -> float:
     slo = job.slo
     if slo.longest_wait is not None:
         seconds = slo.longest_wait * (job.ttft_slo if slo.longest_wait_is_multiple else 1.0)
     else:
-        # A cold turn that went so soon would evict a warm context, whose turn would do the same.
-        seconds = tuned.AUTO_LONGEST_SLOS * job.ttft_slo if slo.auto_ttft and not is_cold else inf
+        # A turn that went anywhere so soon would evict a context, whose turn would do the same.
+        is_bounded = slo.auto_ttft and not among_sessions
+        seconds = tuned.AUTO_LONGEST_SLOS * job.ttft_slo if is_bounded else inf
     if is_cold:
         seconds = min(seconds, tuned.COLD_BOUND * min(slo.longest_queued, QUEUE_TIMEOUT))
     return job.arrived + seconds

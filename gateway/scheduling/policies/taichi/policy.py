@@ -66,7 +66,7 @@ class TaiChi(Policy):
         )
         job.wait.latest_start = job.deadline - quickest
         job.wait.overdue_at = ageing.overdue_at(job, view.tuning.max_wait)
-        job.wait.longest_until = ageing.longest_until(job)
+        job.wait.longest_until = ageing.longest_until(job, self._warmth.protects)
         if job.slo.ttft == inf and not job.slo.is_batch:
             job.wait.latest_start = job.wait.overdue_at
         if not job.started and job.spec.tenant not in view.shares.over_share:

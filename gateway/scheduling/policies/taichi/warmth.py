@@ -22,26 +22,26 @@ class Warmth:
         self._view, self._queues = view, queues
         # When the cold turn that has waited longest arrived.
         self._oldest = inf
-        self._protects = False
+        self.protects = False
 
     def update(self, now: float) -> None:
         """Late turns that are cold get a line of their own, or the warm would wait behind them."""
         view, self._oldest = self._view, inf
         # Small contexts are quick to compute again, so protecting them costs more than it saves.
-        self._protects = view.sessions.are_most_traffic and any(
+        self.protects = view.sessions.are_most_traffic and any(
             backend.is_large(view.sessions.context) for backend in view.ledger.usable[:1]
         )
         for tenant, queue in self._queues.by_tenant.items():
-            for job in queue.late.jobs[: tuned.LOOKAHEAD] if self._protects else ():
+            for job in queue.late.jobs[: tuned.LOOKAHEAD] if self.protects else ():
                 if not (job.slicing.tokens or self._is_warm_somewhere(job, now)):
-                    queue.make_cold(job, longest_until(job, is_cold=True))
+                    queue.make_cold(job, longest_until(job, among_sessions=True, is_cold=True))
             if queue.cold.jobs and tenant not in view.shares.over_share:
                 self._oldest = min(self._oldest, queue.cold.jobs[0].arrived)
 
     def allowed(self, job: Job, options: list[Option], on_floor: bool, now: float) -> list[Option]:
         if job.slicing.tokens:
             return options
-        if job.slo.is_batch or self._protects:
+        if job.slo.is_batch or self.protects:
             options = [option for option in options if self._allows(job, *option, on_floor, now)]
         if len(options) > 1 and opens_a_large_session(self._view, job, options[0][0]):
             # A new session will grow where it starts, so it goes where the others hold the least.
