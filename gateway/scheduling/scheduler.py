@@ -164,6 +164,7 @@ class Scheduler:
         """A pause has closed the job's leg after `generated` tokens, so it waits again."""
         self.ledger.rewind(job, generated)
         self.ledger.requeue(job, now)
+        job.slicing.may_go_on = False
         self._enqueue(job, now)
 
     def move_declined(self, job: Job, movable: bool = True) -> None:

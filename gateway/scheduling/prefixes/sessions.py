@@ -38,6 +38,8 @@ class Sessions:
         self._sorted_pauses: list[float] = []
         # Of prompt tokens: those that continued a session.
         self._continued = RecentShare(tuned.SESSION_MEMORY)
+        # The prompt of a recent later turn, on average.
+        self.turn_tokens = 0
 
     @property
     def are_most_traffic(self) -> bool:
@@ -94,6 +96,9 @@ class Sessions:
         if job.generated and not job.slo.is_batch:
             continued = job.prompt_tokens - job.turn.added_tokens if job.turn.is_later else 0
             self._continued.add(continued, job.prompt_tokens)
+            if job.turn.is_later:
+                change = job.prompt_tokens - self.turn_tokens
+                self.turn_tokens += change // (tuned.SESSION_MEMORY if self.turn_tokens else 1)
         if seen := self._running.pop(job, None):
             seen.home, seen.answer, seen.ended = job.backend or job.turn.home, job.generated, now
             self._heard_of(job, seen.home, now)

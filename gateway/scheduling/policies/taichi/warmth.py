@@ -29,7 +29,7 @@ class Warmth:
         view, self._oldest = self._view, inf
         # Small contexts are quick to compute again, so protecting them costs more than it saves.
         self.protects = view.sessions.are_most_traffic and any(
-            backend.is_large(view.sessions.context) for backend in view.ledger.usable[:1]
+            backend.is_large(view.sessions.turn_tokens) for backend in view.ledger.usable[:1]
         )
         for tenant, queue in self._queues.by_tenant.items():
             for job in queue.late.jobs[: tuned.LOOKAHEAD] if self.protects else ():
