@@ -81,7 +81,9 @@ class WithBatchWork(ClosedLoop):
         done = [o.request for o in self.counted(outcomes) if o.request.slo.is_batch and not o.error]
         seconds = sum(PROFILE.least_seconds(request.prompt, request.output) for request in done)
         turns = [o for o in outcomes if not o.request.slo.is_batch]
-        return super().report(turns, load) | {"batch_share": seconds / BACKENDS / self.window.seconds}
+        return super().report(turns, load) | {
+            "batch_share": seconds / BACKENDS / self.window.seconds
+        }
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,11 @@ class Status:
             "backends_needed": round(state.backends_needed, 2),
             "tenants_over_share": state.tenants_over_share,
             "sessions": state.sessions,
+            "auto_slo": state.auto_slo
+            and {
+                f"{name}_ms": milliseconds(getattr(state.auto_slo, name))
+                for name in ("ttft", "ttft_per_1k", "tpot")
+            },
         }
 
     def backend(self, name: str) -> dict[str, Any]:

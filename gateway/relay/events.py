@@ -18,6 +18,7 @@ class Event(Struct):
 class Started(Event):
     backend: str
     hand_off: bool = False
+    keeps_first_token: bool = True
 
 
 class SliceOrdered(Event):
@@ -41,6 +42,7 @@ class Landed(Event):
 
 
 class MoveOrdered(Event):
+    # With none, it is to wait in the queue again.
     target: str
     with_kv: bool
 
@@ -106,6 +108,10 @@ class ReadyToRun(Event):
 
 class Exported(Event):
     """An export has ended, and its answer has not."""
+
+
+class Paused(Event):
+    """It has been cut to make room for others."""
 
 
 class Doubted(Event):

@@ -21,6 +21,8 @@ class HandOff:
         self.lease: Lease | None = None
         # The last leg was an export, and has given all that it will.
         self.has_exported = False
+        # If not, an answer's very first token is made again by its decoder.
+        self.keeps_first_token = True
         self._emit = emit
         self._export: tuple[Connector, str, str] | None = None
 

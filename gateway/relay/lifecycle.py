@@ -90,6 +90,7 @@ class Lifecycle:
 
     def _start(self, started: events.Started) -> Outcome:
         self._backend, self._hands_off = started.backend, started.hand_off
+        self.answer.hand_off.keeps_first_token = started.keeps_first_token
         if not self.answer.commit.has_begun:
             return self._ready()
         self._emit(commands.CheckWeights(started.backend))
@@ -215,6 +216,8 @@ class Lifecycle:
                 return None
             self._close_leg(ended=False)
             self._emit(commands.EndMove(self.answer.resume.kept_tokens))
+            if not order.target:
+                return events.Paused()
             exports = order.with_kv and self._facts_of(self._backend).connector
             return events.ReadyToExport() if exports else events.Started(order.target)
 
@@ -310,6 +313,7 @@ _STEPS: dict[type[Event], Callable[[Lifecycle, Any], Outcome]] = {
     events.Interrupted: Lifecycle._retry,
     events.MoveOrdered: Lifecycle._move,
     events.Evicted: Lifecycle._evict,
+    events.Paused: lambda life, event: None,
     events.Doubted: lambda life, event: None,
     events.Replied: Lifecycle._take_reply,
     events.HungUp: Lifecycle._hang_up,

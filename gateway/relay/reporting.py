@@ -60,6 +60,9 @@ class Reporter:
                 self.trace.note(with_decode=True)
         self.trace.note(backend=start.backend, predicted_ms=milliseconds(start.predicted_seconds))
 
+    def paused(self) -> None:
+        self.trace.phase("queue")
+
     def pulling(self, start: Start) -> None:
         """Its prefix is being fetched. `pulled` follows, and then `started`."""
         self._leave_queue(start)

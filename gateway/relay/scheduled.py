@@ -20,7 +20,7 @@ from gateway.relay.retries import Retries
 from gateway.relay.services import Seam, Services
 from gateway.relay.states import State
 from gateway.relay.stitched.answer import StitchedAnswer
-from gateway.scheduling.decisions import Decision, Move, Start
+from gateway.scheduling.decisions import Decision, Move, Pause, Start
 from gateway.scheduling.job import Stage
 
 # After a hang-up, an export that should end this soon is given twice as long to do so.
@@ -50,8 +50,10 @@ class ScheduledDriver(Driver):
         self._job, self._fleet, self._scheduler = reporter.job, fleet, fleet.scheduler
         # The weights that began its answer, and the backend on which it last failed.
         self._weights = self._failed_on = ""
-        self._was_sliced = self._was_evicted = False
-        self._move: Move | None = None
+        self._was_sliced = False
+        # Why it waits to go on, where that is not for a fault.
+        self._left_for = ""
+        self._move: Move | Pause | None = None
         # What waits for its pull to end.
         self._pulling: Start | None = None
 
@@ -67,6 +69,9 @@ class ScheduledDriver(Driver):
         elif isinstance(decision, Move):
             self._move = decision
             self.feed(events.MoveOrdered(decision.target, decision.with_kv))
+        elif isinstance(decision, Pause):
+            self._move = decision
+            self.feed(events.MoveOrdered("", with_kv=False))
         else:
             self.give_up(decision.refusal)
 
@@ -88,9 +93,9 @@ class ScheduledDriver(Driver):
             raise RuntimeError("the scheduler booked a request and never told it")
         super().check_clocks(now, paused)
         if self._services.cluster.evictions and self._is_to_be_evicted(now):
-            self._was_evicted, self._failed_on = True, self._job.backend
+            self._left_for, self._failed_on = "drain", self._job.backend
             self.feed(events.Evicted())
-            self._was_evicted = self._life.state is State.QUEUED
+            self._left_for = "drain" if self._life.state is State.QUEUED else ""
 
     def _is_to_be_evicted(self, now: float) -> bool:
         job, evictions = self._job, self._services.cluster.evictions
@@ -131,9 +136,8 @@ class ScheduledDriver(Driver):
         self.feed(events.PullOrdered(target.name, source.name, share, block, (out, back)))
 
     def _start(self, start: Start) -> None:
-        reason = "drain" if self._was_evicted else "failover"
+        reason, self._left_for = self._left_for or "failover", ""
         self._reporter.started(start, reason)
-        self._was_evicted = False
         if start.slice_end:
             self._was_sliced = True
             return self.feed(events.SliceOrdered(start.backend, start.slice_end))
@@ -145,7 +149,7 @@ class ScheduledDriver(Driver):
                 self._scheduler.eligible_changed(
                     job, self._fleet.alike(job.spec.model, self._weights)
                 )
-        self.feed(events.Started(start.backend, start.hand_off))
+        self.feed(events.Started(start.backend, start.hand_off, start.keeps_first_token))
 
     def _new_reader(self, leg: Leg) -> LegReader:
         reader = LegReader(self.feed, leg.streamed, self._services.settings.limits.event_bytes)
@@ -214,6 +218,11 @@ class ScheduledDriver(Driver):
         if kept_tokens is None or self._move is None:
             self._reporter.stayed(self.why_unmovable)
             return self._scheduler.move_declined(job, movable=not self._life.answer.resume.why_not)
+        if isinstance(self._move, Pause):
+            self._left_for, self._failed_on = "gave_way", source
+            self._reporter.paused()
+            self._scheduler.paused(job, kept_tokens, monotonic())
+            return self._fleet.decide_soon()
         self._scheduler.was_cut(job, kept_tokens, monotonic())
         self._reporter.moved(self._move, source)
         self._show_move(self._move.reason, source, self._move.target)

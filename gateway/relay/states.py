@@ -41,6 +41,7 @@ _CHANGES: dict[State, Row] = {
         e.ReadyToExport: State.EXPORTING,  # a migration with its KV
         e.Started: State.PREPARING,  # a migration by recompute
         e.Interrupted: State.QUEUED,  # a failover, or a redo for a drain
+        e.Paused: State.QUEUED,  # batch work that gives way
     },
     State.CHECKING: {e.Replied: State.RUNNING},
 }

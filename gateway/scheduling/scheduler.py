@@ -326,7 +326,7 @@ class Scheduler:
         return idle_times(job, self.ledger.usable)
 
     def snapshot(self, now: float) -> Snapshot:
-        view, usable = self.view, self.ledger.usable
+        view, usable, auto = self.view, self.ledger.usable, self.view.auto_slos
         view.capacity.update(now)
         waiting = [job for job in self.policy.queued() if not (job.owner or job.slo.is_batch)]
         return Snapshot(
@@ -340,6 +340,7 @@ class Scheduler:
             late=sum(job.deadline < now for job in waiting),
             oldest_wait=max([now - job.arrived for job in waiting], default=0.0),
             sessions=view.sessions.live(now),
+            auto_slo=auto.speed.for_short_prompts() if auto.timed_at < inf else None,
         )
 
     def backend(self, name: str) -> BackendSnapshot:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gateway.scheduling.types import BackendSpec, Role
+from gateway.scheduling.types import BackendSpec, Role, Slo
 
 
 @dataclass(slots=True)
@@ -42,6 +42,8 @@ class Snapshot:
     late: int
     oldest_wait: float
     sessions: int
+    # What `auto` comes to, once the fleet has been timed.
+    auto_slo: Slo | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,11 +3,20 @@
 The predictors in `predict/` keep their own: how much they remember, and where they start.
 """
 
+# Automatic SLOs
+
+# TTFT is so many bare steps and so many times the prompt's own prefill. TPOT is so many steps.
+AUTO_TTFT_STEPS, AUTO_PREFILLS, AUTO_TPOT_STEPS = 40.0, 3.0, 3.0
+# The longest wait, in such TTFT SLOs. Longer keeps more in SLO in a burst, and lengthens the tail.
+AUTO_LONGEST_SLOS = 3.0
+
 # The queue
 
 # A backend is open while its backlog is under one step and under this share of the TTFT SLO,
 # so that an urgent arrival loses little to what was sent before it.
 OPEN_SHARE = 0.03
+# It opens this much earlier, which is about what a prompt takes to reach its engine.
+REACH = 0.02
 # A pass looks this far into each line, and at this many tenants, so that its cost has a bound.
 LOOKAHEAD, TENANTS_AHEAD = 8, 4
 # Whether the queue can make it is checked this far in, for the same reason.
@@ -17,12 +26,14 @@ LOOKS_PER_TTFT, QUICKEST_LOOK, SLOWEST_LOOK = 200, 0.01, 0.05
 
 # Late work
 
-# The floor: overdue work goes first for this share of the fleet's time. With no limit, it would
-# make everyone late in overload. What is not used can be saved for this long, for bursts.
+# The floors: overdue work and batch work each go first for this share of the fleet's time. With no
+# limit, they would make everyone late in overload. What is not used is saved for this long.
 FLOOR, FLOOR_SAVED = 0.05, 60.0
-# The limit is lifted while under this share of about this many arrivals became late: that is no
-# overload yet, and a long wait would buy the others little.
-FEW_LATE, LATE_MEMORY = 0.08, 200
+# While under this share of arrivals become late, the fleet is below its goodput, and late work has
+# no limit. The short memory sees a quiet spell, and the long one is not moved by a burst.
+FEW_LATE, LATE_MEMORY, LONG_LATE_MEMORY = 0.07, 200, 1000
+# It then goes first once it is late by this share of its SLO, on up to this share of the backends.
+OVERDUE_SLOS, LATE_AT_ONCE = 0.15, 0.5
 # A line's pace is that of its last so many departures.
 DEPARTURES = 32
 # A burst can stop a line for a while, so its pace is believed only once its head has waited this
@@ -35,9 +46,12 @@ PLAIN_AFTER = 0.25
 PACE_MARGIN = 0.98
 # A stream is credited with the tokens that all but this share of its class will still produce.
 CREDIT_QUANTILE = 0.025
-# A stream has missed already if it would end this many steps behind, even at this quantile of
-# length, and with no fewer than this many tokens to come.
-LOST_STEPS, LOST_QUANTILE, LOST_TOKENS = 4, 0.9, 20
+# A request that has used under this share of its slack may put no stream at risk.
+STRICT_FOR = 0.4
+# With no connector, one that has used over this share may put streams at this risk.
+LAST_CALL, LAST_CALL_RISK = 0.6, 0.2
+# A stream has missed already if it would end behind even at this quantile of length.
+LOST_QUANTILE = 0.9
 # A TPOT SLO under this many bare steps leaves too little for prefills: guarding it would cost
 # most of the fleet's throughput.
 TIGHTEST_GUARDED = 1.3
@@ -53,6 +67,9 @@ SLICE_STEP = 2.0
 SLICED_AT_ONCE = 2
 # Between two slices their KV is only cached, and a fuller backend would evict it.
 SLICING_WATERMARK = 0.5
+# A long prefill pauses if an urgent prompt would wait this share of the tightest TTFT SLO for every
+# backend, and if it has this many such SLOs to spare itself, or is late already.
+URGENT_WAIT, PAUSE_SLACK = 0.3, 2.0
 
 # Room, as shares of a backend's KV
 
@@ -87,6 +104,8 @@ REUSE_TO_PIN = 0.6
 # With no stall limit, a seam may pause a stream for the most of: this long, this many TPOT SLOs,
 # and this many times its transfer, since a slow link needs its time.
 PAUSE, PAUSE_IN_TPOTS, PAUSE_IN_TRANSFERS = 0.75, 7.5, 3
+# The answers that are too short for such a pause are spared it if they are this share of a class.
+SHORT_QUANTILE = 0.01
 # A transfer is worth it if all but this share of answers are long enough to make up its time.
 TRANSFER_QUANTILE = 0.25
 # A pause that could be avoided must be made up by all but this share of answers.
@@ -164,18 +183,3 @@ LEAVE_FOR, PASS_OVER = 0.02, 0.1
 OUTNUMBERED, FOREIGN_TICKS = 2, 20
 # A fleet of up to this many backends is looked at whole in each decision.
 FEW = 16
-
-# Automatic SLOs
-
-# TTFT is so many bare steps and so many times the prompt's own prefill. TPOT is so many steps.
-AUTO_TTFT_STEPS, AUTO_PREFILLS, AUTO_TPOT_STEPS = 40.0, 3.0, 3.0
-# The longest wait, in such TTFT SLOs.
-AUTO_LONGEST_SLOS = 3.0
-
-LEAD, REACH = 1.0, 0.02
-OVERDUE_SLOS, VERY_FEW_LATE, EAGER_SHARE, BATCH_FLOOR = 0.15, 0.06, 0.5, 0.045
-PAUSE_ON_DECODERS, PAUSE_LATE, PAUSE_SLACK, BLOCKS_FOR, PAUSE_EVERY = 1.0, 0.0, 2.0, 0.5, 0.3
-START_MEMORY, BURST_LATE = 1000, 0.25
-DROP_SPARE, DROP_QUANTILE, DROP_PAUSE = 1.0, 0.01, 1.0
-STRICT_FOR, LAST_CALL, LAST_CALL_RISK, LAST_CALL_ALWAYS = 0.4, 0.6, 0.2, 0
-FREE_SOON, FREE_ENOUGH = 0.3, 1

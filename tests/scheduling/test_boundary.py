@@ -7,7 +7,7 @@ import gateway
 
 ROOT = Path(gateway.__file__).parent
 PUBLIC = {
-    *("scheduler", "job", "spec", "decisions", "types", "snapshot", "policies"),
+    *("scheduler", "job", "spec", "speed", "decisions", "types", "snapshot", "policies"),
     *("replicas.mirror", "replicas.reports"),
 }
 INSIDE = ("scheduler.ledger", "scheduler.view", "scheduler.policy")

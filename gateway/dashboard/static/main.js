@@ -54,9 +54,16 @@ function show(news) {
   say("about", `${model} ${state.policy}` + (answered > 1 ? `, ${answered} replicas together` : ""));
   byId("emulated").hidden = !state.backends.some((backend) => backend.emulated);
   showFigures(state);
+  say("auto-slos", state.fleets.filter((fleet) => fleet.auto_slo).map(autoSlo).join(" "));
   showSplits(state);
   showCards(state);
   showBatches(state);
+}
+
+function autoSlo({ name, auto_slo: slo }) {
+  const [ttft, more, tpot] = [slo.ttft_ms, slo.ttft_per_1k_ms, slo.tpot_ms].map(Math.round);
+  const where = state.fleets.length > 1 ? ` on ${name}` : "";
+  return `An automatic SLO${where} is a TTFT of ${ttft} ms plus ${more} ms for each 1,000 new tokens, and a TPOT of ${tpot} ms.`;
 }
 
 const showCards = (news) => showBackends(news, () => refresh(showCards));

@@ -32,7 +32,7 @@ const COLD = {
   backend_gone: "its backend had gone",
 };
 
-const MOVES = { kv_pressure: "KV pressure", tpot_slack: "low TPOT slack" };
+const MOVES = { kv_pressure: "KV pressure", tpot_slack: "low TPOT slack", gave_way: "gave way" };
 
 const PHASES = {
   upload: "Its body was received and checked.",
@@ -56,6 +56,7 @@ const REASONS = {
   failover: "its backend failed",
   drain: "its backend was drained",
   kv_pressure: "its backend was running out of KV",
+  gave_way: "it is batch work, and other requests needed its room",
   tpot_slack: "it was running out of TPOT slack",
   "hand-off": "it was handed off after its prefill",
   least_cost: "this decoder had the shortest wait and step",

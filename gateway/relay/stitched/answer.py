@@ -176,7 +176,8 @@ class StitchedAnswer(Answer):
         if finish := chunk["choices"][0].get("finish_reason"):
             self.hand_off.export_ended(chunk, finish == "length")
             kind, lease = self.commit.kind, self.hand_off.lease
-            usable = usable_chunks(chunks, self._request, self.resume, kind, lease)
+            wanted = self.hand_off.keeps_first_token or bool(self.resume.kept_tokens)
+            usable = usable_chunks(chunks, self._request, self.resume, kind, lease, wanted)
             self._dropped_token = not usable
             for each in usable:
                 self._deliver(each)

@@ -13,7 +13,12 @@ def may_reuse_token(request: RelayRequest, tokens_before: int) -> bool:
 
 
 def usable_chunks(
-    chunks: list[Json], request: RelayRequest, resume: FromIds, kind: str, lease: Lease | None
+    chunks: list[Json],
+    request: RelayRequest,
+    resume: FromIds,
+    kind: str,
+    lease: Lease | None,
+    wanted: bool,
 ) -> list[Json]:
     """All of them, or none: then the next leg draws that token again (the classic hand-off)."""
     if not _may_reuse(request, resume, lease):
@@ -22,7 +27,7 @@ def usable_chunks(
     if last["finish_reason"] != "length" or resume.tokens_left() == 1:
         return chunks
     last["finish_reason"] = None
-    return chunks if _is_plain(chunks, request, resume, kind) else []
+    return chunks if wanted and _is_plain(chunks, request, resume, kind) else []
 
 
 def _may_reuse(request: RelayRequest, resume: FromIds, lease: Lease | None) -> bool:

@@ -242,8 +242,7 @@ class Backend:
 
     def lead(self) -> float:
         """How long before its step a prefill must be sent."""
-        steps = STEPS_AHEAD * self.decode_step() if self.decodes else 0.0
-        return tuned.LEAD * (tuned.REACH + steps)
+        return tuned.REACH + (STEPS_AHEAD * self.decode_step() if self.decodes else 0.0)
 
     def wait(self, now: float) -> float:
         """How long new work waits here. A prefill that is overdue is likely to go on being so."""

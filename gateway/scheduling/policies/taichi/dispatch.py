@@ -20,9 +20,11 @@ from gateway.scheduling.types import Role
 
 
 class Dispatcher:
-    def __init__(self, view: FleetView, queues: TenantQueues, floor: Floor, warmth: Warmth) -> None:
+    def __init__(
+        self, view: FleetView, queues: TenantQueues, floor: Floor, warmth: Warmth, gates: Gates
+    ) -> None:
         self._view, self._queues, self._floor, self._warmth = view, queues, floor, warmth
-        self._gates, self._slicer = Gates(view, floor), Slicer(view)
+        self._gates, self._slicer = gates, Slicer(view)
         self._giving_way = GivingWay()
         # Of one pass over the queues: the backlog under which a backend is open, those that are,
         # and those that are being emptied for overdue requests.
@@ -120,12 +122,8 @@ class Dispatcher:
             job.wait.held_by = "warm_contexts"
         for backend, cached in allowed:
             if not (held_by := self._what_holds(job, backend, cached, now)):
-                end = (
-                    pause_at(self._view, job, backend, cached, self._tightest_ttft, now)
-                    if gated
-                    else None
-                )
-                return self._start(job, backend, cached, reason, now, end)
+                end = pause_at(self._view, job, backend, cached, self._tightest_ttft, now)
+                return self._start(job, backend, cached, reason, now, end if gated else None)
             job.wait.held_by = held_by
         if options:
             job.note_hold(job.wait.held_by, now)
@@ -180,12 +178,10 @@ class Dispatcher:
             "sliced" if slice_end else handoff.why_pin(self._view, job, backend, cached, now)
         )
         self._queues.remove(job, now)
-        if not (job.started or job.slo.is_batch):
-            self._floor.started(now > job.wait.latest_start)
         start = self._view.start(job, backend, reason, why_pinned, now, slice_end)
         start.placement_reason = why_pinned or "step_too_slow"
-        if start.hand_off and handoff.drops_first_token(job, backend, start.predicted_seconds, now):
-            start.keeps_first_token = False
+        if start.hand_off:
+            start.keeps_first_token = handoff.keeps_first_token(job, now + start.predicted_seconds)
         return start
 
 

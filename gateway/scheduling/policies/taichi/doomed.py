@@ -7,7 +7,7 @@ from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.decisions import Refuse
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
-from gateway.scheduling.policies.taichi.floor import Floor
+from gateway.scheduling.policies.taichi.lateness import Lateness
 from gateway.scheduling.policies.taichi.queue import Line, TenantQueues
 from gateway.scheduling.types import LONGEST_RETRY_AFTER
 
@@ -17,8 +17,8 @@ _TIMED_OUT = "queue_timeout", "The fleet is overloaded, and this request has wai
 
 
 class Doomed:
-    def __init__(self, view: FleetView, queues: TenantQueues, floor: Floor) -> None:
-        self._view, self._queues, self._floor = view, queues, floor
+    def __init__(self, view: FleetView, queues: TenantQueues, lateness: Lateness) -> None:
+        self._view, self._queues, self._lateness = view, queues, lateness
         self._next_timeout = inf
 
     def queued(self, job: Job) -> None:
@@ -29,7 +29,7 @@ class Doomed:
         for queue in [q for q in self._queues.by_tenant.values() if q.on_time.jobs]:
             for job in queue.doomed(now, self._view.ledger.usable):
                 if job.wait.latest_start >= job.arrived:
-                    self._floor.became_late()
+                    self._lateness.became_late()
                 if self._sheds(job):
                     refused.append(self._refuse(job, _SHED, now))
                 elif _would_time_out(job, queue.late, now):

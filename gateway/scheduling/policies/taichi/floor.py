@@ -4,11 +4,12 @@ Without them, long prompts would starve in overload. Without their limits, each 
 others late, until all were.
 """
 
-from math import ceil, inf
+from math import ceil
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
+from gateway.scheduling.policies.taichi.lateness import Lateness
 from gateway.scheduling.policies.taichi.queue import TenantQueues
 
 _BEFORE_DECODE = Stage.QUEUED, Stage.PREFILLING
@@ -27,62 +28,41 @@ class _Share:
         using = sum([job.started or job.wait.held_by != "warm_contexts" for job in self.jobs])
         self.spent = max(self.spent + (using - backends) * seconds, 0.0)
 
-    def has_room(self, backends: float, most: float) -> bool:
-        return len(self.jobs) < ceil(most) and self.spent < backends * tuned.FLOOR_SAVED
-
 
 class Floor:
-    def __init__(self, view: FleetView, queues: TenantQueues) -> None:
-        self._view, self._queues = view, queues
+    def __init__(self, view: FleetView, queues: TenantQueues, lateness: Lateness) -> None:
+        self._view, self._queues, self._lateness = view, queues, lateness
         self.first: list[Job] = []
         self._late, self._batch = _Share(), _Share()
-        self._updated = self.late_share = self.late_starts = 0.0
-        self.is_eager = True
-        self._starts = tuned.LATE_MEMORY
-
-    def arrived(self) -> None:
-        self.late_share -= self.late_share / tuned.LATE_MEMORY
-
-    def started(self, late: bool) -> None:
-        self._starts = min(self._starts + 1, tuned.START_MEMORY)
-        self.late_starts += (late - self.late_starts) / self._starts
-
-    def became_late(self) -> None:
-        self.late_share += 1 / tuned.LATE_MEMORY
+        self._updated = 0.0
 
     def update(self, now: float) -> None:
         seconds, self._updated = now - self._updated, now
         backends, late, batch = len(self._view.ledger.usable), self._late, self._batch
         late.pass_time(seconds, tuned.FLOOR * backends)
-        batch.pass_time(seconds, tuned.BATCH_FLOOR * backends)
-        eager = self.is_eager = (
-            self.late_starts < tuned.VERY_FEW_LATE and self.late_share < tuned.BURST_LATE
-        )
-        if eager or self.late_share < tuned.FEW_LATE:
+        batch.pass_time(seconds, tuned.FLOOR * backends)
+        if self._lateness.keeps_up:
             late.spent = 0.0
-        most = (tuned.EAGER_SHARE if eager else tuned.FLOOR) * backends
-        arrived_by = inf if eager else now - self._view.tuning.max_wait
-        while late.has_room(tuned.FLOOR * backends, most) and (
-            job := self._most_overdue(False, arrived_by, now)
-        ):
-            late.jobs.append(job)
-        share = tuned.BATCH_FLOOR * backends
-        while batch.has_room(share, share) and (job := self._most_overdue(True, inf, now)):
-            batch.jobs.append(job)
+        if self._lateness.has_capacity:
+            self._fill(late, tuned.LATE_AT_ONCE, now, now)
+        else:
+            self._fill(late, tuned.FLOOR, now - self._view.tuning.max_wait, now)
+        self._fill(batch, tuned.FLOOR, now, now)
         self.first = late.jobs + batch.jobs
 
-    def _most_overdue(self, batch: bool, arrived_by: float, now: float) -> Job | None:
-        """A tenant that is over its share comes after the rest."""
-        taken, over_share = (
-            (self._batch if batch else self._late).jobs,
-            self._view.shares.over_share,
-        )
-        found: list[Job] = []
-        for queue in self._queues.by_tenant.values():
-            line = (queue.batch if batch else queue.late).jobs
-            job = next((job for job in line if job not in taken), None)
-            if job and job.wait.overdue_at < now and job.arrived < arrived_by:
-                found.append(job)
-        return min(
-            found, key=lambda j: (j.spec.tenant in over_share, j.wait.overdue_at), default=None
-        )
+    def _fill(self, share: _Share, most: float, arrived_by: float, now: float) -> None:
+        """With the most overdue. A tenant that is over its share comes after the rest."""
+        backends, over_share = len(self._view.ledger.usable), self._view.shares.over_share
+        saved = tuned.FLOOR * backends * tuned.FLOOR_SAVED
+        while len(share.jobs) < ceil(most * backends) and share.spent < saved:
+            heads = (
+                next((job for job in line.jobs if job not in share.jobs), None)
+                for queue in self._queues.by_tenant.values()
+                if (line := queue.batch if share is self._batch else queue.late).jobs
+            )
+            due = [j for j in heads if j and j.wait.overdue_at < now and j.arrived <= arrived_by]
+            if not due:
+                return
+            share.jobs.append(
+                min(due, key=lambda j: (j.spec.tenant in over_share, j.wait.overdue_at))
+            )

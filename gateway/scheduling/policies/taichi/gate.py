@@ -10,7 +10,7 @@ from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend
-from gateway.scheduling.policies.taichi.floor import Floor
+from gateway.scheduling.policies.taichi.lateness import Lateness
 
 # A backend, whether streams that have missed are guarded too, and the risk that streams run.
 _Kind = tuple[Backend, bool, float]
@@ -59,10 +59,9 @@ class Gate:
         if due >= self._due.get(pace, inf) and not landing:
             return
         gain = max(pace - self._step, 0.0)
-        lost_at = now - tuned.LOST_STEPS * self._step
-        if due < lost_at and not self._guards_late:
-            hope = job.peers.remaining(generated, tuned.LOST_QUANTILE)
-            if due + gain * max(hope, generated, tuned.LOST_TOKENS) < lost_at:
+        if not self._guards_late and due + pace < now:
+            hope = max(job.peers.remaining(generated, tuned.LOST_QUANTILE), generated)
+            if due + gain * hope < now:
                 return
         to_come = job.peers.remaining(generated, self._risk)
         if landing:  # It gets no token until the prefill is over.
@@ -86,8 +85,8 @@ class Gate:
 
 
 class Gates:
-    def __init__(self, view: FleetView, floor: Floor) -> None:
-        self._view, self._floor = view, floor
+    def __init__(self, view: FleetView, lateness: Lateness) -> None:
+        self._view, self._lateness = view, lateness
         # Each with what it was built for. Any token, arrival or departure changes a backend's KV.
         self._built: dict[_Kind, tuple[tuple[int, frozenset[str]], Gate]] = {}
         # Of one pass over a tenant's queue.
@@ -124,8 +123,9 @@ class Gates:
         waited, slack = now - job.arrived, job.wait.latest_start - job.arrived
         if waited < tuned.STRICT_FOR * slack:
             return backend, False, 0.0
-        is_last_call = waited > tuned.LAST_CALL * slack and self._floor.is_eager
-        if is_last_call and (tuned.LAST_CALL_ALWAYS or not backend.spec.exports):
+        # With no hand-off every backend has young streams, which may never bank enough.
+        is_last_call = waited > tuned.LAST_CALL * slack and not backend.spec.exports
+        if is_last_call and self._lateness.has_capacity:
             return backend, False, tuned.LAST_CALL_RISK
         return backend, False, tuned.CREDIT_QUANTILE
 

@@ -40,16 +40,12 @@ def why_pin(view: FleetView, job: Job, source: Backend, cached: int, now: float)
     return None
 
 
-def drops_first_token(job: Job, source: Backend, prefill: float, now: float) -> bool:
-    """A very short answer cannot make up a hand-off's pause. Its TTFT may have the time for it."""
-    if not (job.spec.streamed and job.peers.known) or job.generated:
-        return False
-    spare = job.deadline - now - prefill
-    pause = longest_pause(job)
-    return (
-        spare > tuned.DROP_SPARE * pause
-        and job.pace * job.peers.remaining(0, tuned.DROP_QUANTILE) < tuned.DROP_PAUSE * pause
-    )
+def keeps_first_token(job: Job, prefilled_at: float) -> bool:
+    """A very short answer cannot make up a hand-off's pause, but its TTFT may have time for it."""
+    if not (job.spec.streamed and job.peers.known):
+        return True
+    pause, shortest = longest_pause(job), job.peers.remaining(0, tuned.SHORT_QUANTILE)
+    return prefilled_at + pause > job.deadline or job.pace * shortest > pause
 
 
 def choose_decoder(view: FleetView, job: Job, source: Backend, now: float) -> Landing:

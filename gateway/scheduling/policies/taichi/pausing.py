@@ -4,6 +4,8 @@ vLLM ends one prefill before it begins the next, so a long prompt would otherwis
 for longer than a tight TTFT SLO.
 """
 
+from math import inf
+
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
 from gateway.scheduling.job import Job
@@ -14,26 +16,23 @@ from gateway.scheduling.types import Role
 def pause_at(
     view: FleetView, job: Job, backend: Backend, cached: int, tightest: float, now: float
 ) -> int | None:
-    """Where its next slice ends, or `None` to send all that is left."""
+    """Where its next slice ends, or `None` to send all that is left.
+
+    `tightest` is the tightest TTFT SLO of the requests that are here.
+    """
     if not (job.slicing.may_go_on and backend.spec.caches_prefixes) or backend.spec.opaque:
         return None
-    if job.generated or (backend.role is Role.DECODE and not tuned.PAUSE_ON_DECODERS):
+    can_wait = job.wait.demoted or job.wait.latest_start - now > tuned.PAUSE_SLACK * tightest
+    if job.generated or tightest == inf or not can_wait:
         return None
-    if job.wait.demoted:
-        if not tuned.PAUSE_LATE:
-            return None
-    elif job.wait.latest_start - now < tuned.PAUSE_SLACK * tightest:
+    soon = tuned.URGENT_WAIT * tightest
+    chunk, block = backend.latency.chunk_beside(backend.decode_sequences), backend.spec.block_size
+    end = (cached + max(int(soon / backend.full_step()), 1) * chunk) // block * block
+    if not cached < end < job.prompt_tokens - tuned.TIE_TOKENS:
         return None
-    if backend.prefill_seconds(job, cached) < tuned.BLOCKS_FOR * tightest:
-        return None
+    # Slices cost time, so only the last backend that an urgent prompt could turn to has them.
     others = [b for b in view.sample(view.ledger.usable) if b is not backend]
-    soon = tuned.FREE_SOON * tightest
-    if sum([b.role is Role.PREFILL and b.backlog(now) < soon for b in others]) >= tuned.FREE_ENOUGH:
+    if any(b.role is Role.PREFILL and b.backlog(now) < soon for b in others):
         return None
     is_full = backend.kv_used + job.context > tuned.SLICING_WATERMARK * backend.kv_capacity
-    if is_full and not job.slicing.tokens:
-        return None
-    chunk, block = backend.latency.chunk_beside(backend.decode_sequences), backend.spec.block_size
-    steps = max(int(tuned.PAUSE_EVERY * tightest / backend.full_step()), 1)
-    end = (cached + steps * chunk) // block * block
-    return end if cached < end < job.prompt_tokens - tuned.TIE_TOKENS else None
+    return None if is_full and not job.slicing.tokens else end

@@ -15,6 +15,8 @@ from gateway.scheduling.policies.taichi.doomed import Doomed
 from gateway.scheduling.policies.taichi.floor import Floor
 from gateway.scheduling.policies.taichi.flowing import flow
 from gateway.scheduling.policies.taichi.foreign import ForeignLoad
+from gateway.scheduling.policies.taichi.gate import Gates
+from gateway.scheduling.policies.taichi.lateness import Lateness
 from gateway.scheduling.policies.taichi.queue import TenantQueues
 from gateway.scheduling.policies.taichi.roles import Roles
 from gateway.scheduling.policies.taichi.warmth import Warmth
@@ -25,10 +27,12 @@ class TaiChi(Policy):
     def __init__(self, view: FleetView) -> None:
         super().__init__(view)
         self._queues = TenantQueues()
-        self._floor = Floor(view, self._queues)
-        self._doomed = Doomed(view, self._queues, self._floor)
+        self._lateness = Lateness()
+        self._floor = Floor(view, self._queues, self._lateness)
+        self._doomed = Doomed(view, self._queues, self._lateness)
         self._warmth = Warmth(view, self._queues)
-        self._dispatcher = Dispatcher(view, self._queues, self._floor, self._warmth)
+        gates = Gates(view, self._lateness)
+        self._dispatcher = Dispatcher(view, self._queues, self._floor, self._warmth, gates)
         self._roles, self._foreign = Roles(view), ForeignLoad()
         # The tightest TTFT SLO of the requests that are here, and the latest request to have it.
         self._tightest_ttft = inf
@@ -69,8 +73,8 @@ class TaiChi(Policy):
         job.wait.longest_until = ageing.longest_until(job, self._warmth.protects)
         if job.slo.ttft == inf and not job.slo.is_batch:
             job.wait.latest_start = job.wait.overdue_at
-        if not job.started and job.spec.tenant not in view.shares.over_share:
-            self._floor.arrived()
+        if not (job.started or job.slo.is_batch or job.spec.tenant in view.shares.over_share):
+            self._lateness.arrived()
             self._roles.arrived(born_late=quickest > job.ttft_slo)
         job.wait.is_cold = False  # Between two slices it is not.
         self._note_ttft(job)
