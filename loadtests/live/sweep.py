@@ -20,10 +20,10 @@ from loadtests.live.runner import Lasting, kept, play
 from loadtests.live.twins import TWINS
 
 # Requests a second. Each search for goodput starts at its front end's. These, and the ratio, the
-# chunk size and the queue's backlog of each rival, were chosen in the simulator on seed 1.
-RATES = {"taichi": 5.8, "queue-3p1d": 4.2, "router-3p1d": 4.0, "cache_aware": 2.4, "azure": 3.0}
-# Ours, in a long simulated run. The runs at a share of goodput go by it.
-RATES["goodput"] = 5.5
+# chunk size and the queue's backlog of each rival, were chosen in the simulator on seeds 1 to 4.
+RATES = {"taichi": 5.3, "queue-3p1d": 4.0, "router-3p1d": 3.8, "cache_aware": 2.2, "azure": 3.0}
+# Ours, as simulated. The runs at a share of goodput go by it.
+RATES["goodput"] = 5.2
 STRIDE, MOST_RATES = 1.12, 3
 RIVALS = ("queue-3p1d", "router-3p1d")
 # The simulator has no twin of a run that hides its SLOs, or that a measure acts on.
