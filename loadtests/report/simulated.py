@@ -1,6 +1,6 @@
 """The estimate of plain routing from simulated runs' logs, beside simulated plain routing.
 
-python -m loadtests.report.simulated [--seed 21] [--row NAME]
+python -m loadtests.report.simulated [--seed 22] [--row NAME]
 
 The report is not told the backends' profile, so this shows how well it is fitted. Plain routing
 is judged by the SLOs that each request had in the log.
@@ -31,7 +31,7 @@ NO_SLO = "mixed, no SLO given"
 ROWS = {
     NO_SLO: ("mixed", 6, 600, [A100] * 4, USUAL),
     "code, Qwen3-32B": ("code", 7.5, 600, [QWEN_32B] * 4, LARGE_CHUNKS),
-    "mixed, Llama-8B, overloaded": ("mixed", 12, 700, [LLAMA_8B] * 2, LARGE_CHUNKS),
+    "mixed, Llama-8B": ("mixed", 12, 700, [LLAMA_8B] * 2, LARGE_CHUNKS),
     "mixed, two kinds of GPU": ("mixed", 4.5, 500, [A100, A100.slowed(1.6)] * 2, USUAL),
     "agents with tools": ("tool-agents", 9, 700, [A100] * 2, USUAL),
     "summaries, 16 backends": ("summaries", 8, 1200, [A100] * 16, USUAL),
@@ -60,7 +60,7 @@ def row(name, seed):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=21)
+    parser.add_argument("--seed", type=int, default=22)
     parser.add_argument("--row", action="append", choices=ROWS)
     flags = parser.parse_args(arguments)
     heading = ["simulated", "logged", "replayed", "estimate", "plain", "more backends", "doubts"]

@@ -2,7 +2,7 @@
 
 python -m loadtests.report.size [--lines 10000000] [--folder DIR]
 
-The log is a week of one simulated run of the mixed workload, over and over. It takes 9 GB.
+The log is a week of one simulated run of the mixed workload, over and over. It takes 10 GB.
 """
 
 import argparse

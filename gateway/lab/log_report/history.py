@@ -22,7 +22,7 @@ _STEPS_TO_JOIN, _STEPS_TO_LAND = 1.5, 3
 # First tokens that are this close came from one step.
 _SAME_STEP = 2.0
 # A misplaced slice misleads about every stream beside it at once, so their errors do not cancel.
-_SLICES_DOUBT = 3.0
+_SLICES_DOUBT = 10.0
 
 
 class Costs(NamedTuple):

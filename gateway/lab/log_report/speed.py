@@ -18,7 +18,7 @@ _USUAL = numpy.array(Costs())
 _PRIOR_SPREAD = 2.0
 # The share of any time that no costs explain.
 _NOISE = 0.01
-# A time counts half if it is this many times as far off as expected, and as a typical one.
+# A time that is this many times as far off as a typical one counts half.
 _OUTLIER = 3.0
 # A backend is of another kind if it is this many times as slow as the next quicker one.
 _UNLIKE = 1.15
@@ -78,7 +78,7 @@ def _refit(times: Times, slowness: Floats, costs: Floats) -> Floats:
     spread = numpy.sqrt((_NOISE * expected) ** 2 + step**2 + times.doubt)
     off = abs(times.took - expected) / spread
     typical = max(float(numpy.median(off)), 0.1)
-    weight = 1 / (spread * typical * numpy.hypot(1, off / max(typical, 1) / _OUTLIER))
+    weight = 1 / (spread * typical * numpy.hypot(1, off / typical / _OUTLIER))
     usual = _USUAL * numpy.median(expected / (work @ _USUAL))
     x = numpy.vstack([work * usual * weight[:, None], numpy.eye(len(usual)) / _PRIOR_SPREAD])
     y = numpy.concatenate([times.took * weight, numpy.full(len(usual), 1 / _PRIOR_SPREAD)])
