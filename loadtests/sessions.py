@@ -78,7 +78,8 @@ class WithBatchWork(ClosedLoop):
         return replace(script, requests=[*script.requests, *map(again, self.batch)], after=after)
 
     def report(self, outcomes, load):
-        done = [o.request for o in self.counted(outcomes) if o.request.slo.is_batch and not o.error]
+        served = [o.request for o in self.counted(outcomes) if not o.error]
+        done = [request for request in served if request.slo.is_batch]
         seconds = sum(PROFILE.least_seconds(request.prompt, request.output) for request in done)
         turns = [o for o in outcomes if not o.request.slo.is_batch]
         return super().report(turns, load) | {

@@ -50,6 +50,8 @@ CREDIT_QUANTILE = 0.025
 STRICT_FOR = 0.4
 # With no connector, one that has used over this share may put streams at this risk.
 LAST_CALL, LAST_CALL_RISK = 0.6, 0.2
+# An answer in one piece is credited with this share of the tokens that it should have by now.
+UNSEEN_TRUST = 0.85
 # A stream has missed already if it would end behind even at this quantile of length.
 LOST_QUANTILE = 0.9
 # A TPOT SLO under this many bare steps leaves too little for prefills: guarding it would cost

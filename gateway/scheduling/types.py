@@ -9,6 +9,7 @@ from math import inf
 QUEUE_TIMEOUT = 600.0
 # OpenAI's and Anthropic's clients ignore a longer Retry-After.
 LONGEST_RETRY_AFTER = 60.0
+DEFAULT_CHUNK_SIZE = 2048
 
 
 class Role(StrEnum):

@@ -24,11 +24,21 @@ from tests.support.sizes import long_variant
 EXACT = replace(A100, jitter=0)
 
 
+@pytest.mark.parametrize(("policy", "steps"), [("aggregated", 2.5), ("disaggregated", 3.5)])
+def test_new_work_waits_out_the_step_that_is_planned_already(policy, steps):
+    """Once it has reached vLLM, a tiny prompt takes 2.5 steps, and an import 3.5."""
+    fleet, streams = [replace(EXACT, reach_ms=0, transfer_setup_ms=0)] * 2, [Request(8, 900)] * 2
+    probes = [Request(8, 2, at=1 + 0.317 * n) for n in range(40)]
+    outcomes = Simulator(fleet, Deployment(policy)).run(streams + probes).outcomes
+    taken = [o.ttft if policy == "aggregated" else o.stall for o in outcomes if o.request.at]
+    assert sum(taken) / 40 / 0.0212 == pytest.approx(steps, abs=0.3)
+
+
 def test_a_lone_request_takes_what_the_profile_says():
     (outcome,) = Simulator([EXACT], Deployment("stock")).run([Request(3000, 2)]).outcomes
     steps = [(2048, 2048 * 1024), (952, 952 * (2048 + 476))]
     ms = sum(4 + (17.1**2 + (0.137 * t) ** 2) ** 0.5 + 0.02 + 6.3e-6 * pairs for t, pairs in steps)
-    assert outcome.ttft == pytest.approx(0.002 + ms / 1000)
+    assert outcome.ttft == pytest.approx((15 * (1 + 3000 / 4000) + ms) / 1000)
     assert outcome.tpot == pytest.approx((4 + 17.1 + 0.02 + 1.31e-4 * 3001) / 1000, rel=1e-3)
 
 

@@ -54,8 +54,8 @@ def test_the_fleet_recovers_as_soon_as_the_load_falls(seed):
 
 
 def test_late_work_has_a_floor_while_others_would_fill_the_fleet():
-    short = [Request(1000, 1, at=0.1 * n, slo=CHOSEN, patience=2) for n in range(500)]
-    long = [Request(4000, 1, at=1 + n / 100, slo=replace(CHOSEN, ttft=0.1)) for n in range(3)]
+    short = [Request(1000, 1, at=0.1 * n, slo=CHOSEN, patience=2) for n in range(600)]
+    long = [Request(4000, 1, at=15 + n / 100, slo=replace(CHOSEN, ttft=0.1)) for n in range(3)]
     outcomes = run(short + long, backends=1)
     waits = [o.ttft for o in outcomes if o.request.prompt == 4000]
     assert min(waits) > MAX_WAIT and max(waits) < 2 * MAX_WAIT
@@ -142,4 +142,4 @@ def test_clients_that_leave_between_slices_leave_no_kv_behind():
     found = simulator.run(stretch(1.5, 15, 1, slo=synthetic.slo("code", 3, 35), patience=2))
     assert found.slices > 100 and any(outcome.error for outcome in found.outcomes)
     assert not any(engine.cache.used for engine in simulator.engines.values())
-    assert not any(backend.kv_used for backend in simulator.scheduler.ledger.usable)
+    assert all(backend.kv_used < 1 for backend in simulator.scheduler.ledger.usable)

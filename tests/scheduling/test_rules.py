@@ -92,13 +92,13 @@ def test_an_overdue_request_goes_first_but_does_not_force_the_gate():
     assert fleet.started(11.5) == [doomed]
 
 
-def test_old_batch_work_still_yields():
+def test_old_batch_work_yields_once_it_has_had_its_share():
     fleet = Fleet()
     batch = [fleet.arrive(0, 2000, BUILT_IN_CLASSES["batch"]) for _ in range(5)]
-    urgent = fleet.arrive(100, 2000)
+    urgent = fleet.arrive(100, 2000, replace(CHOSEN, ttft=30))
     assert fleet.started(100) == batch[:1]
-    fleet.scheduler.finished(batch[0], 100.2, completed=True)
-    assert fleet.started(100.2) == [urgent]
+    fleet.scheduler.finished(batch[0], 104, completed=True)
+    assert fleet.started(104)[0] is urgent
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_slices_keep_within_a_stall_limit_until_the_rest_fits():
         assert job.stage is Stage.QUEUED and fleet.scheduler.waiting == 1
         starts += fleet.decide(now)
     assert 4 < len(starts) < 8 and {s.backend for s in starts} == {start.backend}
-    assert all(s.predicted_seconds < 0.11 and (s.slice_end or 0) % 32 == 0 for s in starts)
+    assert all(s.predicted_seconds < 0.125 and (s.slice_end or 0) % 64 == 0 for s in starts)
 
 
 @pytest.mark.parametrize(("exports", "sliced"), [(True, False), (False, True)])

@@ -75,7 +75,7 @@ def test_a_tight_slo_bears_on_others_only_while_its_request_is_there(ttft):
 
 def test_a_tight_slo_keeps_backlogs_short_while_its_request_is_there():
     fleet, relaxed = Fleet(), replace(CHOSEN, ttft=30)
-    jobs = [fleet.arrive(0, 10, Slo("tight", 0.1, 10)) for _ in range(2)]
+    jobs = [fleet.arrive(0, 200, Slo("tight", 0.15, 10)) for _ in range(2)]
     for now, job in zip((0, 0.03), jobs, strict=True):
         assert fleet.started(now) == [job]
         fleet.scheduler.tokens_came(job, 1, now + 0.02)

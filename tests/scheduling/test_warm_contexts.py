@@ -88,11 +88,11 @@ def test_a_tenant_with_one_cold_turn_does_not_wait_behind_anothers_many():
     assert starts[one] <= starts[many[1]] < starts[many[-1]]
 
 
-def test_batch_work_never_evicts_a_session_and_goes_when_they_have_left():
+def test_batch_work_never_evicts_a_context_that_is_about_to_come_back():
     fleet = Busy()
     large = fleet.turn(40, 9, 30_000, BATCH)
     assert not fleet.run(1000) and not any(turn.hit.why_cold for turn in fleet.turns)
-    assert fleet.run(1100, sessions_go_on=False) == {large: 1061}
+    assert fleet.run(1100, sessions_go_on=False) == {large: 1031}
 
 
 def test_small_batch_work_cannot_add_up_to_an_eviction():

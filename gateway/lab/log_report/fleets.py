@@ -14,7 +14,7 @@ from gateway.lab.log_report.lines import Fleet, FullLine
 from gateway.lab.log_report.minutes import Stretch
 from gateway.lab.log_report.speed import fit_speed
 from gateway.scheduling.policies import POLICIES
-from gateway.scheduling.predict.latency import DEFAULT_CHUNK_SIZE
+from gateway.scheduling.types import DEFAULT_CHUNK_SIZE
 
 # Past these, a replay is not of what happened.
 _WORST_FIT, _LEAST_LOGGED, _MOST_RESIZED, _LEAST_OF_ONE_POLICY = 0.15, 0.85, 0.1, 0.9

@@ -126,7 +126,9 @@ class Ledger:
     def end_slice(self, job: Job, cached: int | None, now: float, ran: bool) -> None:
         backend = self.backends[job.backend]
         prefill = backend.prefills[job]
-        prefill.instructive = False  # So short a leg is mostly its call, and would skew the fit.
+        # A short leg is mostly its call, and would skew the fit.
+        is_long = 2 * prefill.tokens > backend.latency.chunk_size
+        prefill.instructive = is_long and cached in (None, prefill.cached)
         if cached is not None:
             _note_hit(job, backend, cached)
         # What was evicted has been computed again, and could be once more for every slice.

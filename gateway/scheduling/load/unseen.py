@@ -6,6 +6,8 @@ from gateway.scheduling.job import Job, Stage
 from gateway.scheduling.load.backend import Backend, Prefill, StepCount
 from gateway.scheduling.load.ledger import Ledger
 
+_LEAST_RATIO = 0.3
+
 
 @dataclass(slots=True)
 class _Leg:
@@ -54,20 +56,21 @@ class Unseen:
             return
         backend, prefill, counted = leg.backend, leg.prefill, leg.backend.counted
         backend.count_steps(now)
-        began, step = leg.began or counted, backend.decode_step()
+        began, step, later_tokens = leg.began or counted, backend.decode_step(), job.length - 1
         if bare_steps := counted.bare_steps - began.bare_steps:
             step = (counted.bare_seconds - began.bare_seconds) / bare_steps
-        decoding = (job.length - 1) * step
-        prefilling = (prefill.seconds if prefill else 0.0) + counted.busy - began.busy
-        early = max(self._due.get(job, now) - now, 0.0)
-        error = (counted.steps - began.steps - job.length + 1) * step - early
-        if not (predicted := decoding + prefilling):
-            return
-        # Nothing shows which of the two was off, so each takes the blame by its share.
-        ratio = max(1 + error / predicted, 0.1)
-        if job.length > 1:
-            seconds = step * ratio ** min(2 * decoding / predicted, 1.0)
-            backend.latency.saw_decode_step(*backend.step_load(), seconds)
-        if prefill and not prefill.cached:
-            seconds = prefill.seconds * ratio ** min(2 * prefilling / predicted, 1.0)
-            backend.latency.saw_prefills(prefill.work, seconds)
+        steps = counted.steps - began.steps
+        # Steps that were counted and never came took their share of its time.
+        each = (now - began.until) / steps if steps > later_tokens else step
+        error = (steps - later_tokens) * each - max(self._due.get(job, now) - now, 0.0)
+        decoding, own = later_tokens * step, prefill.seconds if prefill else 0.0
+        # Nothing shows which prediction was off, so the one that was most of its time is blamed.
+        if prefill and own > decoding:
+            if not job.hit.tokens:
+                ratio = 1 + error / (own + decoding + counted.busy - began.busy)
+                backend.latency.saw_prefills(prefill.work, own * max(ratio, _LEAST_RATIO))
+        elif later_tokens:
+            # Until a prefill has been timed, its prediction follows the step's.
+            follows = 0.0 if backend.latency.samples[1] else own + counted.busy - began.busy
+            ratio = 1 + error / (decoding + follows)
+            backend.latency.saw_decode_step(*backend.step_load(), step * max(ratio, _LEAST_RATIO))

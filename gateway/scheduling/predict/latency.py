@@ -5,8 +5,8 @@ from statistics import median_low
 
 from gateway.scheduling.predict.chunks import count_steps, usual_size_for
 from gateway.scheduling.predict.fitting import SETTLED_AFTER, OnlineFit
+from gateway.scheduling.types import DEFAULT_CHUNK_SIZE
 
-DEFAULT_CHUNK_SIZE = 2048
 # The chunk size is the median of this many estimates, so that a hiccup does not move it.
 _CHUNK_ESTIMATES = 5
 # A lower size needs this many steps, and at most this many times the delay that is predicted.

@@ -122,8 +122,10 @@ class Dispatcher:
             job.wait.held_by = "warm_contexts"
         for backend, cached in allowed:
             if not (held_by := self._what_holds(job, backend, cached, now)):
-                end = pause_at(self._view, job, backend, cached, self._tightest_ttft, now)
-                return self._start(job, backend, cached, reason, now, end if gated else None)
+                # One that others have had to make way for would need that again for each slice.
+                tightest = self._tightest_ttft if gated and not on_floor else inf
+                end = pause_at(self._view, job, backend, cached, tightest, now)
+                return self._start(job, backend, cached, reason, now, end)
             job.wait.held_by = held_by
         if options:
             job.note_hold(job.wait.held_by, now)

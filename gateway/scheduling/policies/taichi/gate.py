@@ -44,7 +44,7 @@ class Gate:
         first_token = now if job.first_token is None else job.first_token
         pace, generated, landing = job.pace, job.length, job.stage is Stage.LANDING
         if not (job.spec.observed or landing):
-            generated = 1 + int(rank.counted.steps - job.first_step)
+            generated = 1 + int(tuned.UNSEEN_TRUST * (rank.counted.steps - job.first_step))
         if landing and job.first_token is None and now < job.deadline:
             self._landing_due = min(self._landing_due, job.deadline - 2 * self._step)
         if not job.spec.streamed:
