@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 from random import Random
+from statistics import fmean
 
 import msgspec
 import numpy
@@ -44,7 +45,9 @@ def records():
 
 @cache
 def plain_attainment(backends):
-    return attainment(Simulator([GPU] * backends, PLAIN).run(REQUESTS).outcomes)
+    """So short a run moves by four points with its steps' jitter alone."""
+    runs = [Simulator([GPU] * backends, PLAIN, seed, stretches=True) for seed in range(4)]
+    return fmean([attainment(run.run(REQUESTS).outcomes) for run in runs])
 
 
 def as_lines(records):
