@@ -205,8 +205,8 @@ SCENARIOS |= {
     ),
     "chunk-size-drafts": replace(
         SCENARIOS["chunk-size"],
-        about="The chunk size that is learned of a true 4,096, under speculative decoding",
-        fleet=Timed(1, replace(QWEN_32B, draft_tokens=3, draft_acceptance=0.7), chunk_size=4096),
+        about="The chunk size that is learned of a true 512, under speculative decoding",
+        fleet=Timed(1, replace(QWEN_32B, draft_tokens=3, draft_acceptance=0.7), chunk_size=512),
     ),
     "pause-recompute": replace(
         SCENARIOS["pause"],

@@ -154,7 +154,8 @@ def test_the_chunk_size_is_learned_with_drafts_and_with_late_steps(chunk, drafts
 
 
 @pytest.mark.parametrize(
-    ("chunk", "sizes"), [(8192, [2500, 5000, 3000, 2600]), (3000, [2500, 5000]), (2048, [2200])]
+    ("chunk", "sizes"),
+    [(8192, [2500, 5000, 3000, 2600]), (3000, [2500, 5000]), (2048, [2200]), (1000, [1984])],
 )
 def test_a_large_chunk_size_is_learned_from_prompts_of_a_step_or_two(chunk, sizes):
     simulator = Simulator([A100], Deployment("stock", chunk), tells_limits=False)

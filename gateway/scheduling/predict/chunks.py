@@ -19,8 +19,8 @@ def count_steps(delays: list[float]) -> tuple[float, float]:
     the one unbroken run of slowed steps counts.
     """
     start, end = _slowed_run(delays, _LEAST_SHARE * _typical(delays))
-    while end - start > 2 and delays[start] < _LIKE_THE_NEXT * median(
-        delays[start + 1 : end - 1][:3]
+    while end - start > 1 and delays[start] < _LIKE_THE_NEXT * median(
+        delays[start + 1 : max(end - 1, start + 2)][:3]
     ):
         start += 1
     *full, last = delays[start:end]

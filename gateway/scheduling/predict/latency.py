@@ -11,7 +11,7 @@ from gateway.scheduling.types import DEFAULT_CHUNK_SIZE
 _CHUNK_ESTIMATES = 5
 # A lower size needs this many steps, and at most this many times the delay that is predicted.
 _FEWEST_STEPS, _MOST_DELAY = 2.3, 1.5
-# Steps of about the size that is believed are too long to be mistaken for late ones.
+# In a prefill of nearly a whole chunk, as believed, steps are too long to be taken for late ones.
 _FEWEST_LONG_STEPS = 1.25
 # Exports that are priced as dear are not made, and so not timed again: the price has to fade.
 _MISS_KEPT_PER_REPORT = 0.999
@@ -143,7 +143,7 @@ class LatencyModel:
         estimate = round(tokens / steps) + decodes * (1 + self.draft_tokens)
         # Late steps can make a prefill seem to have more of them, but never fewer.
         explained = _MOST_DELAY * tokens * self.token_seconds(tokens // 2)
-        fewest = _FEWEST_LONG_STEPS if estimate > self.chunk_size / 2 else _FEWEST_STEPS
+        fewest = _FEWEST_LONG_STEPS if tokens > 0.75 * self.chunk_size else _FEWEST_STEPS
         is_clear = steps > fewest and 4 * bare_step < delay < explained
         is_larger = estimate > self.chunk_size and delay > bare_step / 4
         if is_clear or (is_larger and self._chunk_estimates):
