@@ -166,7 +166,7 @@ def _part(text):
 def _side_by_side(arguments, minutes):
     ends = monotonic() + 60 * minutes
     for stage in STAGES:
-        left = ["--minutes", str((ends - monotonic()) / 60), "--quiet"]
+        left = [f"--minutes={(ends - monotonic()) / 60}", "--quiet"]
         command = [sys.executable, "-m", __spec__.name, *arguments, *left, "--parts"]
         lanes = [subprocess.Popen([*command, *lane.split()]) for lane in stage]
         try:
