@@ -81,12 +81,8 @@ KV_WATERMARK = 0.95
 SWING, LOWEST_WATERMARK = 0.7, 0.7
 # Batch work, and a tenant over its share, leave the rest for others.
 YIELDING_WATERMARK = 0.8
-# A decoder keeps the rest for its streams to grow into.
-LANDING_WATERMARK = 0.9
 # What a decode-heavy backend is counted on to hold, of its sequences too.
 DECODER_FULL = 0.85
-# Above this, the choice is between a move's pause and a preemption.
-URGENT = 0.97
 # Left to itself, the cap on KV in transfer is this share of the fleet's.
 TRANSFER_SHARE = 0.1
 
@@ -109,21 +105,17 @@ PAUSE, PAUSE_IN_TPOTS, PAUSE_IN_TRANSFERS = 0.75, 7.5, 3
 # The answers that are too short for such a pause are spared it if they are this share of a class.
 SHORT_QUANTILE = 0.01
 # A transfer is worth it if all but this share of answers are long enough to make up its time.
-TRANSFER_QUANTILE = 0.25
+TRANSFER_QUANTILE = 0.6
 # A pause that could be avoided must be made up by all but this share of answers.
 PAUSE_QUANTILE = 0.1
-# In choosing a decoder, its step counts this many times: the pause is paid only once.
-DECODER_STEPS = 20
 # A move's target takes no prefill until the stream has landed, or is this long overdue.
 AWAITED_LONGER = 0.5
 # A stream stays this long where it was moved to, so that it cannot bounce.
 SETTLE = 3.0
 # This many streams of a backend are priced for a move in each tick, so that its cost has a bound.
 MOVES_PRICED = 4
-# KV relief starts this far above the watermark, so that only the streams' growth sets it off.
-RELIEF_MARGIN = 0.01
 # A stream may fill this share of the gap between two backends' KV, or the fuller would only change.
-GAP_FILLED, URGENT_GAP_FILLED = 0.6, 0.85
+GAP_FILLED = 0.6
 # A stream that declined to leave a drain, as inside held-back text, is asked again after this.
 ASK_AGAIN = 0.5
 # A drain's recomputes queue on their target up to this long, for a stream is silent meanwhile.

@@ -6,7 +6,15 @@ from math import inf
 from unittest.mock import patch
 
 from gateway.scheduling import thresholds
-from gateway.scheduling.policies.taichi import flowing, gate, handoff, queue, roles, slices
+from gateway.scheduling.policies.taichi import (
+    dispatch,
+    flowing,
+    gate,
+    handoff,
+    queue,
+    roles,
+    slices,
+)
 from gateway.scheduling.policies.taichi.dispatch import Dispatcher
 from loadtests.goodput import overload
 from loadtests.goodput.measures import deployment
@@ -15,6 +23,11 @@ from loadtests.goodput.store import kept
 MIXED, SUMMARIES, NO_CONNECTOR = "mixed classes", "summaries 6/50", "mixed classes, no connector"
 # In requests a second: about 1.15 times goodput. At goodput itself, one burst can decide a run.
 LOADS = {MIXED: 8.0, SUMMARIES: 2.6, NO_CONNECTOR: 6.6}
+# These rules act only below goodput, so they are tried at this share of that load.
+FOR_THE_TAIL, BELOW_GOODPUT = (
+    ("pausing", "ageing", "caution while there is time", "last call"),
+    0.77,
+)
 
 
 @contextmanager
@@ -47,15 +60,19 @@ WITHOUT = {
     "floor": partial(patch.object, thresholds, "FLOOR", 0.0),
     "reserving a backend": partial(patch.object, Dispatcher, "_place_or_reserve", _place_only),
     "moves off a prefiller": _always(flowing, "_clear_the_way", None),
+    "pausing": _always(dispatch, "pause_at", None),
+    "ageing": partial(patch.object, thresholds, "OVERDUE_SLOS", inf),
+    "caution while there is time": partial(patch.object, thresholds, "STRICT_FOR", 0.0),
+    "last call": partial(patch.object, thresholds, "LAST_CALL_RISK", thresholds.CREDIT_QUANTILE),
     "slices": _always(slices.Slicer, "pays", False),
 }
 # The rows on which each rule is tried.
 ROWS = {rule: (MIXED, SUMMARIES) for rule in WITHOUT if rule != "nothing"}
-ROWS["slices"] = (NO_CONNECTOR,)
+ROWS["slices"] = ROWS["last call"] = (NO_CONNECTOR,)
 
 
 @kept
-def without(row, seed, rule):
+def without(row, seed, rule, share=1):
     trial = overload.impatient(row, seed, shorter=2)
     with WITHOUT[rule]():
-        return overload.summary(trial.run(deployment(row), LOADS[row.name]))
+        return overload.summary(trial.run(deployment(row), share * LOADS[row.name]))

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from loadtests.goodput import measures, overload
 
 ROW = "mixed classes"
-LOADS = (0.5, 0.7, *overload.LOADS)
+LOADS = (0.5, 0.85, *overload.LOADS)
 
 
 def draw(rows, seed, path):

@@ -2,10 +2,13 @@
 
 from statistics import fmean, geometric_mean
 
-from loadtests.goodput import ablations, measures, overload
+from loadtests.goodput import ablations, kinds, measures, overload
 
 SHARED = ("Azure code 3/80", "mixed classes")
 UNTOLD = ("Azure conv 1/100", "Azure conv 5/35", "mixed classes")
+NO_SLO_LOADS = (0.5, 0.85, 1, 2)
+_AGAINST_STOCK = "attainment", "p99_end_to_end_s", "worst_ttft_s"
+_OF_A_FLOOD = "batch_alone", "batch", "others", "attainment_before", "attainment"
 HARMS = {"TPOT 10 ms": (1, 0.01), "TPOT 25 ms": (1, 0.025), "TTFT 20 ms": (0.02, 0.1)}
 
 
@@ -50,13 +53,54 @@ def price(rows, seeds):
             f"{_at_load(row, seeds, 1, 'attainment_by_tokens'):.0%}",
             f"{_at_load(row, seeds, 1, 'attainment_longest_tenth'):.0%}",
             f"{_at_load(row, seeds, 1, 'worst_lateness_s'):.0f}",
-            f"{_at_load(row, seeds, 0.85, 'p99_ttft_in_slos'):.1f}",
         ]
         for row, ratio in zip(rows, over_stock, strict=True)
     ]
     header = ["Workload", "Goodput at 99%", "÷ stock's", "By tokens", "Longest tenth"]
-    header += ["Worst lateness, s", "p99 TTFT ÷ SLO at 0.85x"]
+    header += ["Worst lateness, s"]
     return _table(header, lines) + _times_stock(over_stock)
+
+
+def tails(rows, seeds):
+    """At 0.85 times goodput. A cell has the share in SLO, and the p99 and worst TTFT in SLOs."""
+
+    def cell(row, policy):
+        found = [overload.at_load(row, seed, 0.85, policy) for seed in seeds]
+        share, p99 = (fmean(f[key] for f in found) for key in ("attainment", "p99_ttft_in_slos"))
+        return f"{share:.1%}; {p99:.2f}; {max(f['worst_ttft_in_slos'] for f in found):.1f}"
+
+    def line(row):
+        bounded = cell(row, "longest-wait") if row.name.endswith("real times") else ""
+        return [row.name, cell(row, "stock"), cell(row, "taichi"), bounded]
+
+    return _table(["Workload", "Stock", "`taichi`", "With `longest_wait: 3x`"], map(line, rows))
+
+
+def no_slos(rows, seeds):
+    """A cell has our share in SLO and stock's; and our p99 time and worst TTFT over stock's."""
+
+    def cell(row, load):
+        ours, stock = (
+            [_mean(overload.at_load, row, seeds, load, policy, key=key) for key in _AGAINST_STOCK]
+            for policy in ("no-slos", "stock")
+        )
+        ratios = "; ".join(f"{a / b:.2f}" for a, b in zip(ours[1:], stock[1:], strict=True))
+        return f"{ours[0]:.1%} / {stock[0]:.1%}; {ratios}"
+
+    lines = [[row.name, *(cell(row, load) for load in NO_SLO_LOADS)] for row in _twelve(rows)]
+    return _table(["Workload", *(f"{load}x" for load in NO_SLO_LOADS)], lines)
+
+
+def other_kinds(rows, seeds):
+    lines = []
+    for row in (row for row in rows if row.name == "mixed classes"):
+        ratio = _mean(kinds.unstreamed_goodput, row, seeds) / _goodput(row, seeds)
+        lines.append([f"{row.name}, unstreamed and with tools", f"{ratio:.2f} of its goodput"])
+        found = {key: _mean(kinds.beside_batch_work, row, seeds, key=key) for key in _OF_A_FLOOD}
+        lines.append(["batch work beside it", ", ".join(f"{k} {v:.1%}" for k, v in found.items())])
+    rates = (fmean(kinds.small_sessions_goodput(s, on) for s in seeds) for on in (True, False))
+    said = "{:.3g} a second, and {:.3g} without the rules for sessions".format(*rates)
+    return _table(["Traffic", "Result"], [*lines, [kinds.TOOL_AGENTS.name, said]])
 
 
 def sharing(rows, seeds):
@@ -102,20 +146,21 @@ def harm(_, seeds):
 
 
 def rules(rows, seeds):
-    """A cell has the mean change, and its range over the seeds."""
-
-    def share(row, seed, rule):
-        return 100 * ablations.without(row, seed, rule)["attainment"]
+    """A cell has the change in the share in SLO, in points, and in the p99 TTFT, in SLOs."""
 
     def cell(row, rule):
         if row.name not in ablations.ROWS[rule]:
             return ""
-        changes = [share(row, seed, rule) - share(row, seed, "nothing") for seed in seeds]
-        return f"{fmean(changes):+.1f} ({min(changes):+.1f} to {max(changes):+.1f})"
+        load = ablations.BELOW_GOODPUT if rule in ablations.FOR_THE_TAIL else 1
+        share, p99 = (
+            _mean(ablations.without, row, seeds, rule, load, key=key)
+            - _mean(ablations.without, row, seeds, "nothing", load, key=key)
+            for key in ("attainment", "p99_ttft_in_slos")
+        )
+        return f"{100 * share:+.1f}; {p99:+.1f}"
 
     rows = [row for row in rows if row.name in ablations.LOADS]
-    lines = [["% in SLO", *(f"{fmean(share(r, s, 'nothing') for s in seeds):.0f}" for r in rows)]]
-    lines += [[f"without {rule}", *(cell(row, rule) for row in rows)] for rule in ablations.ROWS]
+    lines = [[f"without {rule}", *(cell(row, rule) for row in rows)] for rule in ablations.ROWS]
     return _table(["Policy", *(row.name for row in rows)], lines)
 
 

@@ -6,26 +6,39 @@ from statistics import fmean
 from gateway.lab.goodput import steady
 from gateway.lab.outcomes import attainment, attainment_by, percentile, summarise
 from gateway.lab.simulation.deployments import Deployment
-from gateway.lab.workloads.base import Adjusted
+from gateway.lab.workloads.base import Adjusted, untold
 from loadtests.goodput.measures import deployment, goodput
 from loadtests.goodput.store import kept
 from loadtests.sharing import gateways
 
 OURS = Deployment("taichi")
 PATIENCE = 45.0
-LOADS = (1, 1.1, 1.25, 1.5, 2)
+LOADS = (1, 1.25, 2)
 
 
-def impatient(row, seed, shorter=1):
-    workload = Adjusted(row.workload(), lambda request: replace(request, patience=PATIENCE))
+def _waits_3_slos(request):
+    return replace(request, slo=replace(request.slo, longest_wait=3, longest_wait_is_multiple=True))
+
+
+# What the gateway is told, in place of the row's own SLOs.
+SETTINGS = {"no-slos": untold, "longest-wait": _waits_3_slos}
+
+
+def impatient(row, seed, shorter=1, change=lambda request: request):
+    workload = Adjusted(row.workload(), lambda r: replace(change(r), patience=PATIENCE))
     return replace(row, workload=lambda: workload, count=row.count // shorter).trial(seed)
 
 
 @kept
 def at_load(row, seed, load, policy):
-    """At that multiple of the default policy's goodput."""
-    rate = load * goodput(row, seed, "taichi")
-    return summary(impatient(row, seed).run(deployment(row, policy), rate))
+    """At that multiple of the default policy's goodput. `policy` may be one of `SETTINGS`."""
+    # A shorter stretch of a trace would have other bursts, and another goodput.
+    rate, shorter = load * goodput(row, seed, "taichi"), 1 if row.has_times else 2
+    if policy in SETTINGS:
+        trial, policy = impatient(row, seed, shorter, SETTINGS[policy]), "taichi"
+    else:
+        trial = impatient(row, seed, shorter)
+    return summary(trial.run(deployment(row, policy), rate))
 
 
 def summary(run):
@@ -33,6 +46,9 @@ def summary(run):
     in_slos = [min(o.ttft, PATIENCE) / o.ttft_slo for o in outcomes]
     return summarise(outcomes) | {
         "p99_ttft_in_slos": percentile(in_slos, 0.99),
+        "worst_ttft_in_slos": max(in_slos),
+        "worst_ttft_s": max(min(o.ttft, PATIENCE) for o in outcomes),
+        "p99_end_to_end_s": percentile([o.end_to_end for o in outcomes if not o.error], 0.99),
         "unserved": fmean(bool(o.error) for o in outcomes),
     }
 

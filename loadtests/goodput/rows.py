@@ -32,6 +32,10 @@ class Row:
     near: float | None = None
     connector: bool = True
 
+    @property
+    def has_times(self):
+        return self.name.endswith(("real times", "shifting"))
+
     def trial(self, seed):
         return Trial(OpenLoop(self.workload(), self.count), [A100] * 4, seed)
 

@@ -14,7 +14,7 @@ from gateway.lab.traffic import Window
 from gateway.lab.workloads import synthetic
 from gateway.lab.workloads.base import Request
 from loadtests import autoscaling, plans, sessions
-from loadtests.goodput import ablations, overload, rows, table, tune
+from loadtests.goodput import ablations, kinds, overload, rows, table, tune
 
 CODE = "Azure code 3/80"
 
@@ -64,12 +64,14 @@ def test_a_table_of_the_goodput_suite(run, traces, tmp_path, monkeypatch, name):
     label = "mixed classes, no connector" if name == "limits" else "mixed classes"
     row = replace(row, name=label, connector=name != "limits")
     monkeypatch.setattr(table, "rows", lambda _: [row])
+    monkeypatch.setattr(kinds, "goodput", lambda *_: 0.4)
     said = run(f"goodput.table {name} {traces} --seeds 7 --out {tmp_path}")
     if name == "plot":
         assert (tmp_path / "overload.png").read_bytes().startswith(b"\x89PNG")
     else:
         first = {"harm": "TPOT 10 ms", "rules": "without slack gate"}.get(name, label)
-        assert any(character.isdigit() for character in cells(said, first)[-1])
+        last = [cell for cell in cells(said, first) if cell][-1]
+        assert any(character.isdigit() for character in last)
 
 
 @pytest.mark.parametrize("rule", ablations.WITHOUT)

@@ -36,7 +36,7 @@ def _settled(view: FleetView, source: Backend, now: float) -> list[Job]:
 def _relieve_kv(view: FleetView, source: Backend, now: float) -> Move | None:
     """Moves a stream before vLLM has to preempt one, which would stall it for far longer."""
     usage = source.kv_used / source.kv_capacity
-    if usage < tuned.LOWEST_WATERMARK or usage < watermark(source) + tuned.RELIEF_MARGIN:
+    if usage < tuned.LOWEST_WATERMARK or usage < watermark(source):
         return None
     jobs = _settled(view, source, now)
     jobs.sort(key=lambda j: (j.tpot_slack(now), j.context), reverse=True)
@@ -49,16 +49,14 @@ def _relieve_kv(view: FleetView, source: Backend, now: float) -> Move | None:
 def _relieve_onto(
     view: FleetView, target: Backend, jobs: list[Job], usage: float, now: float
 ) -> Move | None:
-    # The target must end up emptier than the source is now, and by a margin if there is time.
-    urgent = usage > tuned.URGENT
+    # The target must end up emptier than the source is now, by a margin.
     gap = (usage - target.kv_used / target.kv_capacity) * target.kv_capacity
-    largest = gap * (tuned.URGENT_GAP_FILLED if urgent else tuned.GAP_FILLED)
+    largest = gap * tuned.GAP_FILLED
     fitting = (j for j in jobs if j.context <= largest and j.may_use(target.name))
     for job in islice(fitting, tuned.MOVES_PRICED):
         if target in view.candidates(job) and target.has_room(job.context):
             move = price_move(view, job, target, "kv_pressure", now)
-            pause = move.predicted_pause
-            if pause <= longest_pause(job) and (urgent or pause <= job.tpot_slack(now)):
+            if move.predicted_pause <= min(longest_pause(job), job.tpot_slack(now)):
                 return move
     return None
 

@@ -51,15 +51,14 @@ def keeps_first_token(job: Job, prefilled_at: float) -> bool:
 def choose_decoder(view: FleetView, job: Job, source: Backend, now: float) -> Landing:
     if not view.may_transfer(job.context):
         return Landing(source.name, "transfer_cap")
-    best, best_cost = Landing(source.name, "no_room"), inf
+    best, shortest = Landing(source.name, "no_room"), inf
     in_place = source.wait(now) if source.usable else inf
     for target in _decoders(view, job, source, now):
         pause = target.landing_seconds(job.context, now)
         if pause > max(longest_pause(job, target.latency.transfer(job.context)), in_place):
             continue
-        cost = pause + tuned.DECODER_STEPS * target.decode_step()
-        if cost < best_cost:
-            best, best_cost = Landing(target.name, "least_cost", pause), cost
+        if pause < shortest:
+            best, shortest = Landing(target.name, "least_cost", pause), pause
     return best
 
 
@@ -67,5 +66,5 @@ def _decoders(view: FleetView, job: Job, source: Backend, now: float) -> list[Ba
     return [
         b
         for b in view.decoders(job)
-        if view.links.works(source, b, now) and b.has_room(job.context, tuned.LANDING_WATERMARK)
+        if view.links.works(source, b, now) and b.has_room(job.context)
     ]
