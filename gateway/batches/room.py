@@ -13,8 +13,8 @@ from gateway.http.descriptors import most_calls
 from gateway.scheduling.job import Job
 from gateway.tenants.keys import Key
 
-# For all of a replica's batches together.
-MOST_IN_FLIGHT, MOST_BYTES = 2048, 16 * 2**20
+# For all of a replica's batches together. Each request takes about 40 KB beyond its body.
+MOST_IN_FLIGHT, MOST_BYTES = 1024, 16 * 2**20
 # For each batch: those that have not started, which is all that the scheduler needs to see.
 MOST_WAITING = 32
 # However late a batch is, this bounds the rate at which it can push others aside.
@@ -79,7 +79,7 @@ class Room:
     def note_sent(self) -> None:
         self._sent += 1
         if self._sent % _COLLECT_AFTER == 0:
-            gc.collect(0)
+            gc.collect(1)
 
     def count(self, flight: Flight, sign: int) -> None:
         for account, (_, most_tokens, _) in flight.key.accounts:

@@ -24,10 +24,8 @@ MIXED, SUMMARIES, NO_CONNECTOR = "mixed classes", "summaries 6/50", "mixed class
 # In requests a second: about 1.15 times goodput. At goodput itself, one burst can decide a run.
 LOADS = {MIXED: 8.0, SUMMARIES: 2.6, NO_CONNECTOR: 6.6}
 # These rules act only below goodput, so they are tried at this share of that load.
-FOR_THE_TAIL, BELOW_GOODPUT = (
-    ("pausing", "ageing", "caution while there is time", "last call"),
-    0.77,
-)
+BELOW_GOODPUT = 0.77
+FOR_THE_TAIL = "pausing", "ageing", "caution while there is time", "last call"
 
 
 @contextmanager
