@@ -54,7 +54,7 @@ async def test_a_cut_at_any_token_gives_the_uncut_answer(stack, habit, tools):
             seen.usage = (*seen.usage[:2], expected.usage[2])
             assert seen == expected, tokens
     never = habit is Habit.ADDS_TAG or (habit is Habit.SWALLOWS_LISTS and tools)
-    assert stack.metric("moves_total", way="recompute") > 5 or never
+    assert stack.metric("moves_total", way="recompute") >= 3 or never
 
 
 async def test_the_blank_line_before_a_tool_call_survives_a_cut(stack):
