@@ -49,7 +49,8 @@ def body_of(call, model):
         # A very small model makes a call only if it is shown one.
         shown = json.dumps({"name": "visit", "arguments": {"city": "Rome", "place": PLACES[0]}})
         body = call.body("Again.", 80)
-        said = f"I will go there.\n<tool_call>\n{shown}\n</tool_call>"
+        said = "<think>\nI go.</think>" if ABILITY == "reasoning" else "I will go there.\n"
+        said += f"<tool_call>\n{shown}\n</tool_call>"
         turns = body.get("messages") or body["input"]
         turns[:0] = [*turns, {"role": "assistant", "content": said}] * 2
     else:
@@ -58,7 +59,7 @@ def body_of(call, model):
         limit = LIMIT + THINKING * (call.kind == "hidden reasoning")
         body = call.body(text, 70 if "schema" in call.kind else limit)
     if ABILITY == "reasoning" and call.api != "messages":
-        body["thinking_token_budget"] = THINKING
+        body["thinking_token_budget"] = 4 if "tools" in call.kind else THINKING
     return body | {"model": model}
 
 
@@ -68,7 +69,7 @@ class Cutter:
     def __init__(self):
         self._marks, self._places = count(10_000), {}
         # By mark: the leg's request, what was passed on, and all that the server wrote.
-        self.cut, self.reading = {}, 0
+        self.cut, self.reading, self.forced = {}, 0, 0
 
     def marked(self, body, place):
         """Every API passes these settings on, and no template reads this one."""
@@ -88,6 +89,7 @@ class Cutter:
                     if mark and (place := self._places.pop(int(mark[1]), None)):
                         leg |= {"mark": int(mark[1]), "place": place, "request": data, "all": b""}
                         self.reading += 1
+                    self.forced += b"any_tokens" in data and b"logit_bias" not in data
                     requests_out.write(data)
                 await passing if leg else passing.cancel()
 
@@ -154,8 +156,8 @@ async def direct(stack, fleet):
 
 def places_in(call):
     """By the events that surely come. With tools, the later ones are inside the call."""
-    events = {"tools": 50, "required tools": 44, "a schema": 18}.get(call.kind, LIMIT - 4)
-    events += THINKING * (ABILITY == "reasoning" and call.kind in ("tools", "a schema"))
+    events = {"tools": 44, "required tools": 44, "a schema": 18}.get(call.kind, LIMIT - 4)
+    events += THINKING * (ABILITY == "reasoning" and call.kind == "a schema")
     return [max(round(share * events), 1) for share in SHARES]
 
 
@@ -169,6 +171,8 @@ async def ask_with_cuts(stack, fleet, cases):
     legs = [cutter.cut.get(body["chat_template_kwargs"]["mark"]) for _, body in marked]
     ways = {way: stack.metric("moves_total", way=way) for way in ("recompute", "redo")}
     print(f"{len(CALLS)} calls, {len(cases)} answers, {len(cutter.cut)} cut; went on by {ways}")
+    print(f"{cutter.forced} redos were forced")
+    assert 0 < cutter.forced <= ways["redo"]
     return zip([call for call, _ in marked], said, legs, strict=True)
 
 
