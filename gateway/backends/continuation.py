@@ -156,29 +156,15 @@ class _Probe:
         alters_text = any(altered[: len(tokens)])
         why = "the backends' parser changes the text with which a leg begins"
         parses_reasoning = forced[0].counts_reasoning or "reasoning" in forced[0].texts
-        differs = alters_text or (parses_reasoning and await self._differs(prompt, forced[0]))
         return Continuation(
             why_not_chat=why if alters_text else None,
             why_not_with_tools=why if any(altered) else None,
-            differs_when_whole=differs,
+            # In one piece, reasoning parsers drop special tokens, or show open reasoning as text.
+            differs_when_whole=alters_text or parses_reasoning,
             parses_reasoning=parses_reasoning,
             word=tokens[0],
             fingerprint=forced[0].fingerprint,
         )
-
-    async def _differs(self, prompt: list[int], streamed: Forced) -> bool:
-        """In one piece, some parsers show reasoning that has not ended as content.
-
-        Where reasoning needs a tag to begin, that cannot be tried, so it is taken to differ.
-        """
-        body: Json = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-        body |= {
-            "allowed_token_ids": prompt[:1],
-            "kv_transfer_params": {"prompt_token_ids": prompt},
-        }
-        choices = json_of(await self._post("/v1/chat/completions", body)).get("choices") or [{}]
-        whole = (choices[0].get("message") or {}).get("reasoning")
-        return not whole or whole != streamed.texts.get("reasoning")
 
     async def _last_token(self, text: str) -> tuple[int, str] | None:
         """With the text that it has in mid-answer, where a leading space is not dropped."""

@@ -167,10 +167,7 @@ def _stream_adds_up(body: Body, text: PromptText, server: Continuation) -> bool:
     """
     if body.has_tools or (body.is_chat and server.differs_when_whole):
         return False
-    if _why_pinned(body, text, but_for_choices=True):
-        return False
-    # What a reasoning parser drops at a stream's end is mended only for one choice.
-    return body.choices == 1 or not (body.is_chat and server.parses_reasoning)
+    return not _why_pinned(body, text, but_for_choices=True)
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ from gateway.backends.legs import Json
 from gateway.relay.commands import Command, Send
 from gateway.relay.transcript import Field, Transcript
 
-TAIL = 12
+_TAIL = 12
 
 
 class CommitPoint:
@@ -56,7 +56,7 @@ class CommitPoint:
     def tail(self) -> str:
         """The end of the text before the cut, in that text's field."""
         end = None if self._cut is None else self._cut.get(self.kind, 0)
-        return self.said.text(self.kind, 0, end)[-TAIL:]
+        return self.said.text(self.kind, 0, end)[-_TAIL:]
 
     @property
     def is_past_its_cut(self) -> bool:

@@ -13,6 +13,8 @@ Some tests need more:
   run that test by itself.
 - Drafts: `--speculative-config`, and TAICHI_TEST_KILL. With no triton-cpu, Triton's interpreter
   will do: install triton, and set TRITON_INTERPRET=1 and an empty CUDA_VISIBLE_DEVICES.
+- The table of calls: TAICHI_TEST_ABILITY=reasoning runs its rows for a reasoning parser, and
+  TAICHI_TEST_ABILITY=images those for a model that sees.
 - Responses: VLLM_SERVER_DEV_MODE=1 and VLLM_ENABLE_RESPONSES_API_STORE=1 on the servers.
 - Weights: TAICHI_TEST_OTHER_WEIGHTS, the URL of a server with other weights under the same name.
   other_weights.py makes such weights.

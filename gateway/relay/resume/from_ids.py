@@ -23,7 +23,7 @@ _HELD_BACK = "a parser was holding text back"
 _PARSER_FORGETS = "the backends' parser would not go on rightly from here"
 _TRIAL_SECONDS = 10.0
 # Enough for the commit point's tail, at a byte to a token.
-IDS_OF_TAIL = 64
+_IDS_OF_TAIL = 64
 # vLLM's limits on `logit_bias`.
 _LARGEST_BIAS, _MOST_BIASES = 100, 1024
 
@@ -154,7 +154,7 @@ class FromIds(Resume):
 
     def _ids_give_the_text(self) -> Asking[bool | None]:
         """Whether their text ends with just what the client has. `None` if there was no reply."""
-        text = yield from detokenize(self._request.model, self._commit.ids[-IDS_OF_TAIL:].tolist())
+        text = yield from detokenize(self._request.model, self._commit.ids[-_IDS_OF_TAIL:].tolist())
         if text is None:
             return None
         tail = self._commit.tail

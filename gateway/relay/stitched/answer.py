@@ -37,7 +37,7 @@ class StitchedAnswer(Answer):
         self._export: list[Json] | None = None
         self._is_first_chunk = self._dropped_token = False
         rules = request.rules
-        self._may_need_repair = rules.has_tools or rules.stops or not request.body.streamed
+        self._may_need_repair = rules.has_tools or rules.stops
         self.restart()
 
     def restart(self) -> None:

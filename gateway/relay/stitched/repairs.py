@@ -3,9 +3,8 @@
 from gateway.backends.forcing import detokenize
 from gateway.backends.legs import Asking, Json
 from gateway.prompts.seams import MAX_STOP_LENGTH
-from gateway.relay.commit_point import TAIL, CommitPoint
+from gateway.relay.commit_point import CommitPoint
 from gateway.relay.request import RelayRequest
-from gateway.relay.resume.from_ids import IDS_OF_TAIL
 from gateway.relay.stitched.chunks import Chunks
 
 # Enough for the longest stop string that the gateway matches, at a byte to a token.
@@ -17,15 +16,12 @@ def needed(request: RelayRequest, chunks: Chunks, chunk: Json) -> Asking[None] |
     delta = choice.get("delta") or {}
     if chunks.stops_early(choice):
         return _drop_ids_after_stop(request, commit, chunk)
-    if not (request.rules.has_transcript and commit.has_every_id):
+    if chunks.resume.why_not:
         return None
     if delta.get("tool_calls") and not (commit.holds_the_rest or delta.get("content")):
         begins_leg = commit.kind == "content" and commit.ids_before_leg == len(commit.ids) > 0
-        if begins_leg and commit.held_ids and not chunks.resume.why_not:
+        if begins_leg and commit.held_ids:
             return _restore_blanks_before_call(request, chunks)
-    elif not request.body.streamed and (delta.get("reasoning") or "").startswith("<"):
-        is_last = choice.get("finish_reason") == "length" and [*commit.said.fields] == ["reasoning"]
-        return _restore_blanks_before_tag(request, commit, choice) if is_last else None
     return None
 
 
@@ -35,17 +31,6 @@ def _restore_blanks_before_call(request: RelayRequest, chunks: Chunks) -> Asking
     if blanks := text.removesuffix(text.lstrip()):
         choice = {"index": 0, "delta": {"content": blanks}, "logprobs": None, "finish_reason": None}
         chunks.commit.held.append((chunks.envelope | {"choices": [choice]}, b""))
-
-
-def _restore_blanks_before_tag(
-    request: RelayRequest, commit: CommitPoint, choice: Json
-) -> Asking[None]:
-    """Some parsers drop those from a stream that ends on what might have become `</think>`."""
-    ids = [*commit.last_ids(IDS_OF_TAIL + len(commit.held_ids)), *choice["token_ids"]]
-    text, said = (yield from detokenize(request.model, ids)) or "", choice["delta"]["reasoning"]
-    _, found, blanks = text.removesuffix(said).rpartition(commit.said.text("reasoning")[-TAIL:])
-    if found and blanks.isspace():
-        choice["delta"]["reasoning"] = blanks + said
 
 
 def _drop_ids_after_stop(request: RelayRequest, commit: CommitPoint, chunk: Json) -> Asking[None]:
