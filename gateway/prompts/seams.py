@@ -118,7 +118,8 @@ def seam_rules(
     if not why_unkept and text.media_parts and not _has_only_inline_images(body, text):
         # Fetched a second time it could be other media, whose hash would then name our KV.
         why_pinned = _MEDIA
-    may_need_redo = rules.why_uncut or rules.has_tools or rules.grammar
+    # Under a reasoning parser a cut can fail its check, and no tokens can be forced from the start.
+    may_need_redo = rules.why_uncut or rules.has_tools or (body.is_chat and server.parses_reasoning)
     return replace(
         rules,
         why_pinned=why_pinned or rules.why_pinned,

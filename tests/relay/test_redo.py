@@ -66,8 +66,7 @@ def dying_after(tokens, body, setup, then=lambda world: None):
 )
 @pytest.mark.failure_case(name="a grammar starts again")
 def test_a_death_after_any_token_changes_nothing(fields, setup, way):
-    # A request that can be cut gets no seed, so a replay of it needs the client's.
-    body, expected = sampled(fields or {"seed": 7}, setup)
+    body, expected = sampled(fields, setup)
     ways = set()
     for tokens in range(1, expected.usage[1], 4):
         world, seen = dying_after(tokens, body, setup)
