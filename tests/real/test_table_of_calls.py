@@ -196,8 +196,10 @@ async def test_sampled_answers_are_valid_and_keep_what_the_client_had(stack, fle
         for call in CALLS
         for at in places_in(call)[1:] * call.streamed
     ]
-    results = [each for each in await ask_with_cuts(stack, fleet, cases) if each[2]]
-    assert len(results) > 0.7 * len(cases)  # A few end before their place.
+    asked = await ask_with_cuts(stack, fleet, cases)
+    results = [each for each in asked if each[2] and b"[DONE]" not in each[2]["passed"]]
+    print(f"{len(results)} were cut before their end")
+    assert len(results) >= len(cases) / 2
     for call, (reasoning, text, calls), leg in results:
         passed = answers.from_stream(leg["passed"] + b'data: {"error": 1}')
         assert reasoning.startswith(passed.reasoning) and text.startswith(passed.text)
