@@ -48,8 +48,8 @@ PACE_MARGIN = 0.98
 CREDIT_QUANTILE = 0.025
 # A request that has used under this share of its slack may put no stream at risk.
 STRICT_FOR = 0.4
-# With no connector, one that has used over this share may put streams at this risk.
-LAST_CALL, LAST_CALL_RISK = 0.6, 0.2
+# With no connector, and while the fleet has capacity, one that is late may put them at this risk.
+LATE_RISK = 0.2
 # An answer in one piece is credited with this share of the tokens that it should have by now.
 UNSEEN_TRUST = 0.85
 # A stream has missed already if it would end behind even at this quantile of length.
@@ -90,6 +90,8 @@ TRANSFER_SHARE = 0.1
 
 # The decode-heavy set shrinks only once it has been too large for this long, or it would flap.
 SHRINK_AFTER = 2.0
+# Under automatic SLOs there are only enough prefill-heavy ones to be this busy, over this long.
+PREFILLERS_BUSY, PREFILL_MEMORY = 0.8, 60.0
 # A backend whose prefills take this many times the quickest's has a slower GPU.
 SLOW_GPU = 1.3
 # While over half of about this many arrivals would miss TTFT on an idle fleet, all are pinned.

@@ -25,7 +25,7 @@ MIXED, SUMMARIES, NO_CONNECTOR = "mixed classes", "summaries 6/50", "mixed class
 LOADS = {MIXED: 8.0, SUMMARIES: 2.6, NO_CONNECTOR: 6.6}
 # These rules act only below goodput, so they are tried at this share of that load.
 BELOW_GOODPUT = 0.77
-FOR_THE_TAIL = "pausing", "ageing", "caution while there is time", "last call"
+FOR_THE_TAIL = "pausing", "ageing", "caution while there is time", "more risk for the late"
 
 
 @contextmanager
@@ -61,12 +61,14 @@ WITHOUT = {
     "pausing": _always(dispatch, "pause_at", None),
     "ageing": partial(patch.object, thresholds, "OVERDUE_SLOS", inf),
     "caution while there is time": partial(patch.object, thresholds, "STRICT_FOR", 0.0),
-    "last call": partial(patch.object, thresholds, "LAST_CALL_RISK", thresholds.CREDIT_QUANTILE),
+    "more risk for the late": partial(
+        patch.object, thresholds, "LATE_RISK", thresholds.CREDIT_QUANTILE
+    ),
     "slices": _always(slices.Slicer, "pays", False),
 }
 # The rows on which each rule is tried.
 ROWS = {rule: (MIXED, SUMMARIES) for rule in WITHOUT if rule != "nothing"}
-ROWS["slices"] = ROWS["last call"] = (NO_CONNECTOR,)
+ROWS["slices"] = ROWS["more risk for the late"] = (NO_CONNECTOR,)
 
 
 @kept

@@ -54,6 +54,10 @@ class LatencyModel:
         return self._decode.samples, self._prefill.samples
 
     @property
+    def knows_chunk_size(self) -> bool:
+        return self._chunk_size_known or bool(self._chunk_estimates)
+
+    @property
     def is_settled(self) -> bool:
         return min(self.samples) > SETTLED_AFTER
 

@@ -41,6 +41,9 @@ class Floor:
         backends, late, batch = len(self._view.ledger.usable), self._late, self._batch
         late.pass_time(seconds, tuned.FLOOR * backends)
         batch.pass_time(seconds, tuned.FLOOR * backends)
+        if not batch.jobs and self._batch_work_runs():
+            # It is finding room by itself, so it need not go first too.
+            batch.spent = min(batch.spent + seconds * backends / 2, 2 * self._saved)
         if self._lateness.keeps_up:
             late.spent = 0.0
         if self._lateness.has_capacity:
@@ -50,11 +53,18 @@ class Floor:
         self._fill(batch, tuned.FLOOR, now, now)
         self.first = late.jobs + batch.jobs
 
+    @property
+    def _saved(self) -> float:
+        return tuned.FLOOR * len(self._view.ledger.usable) * tuned.FLOOR_SAVED
+
+    def _batch_work_runs(self) -> bool:
+        backends = self._view.sample(self._view.ledger.usable)
+        return any(job.slo.is_batch for backend in backends for job in backend.prefills)
+
     def _fill(self, share: _Share, most: float, arrived_by: float, now: float) -> None:
         """With the most overdue. A tenant that is over its share comes after the rest."""
         backends, over_share = len(self._view.ledger.usable), self._view.shares.over_share
-        saved = tuned.FLOOR * backends * tuned.FLOOR_SAVED
-        while len(share.jobs) < ceil(most * backends) and share.spent < saved:
+        while len(share.jobs) < ceil(most * backends) and share.spent < self._saved:
             heads = (
                 next((job for job in line.jobs if job not in share.jobs), None)
                 for queue in self._queues.by_tenant.values()

@@ -124,9 +124,8 @@ class Gates:
         if waited < tuned.STRICT_FOR * slack:
             return backend, False, 0.0
         # With no hand-off every backend has young streams, which may never bank enough.
-        is_last_call = waited > tuned.LAST_CALL * slack and not backend.spec.exports
-        if is_last_call and self._lateness.has_capacity:
-            return backend, False, tuned.LAST_CALL_RISK
+        if waited > slack and not backend.spec.exports and self._lateness.has_capacity:
+            return backend, False, tuned.LATE_RISK
         return backend, False, tuned.CREDIT_QUANTILE
 
     def _of_kind(self, kind: _Kind, now: float) -> Gate:

@@ -25,7 +25,9 @@ def pause_at(
     can_wait = job.wait.demoted or job.wait.latest_start - now > tuned.PAUSE_SLACK * tightest
     if job.generated or tightest == inf or not can_wait:
         return None
-    soon = tuned.URGENT_WAIT * tightest
+    if backend.decodes and not backend.latency.knows_chunk_size:
+        return None  # Only a whole prefill beside streams can show a larger one.
+    soon = tuned.URGENT_WAIT * tightest / (2 if job.slo.is_batch else 1)
     chunk, block = backend.latency.chunk_beside(backend.decode_sequences), backend.spec.block_size
     end = (cached + max(int(soon / backend.full_step()), 1) * chunk) // block * block
     if not cached < end < job.prompt_tokens - tuned.TIE_TOKENS:

@@ -75,7 +75,7 @@ class TaiChi(Policy):
             job.wait.latest_start = job.wait.overdue_at
         if not (job.started or job.slo.is_batch or job.spec.tenant in view.shares.over_share):
             self._lateness.arrived()
-            self._roles.arrived(born_late=quickest > job.ttft_slo)
+            self._roles.arrived(job, quickest)
         job.wait.is_cold = False  # Between two slices it is not.
         self._note_ttft(job)
         self._doomed.queued(job)
@@ -98,7 +98,7 @@ class TaiChi(Policy):
 
     def tick(self, now: float) -> Sequence[Move | Pause]:
         if self.view.sets_roles:
-            self._roles.update(now)
+            self._roles.update(now, any(q.late.jobs for q in self._queues.by_tenant.values()))
         self.view.sampler.refresh()
         self._dispatcher.forget()
         self._warmth.update(now)

@@ -1,9 +1,10 @@
 """Flowing roles: the decode-heavy set is the fewest backends that could hold every decode."""
 
-from math import inf
+from math import exp, inf
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.fleet.view import FleetView
+from gateway.scheduling.job import Job
 from gateway.scheduling.load.backend import Backend
 from gateway.scheduling.types import Role
 
@@ -12,13 +13,26 @@ class Roles:
     def __init__(self, view: FleetView) -> None:
         self._view = view
         self._last_needed: float | None = None
-        self._born_late = 0.0
+        # Shares of recent arrivals.
+        self._born_late = self._with_own_tpot = 0.0
+        # Sums that decay: of their prefills' seconds, and of time.
+        self._prefills = self._span = 0.0
+        self._updated = -inf
 
-    def arrived(self, born_late: bool) -> None:
-        self._born_late += (born_late - self._born_late) / tuned.BORN_LATE_MEMORY
+    def arrived(self, job: Job, prefill: float) -> None:
+        self._born_late += ((prefill > job.ttft_slo) - self._born_late) / tuned.BORN_LATE_MEMORY
+        self._with_own_tpot += (
+            (not job.slo.auto_tpot) - self._with_own_tpot
+        ) / tuned.BORN_LATE_MEMORY
+        self._prefills += prefill
 
-    def update(self, now: float) -> None:
+    def update(self, now: float, any_is_late: bool) -> None:
         usable = self._view.ledger.usable
+        if self._updated > -inf:
+            kept = exp((self._updated - now) / tuned.PREFILL_MEMORY)
+            self._prefills *= kept
+            self._span = self._span * kept + tuned.PREFILL_MEMORY * (1 - kept)
+        self._updated = now
         if not self._view.ledger.jobs or self._last_needed is None:
             self._last_needed = now  # An idle fleet keeps the roles that it has.
         pace = _tightest_pace(usable)
@@ -29,7 +43,8 @@ class Roles:
         current = sum(b.role is Role.DECODE for b in backends)
         wanted = self._view.tuning.decoders_of(len(backends))
         if wanted is None:
-            wanted = self._needed(backends, pace)
+            to_spare = 0 if any_is_late else self._to_spare(len(backends))
+            wanted = max(self._needed(backends, pace), to_spare)
             while wanted < len(backends) and backends[wanted] in backends[wanted - 1].ranks:
                 wanted += 1
             if wanted >= current:
@@ -38,6 +53,13 @@ class Roles:
                 wanted = current
         for rank, backend in enumerate(backends):
             backend.role = Role.DECODE if rank < wanted else Role.PREFILL
+
+    def _to_spare(self, backends: int) -> int:
+        """Nobody agreed to slow tokens by an automatic SLO, so streams get what prefills leave."""
+        if self._with_own_tpot > 1 / tuned.BORN_LATE_MEMORY / 2:
+            return 0
+        busy = self._prefills / max(self._span, 1.0)
+        return backends - max(round(busy / tuned.PREFILLERS_BUSY), 1)
 
     def _needed(self, backends: list[Backend], pace: float) -> int:
         # Batch work can decode beside any prefill, so it needs no backend that is spared them.
