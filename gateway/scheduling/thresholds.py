@@ -7,8 +7,6 @@ The predictors in `predict/` keep their own: how much they remember, and where t
 
 # TTFT is so many bare steps and so many times the prompt's own prefill. TPOT is so many steps.
 AUTO_TTFT_STEPS, AUTO_PREFILLS, AUTO_TPOT_STEPS = 40.0, 3.0, 3.0
-# The longest wait, in such TTFT SLOs. Longer keeps more in SLO in a burst, and lengthens the tail.
-AUTO_LONGEST_SLOS = 3.0
 
 # The queue
 
@@ -46,9 +44,10 @@ PLAIN_AFTER = 0.25
 PACE_MARGIN = 0.98
 # A stream is credited with the tokens that all but this share of its class will still produce.
 CREDIT_QUANTILE = 0.025
-# A request that has used under this share of its slack may put no stream at risk.
+# While the fleet has capacity, a request that has used under this share of its slack may put no
+# stream at risk.
 STRICT_FOR = 0.4
-# With no connector, and while the fleet has capacity, one that is late may put them at this risk.
+# With no connector, one that is late may then put them at this risk.
 LATE_RISK = 0.2
 # An answer in one piece is credited with this share of the tokens that it should have by now.
 UNSEEN_TRUST = 0.85

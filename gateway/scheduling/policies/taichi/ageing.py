@@ -19,9 +19,10 @@ def longest_until(job: Job, among_sessions: bool, is_cold: bool = False) -> floa
     if slo.longest_wait is not None:
         seconds = slo.longest_wait * (job.ttft_slo if slo.longest_wait_is_multiple else 1.0)
     else:
-        # A turn that went anywhere so soon would evict a context, whose turn would do the same.
+        # Near capacity every request waits this long, so a longer bound would only be a worse tail.
+        # But a turn that went anywhere so soon would evict a context, and make another turn cold.
         is_bounded = slo.auto_ttft and not among_sessions
-        seconds = tuned.AUTO_LONGEST_SLOS * job.ttft_slo if is_bounded else inf
+        seconds = job.ttft_slo if is_bounded else inf
     if is_cold:
         seconds = min(seconds, tuned.COLD_BOUND * min(slo.longest_queued, QUEUE_TIMEOUT))
     return job.arrived + seconds

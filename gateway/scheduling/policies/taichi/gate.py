@@ -121,10 +121,13 @@ class Gates:
             # A stream that has missed is past saving, but still worth more than batch work.
             return backend, True, 0.0
         waited, slack = now - job.arrived, job.wait.latest_start - job.arrived
+        if not self._lateness.has_capacity:
+            # Late requests would take whatever slack the others were too careful to use.
+            return backend, False, tuned.CREDIT_QUANTILE
         if waited < tuned.STRICT_FOR * slack:
             return backend, False, 0.0
         # With no hand-off every backend has young streams, which may never bank enough.
-        if waited > slack and not backend.spec.exports and self._lateness.has_capacity:
+        if waited > slack and not backend.spec.exports:
             return backend, False, tuned.LATE_RISK
         return backend, False, tuned.CREDIT_QUANTILE
 
