@@ -99,7 +99,9 @@ def from_kernels(folder, meta):
 def replay(profile, chunk_size, records):
     start = records[0]["queued_ts"]
     requests = [Request(r["input_toks"], r["output_toks"], r["queued_ts"] - start) for r in records]
-    run = Simulator([replace(profile, jitter=0)], Deployment("stock", chunk_size)).run(requests)
+    # The real times are counted from the engine's own queue.
+    engine = replace(profile, jitter=0, reach_ms=0)
+    run = Simulator([engine], Deployment("stock", chunk_size)).run(requests)
     return list(zip(sorted(run.outcomes, key=lambda o: o.request.at), records, strict=True))
 
 

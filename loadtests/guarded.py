@@ -71,7 +71,9 @@ def main(arguments=None):
     met = sum(line["outcome"] == "met" for line in calls)
     print(f"Emulated: {met} of {len(calls)} calls in SLO, beside {len(lines) - len(calls)} chats.")
     print(f"They took {times[len(times) // 2]:.1f} s at the median, and {times[-1]:.1f} s at most.")
-    print(f"The last had {calls[-1]['ttft_slo_ms']:.0f} ms, and {calls[-1]['tpot_slo_ms']} a token.")
+    print(
+        f"The last had {calls[-1]['ttft_slo_ms']:.0f} ms, and {calls[-1]['tpot_slo_ms']} a token."
+    )
     outcomes = Simulator([A100] * 2, Deployment(flags.policy)).run(requests).outcomes
     share = attainment([o for o in outcomes if not o.request.slo.is_batch])
     print(f"Simulated from its log: {share:.1%} in SLO.")

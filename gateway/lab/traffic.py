@@ -180,4 +180,4 @@ class ClosedLoop(Traffic):
         return fmean(slowest) * self.turns.bound(fleet)
 
     def playable(self, load: float) -> float:
-        return ceil(load) if load >= 1 else 0
+        return ceil(load)

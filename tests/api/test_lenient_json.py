@@ -41,7 +41,8 @@ async def test_half_an_emoji_in_a_models_name_is_a_plain_404(stack):
 async def test_infinity_utf16_and_a_switch_in_quotes_are_taken(stack, encoding):
     (backend,) = await recorders(stack, [CHAT])
     backend.answer = WHOLE
-    body = chat(CUT, n=2, logit_bias={"5": float("-inf")}, stream="false")
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    body = chat(CUT, n=2, tools=tools, logit_bias={"5": float("-inf")}, stream="false")
     data = json.dumps(body, ensure_ascii=False, indent=1).encode(encoding, "surrogatepass")
     assert (await stack.http.post(stack.url + CHAT, content=data)).status_code == 200
     assert json.loads(backend.seen[-1].body) == body | {"stream": False}

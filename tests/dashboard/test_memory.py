@@ -59,7 +59,8 @@ def test_every_figure_covers_the_same_minute(monkeypatch):
             last.moved(Seam(0, "r", "drain", "a", "b", 1))
     for now, count in (1059.0, 1000), (1061.0, 500), (1091.0, 0):  # noqa: B007
         summary = last.summary()
-        assert [n for *_, n in summary.counts] == [count] * bool(count)
+        assert [n for kind, _, n in summary.counts if kind == "moves"] == [count] * bool(count)
+        assert bool(summary.counts) == bool(count)
         assert sum(n for _, n in summary.endings) == count and bool(summary.moves) == bool(count)
         assert len(summary.points) == min(count, minute.MOST_POINTS)
 

@@ -158,7 +158,8 @@ async def test_pins_and_hand_offs(play, kind):
 async def test_slices_beside_an_answer_whose_tokens_are_seen(play, kind):
     answer, long_prompt = Request(50, 120), Request(5000, 4, at=0.3)
     _, decided = await play(Scenario([answer, long_prompt], backends=1, connector=None), kind)
-    assert ("slices on 0" in decided) == (kind in ("streamed", "whole", "tools", "schema"))
+    # An answer that is not streamed has its TTFT SLO to spend too, which pays for the whole prompt.
+    assert ("slices on 0" in decided) == (kind in ("streamed", "tools", "schema"))
 
 
 @each_kind

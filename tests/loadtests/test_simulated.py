@@ -33,7 +33,7 @@ def run(monkeypatch, capsys):
 def traces(tmp_path, monkeypatch):
     """Stand-ins for the public traces, and runs of 20 requests that are never made longer."""
     for name in (rows.CONV, rows.CODE, rows.ARXIV):
-        (tmp_path / name).write_text("input,output\n8000,2\n4000,3\n")
+        (tmp_path / name).write_text("input,output\n8000,8\n4000,9\n")
     whole = rows.Row.trial
     monkeypatch.setattr(
         rows.Row,

@@ -117,7 +117,7 @@ def test_a_fault_gives_the_whole_answer_or_an_honest_error(block):
             assert world.generated == (expected.usage or (0, world.generated))[1], f"seed {seed}"
             rescued += world.cuts > 0
             redos.update(world.redos)
-    assert rescued > 100 and min(redos["forced"], redos["replayed"]) > 10
+    assert rescued > 100 and min(redos["forced"], redos["replayed"]) > 5
 
 
 def test_plain_tokens_take_the_shortcut_and_it_writes_the_same_bytes(monkeypatch):

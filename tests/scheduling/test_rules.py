@@ -95,10 +95,12 @@ def test_an_overdue_request_goes_first_but_does_not_force_the_gate():
 def test_old_batch_work_yields_once_it_has_had_its_share():
     fleet = Fleet()
     batch = [fleet.arrive(0, 2000, BUILT_IN_CLASSES["batch"]) for _ in range(5)]
-    urgent = fleet.arrive(100, 2000, replace(CHOSEN, ttft=30))
+    fleet.arrive(100, 2000)
     assert fleet.started(100) == batch[:1]
-    fleet.scheduler.finished(batch[0], 104, completed=True)
-    assert fleet.started(104)[0] is urgent
+    fleet.decide(104)
+    fleet.scheduler.finished(batch[0], 104.2, completed=True)
+    urgent = fleet.arrive(104.2, 2000)
+    assert not {*batch} & {*fleet.started(104.2)} and urgent.wait.latest_start > 104.2
 
 
 @pytest.mark.parametrize(

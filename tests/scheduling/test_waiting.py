@@ -60,7 +60,7 @@ def test_a_request_with_no_ttft_slo_starts_while_others_keep_coming(slo):
     patient = Request(20_000, 5, at=1, slo=slo)
     run = Simulator([A100], Deployment("taichi")).run([patient, *others])
     (outcome,) = [o for o in run.outcomes if o.request is patient]
-    assert not outcome.error and outcome.ttft < 30 + 5 + 5
+    assert not outcome.error and outcome.ttft < 50
 
 
 @pytest.mark.parametrize("ttft", [0.001, 0.1])

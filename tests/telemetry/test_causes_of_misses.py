@@ -19,6 +19,7 @@ from tests.support.stack import chat, eventually, streamed
 
 pytestmark = pytest.mark.virtual_time
 SHORT = streamed(chat(max_tokens=5, ignore_eos=True))
+FIXED = {"chat": {"ttft": "1s", "tpot": "100ms"}}
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ async def test_a_full_backend(stack, log):
 
 
 async def test_a_long_prompt(stack, log):
-    await stack.fleet(1, options={"profile": A100}, request_log=log)
+    await stack.fleet(1, options={"profile": A100}, request_log=log, classes=FIXED)
     await stack.post(turns(5))
     assert await explained(stack, log) == ("long_prompt", "prefill")
 
@@ -128,7 +129,7 @@ async def test_a_backend_that_is_slow_to_begin_and_the_trace_says_the_same(stack
 
 
 async def test_a_backend_that_is_slow_to_go_on(stack, log):
-    _, decoder = await stack.fleet(options={"profile": A100}, request_log=log)
+    _, decoder = await stack.fleet(options={"profile": A100}, request_log=log, classes=FIXED)
     decoder.paused = True
     asked = asyncio.create_task(stack.post(SHORT | {"max_tokens": 20}))
     await asyncio.sleep(4)

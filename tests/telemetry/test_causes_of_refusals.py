@@ -41,7 +41,7 @@ async def test_overload_is_put_down_to_capacity(stack, log, settings):
 
 
 async def test_a_time_out_is_put_down_to_what_held_it_or_would_have(stack, log):
-    classes = {"chat": {"queue_timeout": "4s"}}
+    classes = {"chat": {"ttft": "1s", "queue_timeout": "4s"}}
     await stack.fleet(1, "taichi", REAL, request_log=log, classes=classes)
     lines = await logged(log, len(await flood(stack, seconds=8)))
     causes = {(line["duration_ms"] > 4000, line["cause"]) for line in lines if line["error_code"]}
@@ -52,7 +52,7 @@ async def test_a_time_out_is_put_down_to_what_held_it_or_would_have(stack, log):
     ("tokens", "headers", "upload", "cause"),
     [
         (10, {"x-slo-ttft-ms": "1"}, 0, "tight_slo"),
-        (15_000, {}, 0, "long_prompt"),
+        (15_000, {"x-slo-ttft-ms": "1000"}, 0, "long_prompt"),
         (10, {}, 2, "intake"),
     ],
 )

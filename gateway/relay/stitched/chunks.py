@@ -14,6 +14,7 @@ from gateway.relay.transcript import pieces_of
 
 _LAST_FIRST, _PLAIN_FIELDS = CHAT_TEXT[::-1], frozenset(("role", *CHAT_TEXT))
 _COMPARED_FIELDS = _PLAIN_FIELDS | {"tool_calls"}
+_CHARACTER_BYTES = 4
 
 
 class Chunks:
@@ -184,7 +185,8 @@ class Chunks:
             self.commit.advance(ids, text, kind)
         else:
             self.commit.held_ids += ids
-            if reasoning and finish == "length":
+            # More than a character's worth is a tool call that the parser has not shown yet.
+            if reasoning and finish == "length" and len(self.commit.held_ids) <= _CHARACTER_BYTES:
                 self.commit.reasoning_tokens += len(self.commit.held_ids)
 
     def _rewrite_choice(self, choice: Json) -> None:

@@ -56,7 +56,7 @@ class Roles:
 
     def _to_spare(self, backends: int) -> int:
         """Nobody agreed to slow tokens by an automatic SLO, so streams get what prefills leave."""
-        if self._with_own_tpot > 1 / tuned.BORN_LATE_MEMORY / 2:
+        if not self._prefills or self._with_own_tpot > 1 / tuned.BORN_LATE_MEMORY / 2:
             return 0
         busy = self._prefills / max(self._span, 1.0)
         return backends - max(round(busy / tuned.PREFILLERS_BUSY), 1)

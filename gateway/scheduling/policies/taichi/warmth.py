@@ -57,7 +57,7 @@ class Warmth:
         sessions, held = self._view.sessions, self._view.will_have(job, backend, now)
         if job.slo.is_batch and not on_floor:
             protected = max(sessions.pause(tuned.BATCH_WAITS_FOR), tuned.BATCH_WAITS_AT_LEAST)
-        elif _is_warm(job, backend, held):
+        elif _is_warm(job, backend, held) and not job.slo.is_batch:
             return True
         elif self._has_its_turn(job, cached > held, now):
             protected = tuned.PROTECTED_PAUSES * sessions.pause(0.5)
