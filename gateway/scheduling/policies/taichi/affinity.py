@@ -41,6 +41,9 @@ def worth_trying(
         cached |= {b: view.pulled(job, b, now) or cached[b] for b in others}
     if others and now >= _patience_ends(job, others[0], cached[others[0]]):
         holders += others
+    elif job.wait.is_cold:
+        # What is left of its context is not worth a wait while a backend has no session at all.
+        holders += [b for b in others if b.name not in view.sessions.on_backend]
     return [(b, cached[b]) for b in holders]
 
 
