@@ -28,9 +28,12 @@ class Speed:
         return _with_times(given, _rung(ttft), _rung(tpot))
 
     def allowance(self, added: int, had: int = 0) -> float:
-        """What a prompt's own tokens add to an automatic TTFT SLO."""
+        """What a prompt adds to an automatic TTFT SLO.
+
+        A turn may have to wait for another session's cold turn, which is about as long as itself.
+        """
         prefill = added * (self.token + self.token_per_token * (had + added / 2))
-        return tuned.AUTO_PREFILLS * prefill
+        return tuned.AUTO_PREFILLS * prefill + had * (self.token + self.token_per_token * had / 2)
 
     def for_short_prompts(self, given: Slo = AUTO) -> Slo:
         """The same rule as a fixed SLO, for showing. It leaves out what long contexts add."""

@@ -21,8 +21,9 @@ from loadtests.goodput.measures import deployment
 from loadtests.goodput.store import kept
 
 MIXED, SUMMARIES, NO_CONNECTOR = "mixed classes", "summaries 6/50", "mixed classes, no connector"
+QUICK_START, FAST_TOKENS = "summaries 4/70", "Azure conv 5/35"
 # In requests a second: about 1.15 times goodput. At goodput itself, one burst can decide a run.
-LOADS = {MIXED: 8.0, SUMMARIES: 2.6, NO_CONNECTOR: 6.6}
+LOADS = {MIXED: 8.0, SUMMARIES: 2.6, NO_CONNECTOR: 6.6, QUICK_START: 2.6, FAST_TOKENS: 14.5}
 # These rules act only below goodput, so they are tried at this share of that load.
 BELOW_GOODPUT = 0.77
 FOR_THE_TAIL = "pausing", "ageing", "caution while there is time", "more risk for the late"
@@ -68,6 +69,8 @@ WITHOUT = {
 }
 # The rows on which each rule is tried.
 ROWS = {rule: (MIXED, SUMMARIES) for rule in WITHOUT if rule != "nothing"}
+ROWS |= dict.fromkeys(FOR_THE_TAIL, (MIXED, QUICK_START))
+ROWS["moves off a prefiller"] = MIXED, SUMMARIES, FAST_TOKENS
 ROWS["slices"] = ROWS["more risk for the late"] = (NO_CONNECTOR,)
 
 

@@ -146,18 +146,18 @@ def harm(_, seeds):
 
 
 def rules(rows, seeds):
-    """A cell has the change in the share in SLO, in points, and in the p99 TTFT, in SLOs."""
+    """A cell has the change in the share in SLO, in points, and in the worst TTFT, in SLOs."""
 
     def cell(row, rule):
         if row.name not in ablations.ROWS[rule]:
             return ""
         load = ablations.BELOW_GOODPUT if rule in ablations.FOR_THE_TAIL else 1
-        share, p99 = (
+        share, worst = (
             _mean(ablations.without, row, seeds, rule, load, key=key)
             - _mean(ablations.without, row, seeds, "nothing", load, key=key)
-            for key in ("attainment", "p99_ttft_in_slos")
+            for key in ("attainment", "worst_ttft_in_slos")
         )
-        return f"{100 * share:+.1f}; {p99:+.1f}"
+        return f"{100 * share:+.1f}; {worst:+.1f}"
 
     rows = [row for row in rows if row.name in ablations.LOADS]
     lines = [[f"without {rule}", *(cell(row, rule) for row in rows)] for rule in ablations.ROWS]
