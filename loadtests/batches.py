@@ -116,6 +116,7 @@ def require_whole(client, batch_id, requests, within=900):
     with client.files.with_streaming_response.content(batch.output_file_id) as reply:
         for row in map(json.loads, reply.iter_lines()):
             answer = row["response"]["body"]["choices"][0]["message"]["content"]
+            assert not row["response"]["body"]["prompt_token_ids"], "nobody asked for those"
             assert answer.endswith(f" question {row['custom_id']}"), row
             numbers.append(int(row["custom_id"]))
     assert sorted(numbers) == list(range(requests)) and batch.usage.output_tokens == 2 * requests

@@ -148,6 +148,7 @@ class _Probe:
         if forced[0].prompt_ids != prompt:
             # A vLLM that does not know the field ignores it, and would start the answer again.
             why = "the backends cannot continue a chat from token ids"
+            why += " (with no connector, vLLM 0.36 needs --enable-prompt-token-ids)"
             return Continuation(why_not_chat=why, word=tokens[0])
         altered = [
             "".join(each.texts.values()) != 2 * text

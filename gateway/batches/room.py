@@ -13,7 +13,7 @@ from gateway.http.descriptors import most_calls
 from gateway.scheduling.job import Job
 from gateway.tenants.keys import Key
 
-# For all of a replica's batches together. Each request takes about 40 KB beyond its body.
+# For all of a replica's batches together. Each request takes tens of KB beyond its body.
 MOST_IN_FLIGHT, MOST_BYTES = 1024, 16 * 2**20
 # For each batch: those that have not started, which is all that the scheduler needs to see.
 MOST_WAITING = 32

@@ -157,6 +157,8 @@ class Chunks:
             chunk["created"] = self.envelope["created"]
         if chunk.get("kv_transfer_params"):
             chunk["kv_transfer_params"] = None
+        if not self._wants_ids and chunk.get("prompt_token_ids"):
+            chunk["prompt_token_ids"] = None
 
     def _text_of(self, delta: Json) -> str:
         """The delta's last text. One delta can end the reasoning and begin the content."""
@@ -171,8 +173,6 @@ class Chunks:
     def _hold_role(self, chunk: Json, index: int) -> None:
         """It waits for the first token, so that until then the request can start again."""
         if not self.usage.before_leg:
-            if not self._wants_ids and chunk.get("prompt_token_ids"):
-                chunk["prompt_token_ids"] = None
             if self._opens_with_usage:
                 chunk["usage"] = self.usage.so_far(0, with_details=True)
             self._open_choices.add(index)

@@ -83,7 +83,9 @@ class Sessions:
         self._heard_of(job, turn.home, now)
         if prefix:
             seen = self._running[job] = Seen(turn.session, prefix[-1][0], first_tokens, turn.home)
-            self._index.add_end(prefix, scope, seen)
+            # A flood of batch work would push the live sessions out of the index.
+            if named or not job.slo.is_batch:
+                self._index.add_end(prefix, scope, seen)
 
     def started(self, job: Job) -> None:
         """Only a large fleet needs this, since a small one asks each backend's cache."""
