@@ -1,9 +1,12 @@
 import asyncio
+import os
 import time
 
 import pytest
 
 from gateway.batches import records
+
+collect_ignore = [] if os.environ.get("TAICHI_TEST_SEAWEEDFS") else ["test_seaweedfs.py"]
 
 
 @pytest.fixture
@@ -38,3 +41,16 @@ def start(stack, store, calendar):
         return stack.gateway
 
     return replica
+
+
+@pytest.fixture
+def use_s3(monkeypatch):
+    def at(url):
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        given = {"ENDPOINT_URL": url, "ACCESS_KEY_ID": "id", "SECRET_ACCESS_KEY": "secret"}
+        for name, value in (given | {"ALLOW_HTTP": "true"}).items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        return "s3://bucket/gateway"
+
+    return at
