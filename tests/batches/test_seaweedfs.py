@@ -53,7 +53,8 @@ async def test_a_batch_from_its_upload_to_its_removal(bucket, stack, calendar):
     assert [each.path for each in await service._objects.under("")] == ["probe"]
 
     stores = [open_objects(bucket) for _ in range(8)]
-    for number in range(20):
+    # SeaweedFS has each loser wait about a second for its lock.
+    for number in range(5):
         won = await asyncio.gather(*(s.create(f"race/{number}", n) for n, s in enumerate(stores)))
         assert sum(won) == 1 and await stores[0].record(f"race/{number}", int) == won.index(True)
 
