@@ -119,7 +119,7 @@ def _is_given(arguments: argparse.Namespace, flag: str) -> bool:
 
 def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workload":
     from gateway.lab.workloads.arrivals import Clock
-    from gateway.lab.workloads.base import TOOL_CALL_TOKENS, Adjusted
+    from gateway.lab.workloads.base import Adjusted, with_tools
     from gateway.lab.workloads.files import read_workload
     from gateway.lab.workloads.synthetic import BUILT_IN
 
@@ -142,10 +142,6 @@ def workload_from(arguments: argparse.Namespace, shed: bool = False) -> "Workloa
         slo = slo.with_times(slo.ttft if auto_ttft else ttft, slo.tpot if auto_tpot else tpot)
         slo = replace(slo, auto_ttft=auto_ttft, auto_tpot=auto_tpot, shed=shed)
         return replace(request, slo=replace(slo, ttft_per_1k=per_1k or slo.ttft_per_1k))
-
-    def with_tools(request: "Request") -> "Request":
-        tokens = request.tool_call_tokens or min(request.output, TOOL_CALL_TOKENS)
-        return replace(request, tool_call_tokens=tokens)
 
     if arguments.tools:
         workload = Adjusted(workload, with_tools)

@@ -51,27 +51,25 @@ def _duration_or_off(value: Any) -> float:
     return inf if off else parse_duration(value)
 
 
-def _slo_time(value: Any) -> float | str:
-    if lower(value) == "auto":
-        return "auto"
+def _duration_or(value: Any, others: str) -> float:
+    """An error also names the `others` that it could have been."""
     try:
         return _duration_or_off(value)
     except ValueError as error:
         if "thousands" in str(error):
             raise
-        raise ValueError(f"{error}, or auto or off") from None
+        raise ValueError(f"{error}, or {others}") from None
+
+
+def _slo_time(value: Any) -> float | str:
+    return "auto" if lower(value) == "auto" else _duration_or(value, "auto or off")
 
 
 def _longest_wait(value: Any) -> tuple[float, bool]:
     """A number, and whether it is a multiple rather than seconds."""
     if (match := _MULTIPLE.fullmatch(str(value).strip().lower())) and float(match[1]):
         return float(match[1]), True
-    try:
-        return _duration_or_off(value), False
-    except ValueError as error:
-        if "thousands" in str(error):
-            raise
-        raise ValueError(f"{error}, or a multiple of the TTFT SLO such as 3x, or off") from None
+    return _duration_or(value, "a multiple of the TTFT SLO such as 3x, or off"), False
 
 
 def parse_url(value: str) -> str:

@@ -32,8 +32,10 @@ class Speed:
 
         A turn may have to wait for another session's cold turn, which is about as long as itself.
         """
-        prefill = added * (self.token + self.token_per_token * (had + added / 2))
-        return tuned.AUTO_PREFILLS * prefill + had * (self.token + self.token_per_token * had / 2)
+        return tuned.AUTO_PREFILLS * self._prefill(added, had) + self._prefill(had, 0)
+
+    def _prefill(self, tokens: int, cached: int) -> float:
+        return tokens * (self.token + self.token_per_token * (cached + tokens / 2))
 
     def for_short_prompts(self, given: Slo = AUTO) -> Slo:
         """The same rule as a fixed SLO, for showing. It leaves out what long contexts add."""

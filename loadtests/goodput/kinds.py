@@ -8,7 +8,7 @@ from unittest.mock import patch
 from gateway.lab.outcomes import attainment
 from gateway.lab.simulation.deployments import Deployment
 from gateway.lab.workloads import synthetic
-from gateway.lab.workloads.base import TOOL_CALL_TOKENS, Adjusted
+from gateway.lab.workloads.base import Adjusted, with_tools
 from gateway.scheduling import thresholds
 from gateway.scheduling.types import BUILT_IN_CLASSES
 from loadtests.goodput.measures import goodput
@@ -24,8 +24,7 @@ _OUTSTANDING = 400
 @kept
 def unstreamed_goodput(row, seed):
     def change(request):
-        tokens = min(request.output, TOOL_CALL_TOKENS)
-        return replace(request, streamed=False, tool_call_tokens=tokens)
+        return replace(with_tools(request), streamed=False)
 
     trial = replace(row, workload=lambda: Adjusted(row.workload(), change)).trial(seed)
     return trial.goodput(OURS, goodput(row, seed, "taichi"))

@@ -110,6 +110,11 @@ class Workload(ABC):
         return sum(each[p] for p in fleet)
 
 
+def with_tools(request: Request) -> Request:
+    tokens = request.tool_call_tokens or min(request.output, TOOL_CALL_TOKENS)
+    return replace(request, tool_call_tokens=tokens)
+
+
 def untold(request: Request) -> Request:
     """As it would be sent to a gateway with no settings."""
     return replace(request, slo=replace(request.slo, auto_ttft=True, auto_tpot=True))

@@ -139,6 +139,10 @@ class Backend:
         return self.prefill_kv + self.decode_kv + self.leased_kv
 
     @property
+    def batch_kv(self) -> int:
+        return sum([job.context for job in self.batch_decodes])
+
+    @property
     def kv_used(self) -> float:
         kept = sum([job.context for job in self.between_slices]) if self.between_slices else 0
         return max(self.booked_kv + self.kv_correction, 0.0) + self.incoming_kv + kept
@@ -260,5 +264,5 @@ class Backend:
     def decode_rank(self) -> tuple[bool, bool, int, float]:
         """First those that can import, then the decode-heavy, with small chunks, and fullest."""
         only_exports = self.spec.exports and not self.spec.imports
-        held = self.decode_kv - sum([job.context for job in self.batch_decodes])
+        held = self.decode_kv - self.batch_kv
         return only_exports, self.role is not Role.DECODE, self.latency.chunk_size, -held

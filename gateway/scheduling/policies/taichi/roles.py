@@ -63,13 +63,11 @@ class Roles:
 
     def _needed(self, backends: list[Backend], pace: float) -> int:
         # Batch work can decode beside any prefill, so it needs no backend that is spared them.
-        batch = [job for b in backends for job in b.batch_decodes]
-        batch_kv = sum([job.context for job in batch])
         decodes = sum([b.decode_sequences for b in backends])
-        decodes -= sum([job.spec.sequences for job in batch])
+        decodes -= sum([job.spec.sequences for b in backends for job in b.batch_decodes])
         if decodes and (pace == inf or self._born_late > 0.5):
             return len(backends)  # Do no harm: packing streams would only slow them.
-        kv_read = sum([b.decode_kv for b in backends]) - batch_kv
+        kv_read = sum([b.decode_kv - b.batch_kv for b in backends])
         kv_held = kv_read + sum([min(b.kv_correction, 0.0) for b in backends])
         held = 0.0
         for count, backend in enumerate(backends, 1):

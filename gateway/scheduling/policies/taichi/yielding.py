@@ -17,7 +17,7 @@ def pauses(view: FleetView, queues: TenantQueues, now: float) -> list[Pause]:
     held = _held_for_room(queues)
     roomiest = max(
         [b for b in with_batch if held and held.may_use(b.name)],
-        key=lambda b: b.kv_capacity - b.kv_used + sum([j.context for j in b.batch_decodes]),
+        key=lambda b: b.kv_capacity - b.kv_used + b.batch_kv,
         default=None,
     )
     return [
