@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from math import inf
+from math import inf, log2
 
 from gateway.scheduling import thresholds as tuned
 from gateway.scheduling.job import Job
@@ -265,4 +265,6 @@ class Backend:
         """First those that can import, then the decode-heavy, with small chunks, and fullest."""
         only_exports = self.spec.exports and not self.spec.imports
         held = self.decode_kv - self.batch_kv
-        return only_exports, self.role is not Role.DECODE, self.latency.chunk_size, -held
+        # A learned size is a little off, and equal backends must not swap roles over that.
+        chunk_class = round(log2(self.latency.chunk_size))
+        return only_exports, self.role is not Role.DECODE, chunk_class, -held
