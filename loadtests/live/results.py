@@ -16,9 +16,8 @@ def found(flags, run):
 
 def keep(flags, run, result):
     if flags.results:
-        # In one write, since two sweeps may share the file.
-        with flags.results.open("ab", buffering=0) as file:
-            file.write(json.dumps({"run": _key(flags, run), "result": result}).encode() + b"\n")
+        with flags.results.open("a") as file:
+            print(json.dumps({"run": _key(flags, run), "result": result}), file=file)
     return result
 
 

@@ -7,7 +7,6 @@ It goes on where it was stopped. Flags that are not listed here go to `loadtests
 
 import argparse
 import signal
-import subprocess
 import sys
 import traceback
 from dataclasses import replace
@@ -90,7 +89,8 @@ def plain(sweep, seed):
 
 
 def azure(sweep, seed):
-    for front in ("taichi", "queue-3p1d", "cache_aware"):
+    """When simulated, vllm-router misses over twice as many as this rival, however it is set up."""
+    for front in ("taichi", "queue-3p1d"):
         trace = sweep.flags.code_trace
         sweep.run("timed-trace", front, seed, sweep.rates["azure"], "--trace", trace)
 
@@ -118,16 +118,11 @@ def alone(name):
 PARTS = {part.__name__: part for part in (goodput, rivals, plain, azure, sessions, tails, kinds)}
 PARTS |= {"pause": alone("timed-pause"), "jitter": alone("chunk-size")}
 PARTS |= {"drafts": alone("chunk-size-drafts")}
-# Each stage has two lanes, which are lists of parts with their seeds. A lane has a fleet of its
-# own, and takes about 0.6 of a core. Starting a fleet takes all the cores, so the lanes start
-# theirs together, and keep them to the end of the stage.
-STAGES = [
-    ("goodput:7 rivals:7 tails:7 azure:7 pause:7", "goodput:8 rivals:8 kinds:7 azure:8"),
-    ("jitter:7", "drafts:7"),
-    ("sessions:7", "sessions:8"),
-    ("plain:7", "plain:8"),
-]
-EVERY_PART = [part for stage in STAGES for lane in stage for part in lane.split()]
+# Parts that share a fleet are next to each other, since one takes over a minute to start.
+EVERY_PART = (
+    "goodput:7 rivals:7 azure:7 goodput:8 rivals:8 azure:8 tails:7 kinds:7 pause:7 "
+    "plain:7 plain:8 sessions:7 sessions:8 jitter:7 drafts:7"
+)
 _TITLES = ["", "", "load", "seed", "in SLO", "warmed up", "lasts", "longest tenth"]
 _TITLES += ["turns in SLO/s", "TTFT in SLOs, p99", "worst", "failed", "lag"]
 
@@ -163,25 +158,10 @@ def _part(text):
     return name, int(seed)
 
 
-def _side_by_side(arguments, minutes):
-    ends = monotonic() + 60 * minutes
-    for stage in STAGES:
-        left = [f"--minutes={(ends - monotonic()) / 60}", "--quiet"]
-        command = [sys.executable, "-m", __spec__.name, *arguments, *left, "--parts"]
-        lanes = [subprocess.Popen([*command, *lane.split()]) for lane in stage]
-        try:
-            for lane in lanes:
-                lane.wait()
-        finally:
-            for lane in lanes:
-                lane.terminate()
-                lane.wait()
-
-
 def _in_turn(flags, others):
     with Lasting() as lasting:
         sweep = Sweep(flags, others, lasting)
-        for name, seed in flags.parts or map(_part, EVERY_PART):
+        for name, seed in flags.parts or map(_part, EVERY_PART.split()):
             try:
                 PARTS[name](sweep, seed)
             except Exception:
@@ -189,8 +169,7 @@ def _in_turn(flags, others):
                 traceback.print_exc()
                 sweep.missing.append(f"{name}:{seed}")
                 lasting.forget()
-    if not flags.quiet:
-        print(table([_TITLES, *sweep.rows]))
+    print(table([_TITLES, *sweep.rows]))
     return f"Not made, or void: {', '.join(sweep.missing)}" if sweep.missing else 0
 
 
@@ -201,18 +180,13 @@ def main(arguments):
     add("--code-trace", required=True, metavar="FILE", help="Azure's")
     add("--sessions", required=True, metavar="PATH", help="recorded from Claude Code")
     add("--rate", nargs="+", type=_rate, default=[], metavar="NAME=RATE", help=", ".join(RATES))
-    about = f"only these, one at a time: {' '.join(EVERY_PART)}"
-    add("--parts", nargs="+", type=_part, metavar="PART:SEED", help=about)
+    add("--parts", nargs="+", type=_part, metavar="PART:SEED", help=f"only these, of {EVERY_PART}")
     add("--minutes", type=float, default=120, help="no live run begins after this many")
     add("--report", action="store_true", help="run only the simulator, beside each kept result")
-    add("--quiet", action="store_true", help="leave out the last table")
     flags, others = parser.parse_known_args(arguments)
     others += "--results", flags.results
     # A wrong flag shows now, and not once in each part.
     flag_parser().parse_args(["timed-mixed", *others])
-    if not (flags.parts or flags.report):
-        _side_by_side(arguments, flags.minutes)
-        flags.report = True
     return _in_turn(flags, others)
 
 
