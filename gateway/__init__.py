@@ -1,3 +1,3 @@
 """An OpenAI-compatible streaming proxy that puts TaiChi scheduling in front of vLLM."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -5,7 +5,7 @@ namespace: taichi
 resources: [gateway.yaml, redis.yaml, vllm.yaml, network.yaml]
 images:
   # Build the Dockerfile, push it, and put its name here.
-  - {name: taichi-gateway, newName: taichi-gateway, newTag: 0.2.0}
+  - {name: taichi-gateway, newName: taichi-gateway, newTag: 0.3.0}
 configMapGenerator:
   # With no hash in its name, a change is reloaded by the running pods.
   - {name: taichi-gateway, files: [gateway.yaml=settings.yaml], options: {disableNameSuffixHash: true}}
