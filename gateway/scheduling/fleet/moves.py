@@ -35,7 +35,7 @@ def price_move(view: FleetView, job: Job, target: Backend, reason: str, now: flo
     # An export reads the source's prefix cache; without one it would recompute there too.
     if source.up and source.spec.caches_prefixes and view.links.works(source, target, now):
         # The export yields a token, so its two halves are felt as two short pauses.
-        export = source.backlog(now) + 2 * source.decode_step()
+        export = source.wait(now) + source.prefill_seconds(job, source.whole_blocks(job))
         missed = source.latency.export_miss * source.prefill_seconds(job, 0)
         with_kv = max(export, target.landing_seconds(job.context, now)) + missed
         # What is computed again also stalls the streams beside it. KV wins a close call.

@@ -225,9 +225,11 @@ class Backend:
         """The tokens of a stream of its own that a new leg here will find in the prefix cache."""
         if not self.spec.caches_prefixes:
             return 0
-        # The last, partly filled block is never cached.
-        whole_blocks = (job.context - 1) // self.spec.block_size * self.spec.block_size
-        return int(whole_blocks * (1 - self.latency.export_miss))
+        return int(self.whole_blocks(job) * (1 - self.latency.export_miss))
+
+    def whole_blocks(self, job: Job) -> int:
+        """In tokens. The last, partly filled block is never cached."""
+        return (job.context - 1) // self.spec.block_size * self.spec.block_size
 
     def backlog(self, now: float) -> float:
         """The predicted time left of the prefills sent here."""
