@@ -2,7 +2,7 @@
 
 from statistics import fmean, geometric_mean
 
-from loadtests.goodput import ablations, kinds, measures, overload
+from loadtests.goodput import ablations, hard, kinds, measures, overload
 
 SHARED = ("Azure code 3/80", "mixed classes")
 UNTOLD = ("Azure conv 1/100", "Azure conv 5/35", "mixed classes")
@@ -125,6 +125,15 @@ def sharing(rows, seeds):
 def limits(rows, seeds):
     lines = [[row.name, *_against_best(row, seeds)] for row in rows if not row.connector]
     return _table(["Workload", "Best baseline", "`taichi`", "÷ best"], lines)
+
+
+def hard_cases(rows, seeds):
+    def line(row):
+        ours, theirs = (_mean(hard.against_its_rival, row, seeds, key=k) for k in ("ours", "theirs"))
+        rival = f"{theirs:.3g} ({hard.RIVALS[row.name].policy})"
+        return [row.name, rival, f"{ours:.3g}", f"{ours / theirs:.2f}"]
+
+    return _table(["Case", "Baseline", "`taichi`", "÷ baseline"], map(line, rows))
 
 
 def untold(rows, seeds):

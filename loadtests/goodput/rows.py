@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
-from gateway.lab.hardware.profile import A100
+from gateway.lab.hardware.profile import A100, Profile
 from gateway.lab.simulation.trial import Trial
 from gateway.lab.traffic import OpenLoop
 from gateway.lab.workloads import synthetic
@@ -31,13 +31,14 @@ class Row:
     # by more than the search's precision.
     near: float | None = None
     connector: bool = True
+    fleet: tuple[Profile, ...] = (A100,) * 4
 
     @property
     def has_times(self):
         return self.name.endswith(("real times", "shifting"))
 
     def trial(self, seed):
-        return Trial(OpenLoop(self.workload(), self.count), [A100] * 4, seed)
+        return Trial(OpenLoop(self.workload(), self.count), self.fleet, seed)
 
 
 def rows(traces: Path) -> list[Row]:

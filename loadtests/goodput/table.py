@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 from loadtests.goodput import figure, markdown, store
+from loadtests.goodput.hard import hard_rows
 from loadtests.goodput.rows import rows
 
 # Neither the baselines nor the default policy were tuned on these.
@@ -24,6 +25,7 @@ TABLES = {
     "kinds": (markdown.other_kinds, 1),
     "sharing": (markdown.sharing, 1),
     "limits": (markdown.limits, 1),
+    "hard": (markdown.hard_cases, 1),
     "untold": (markdown.untold, 1),
     "harm": (markdown.harm, 1),
     "rules": (markdown.rules, 3),
@@ -41,13 +43,16 @@ def main():
     args = parser.parse_args()
     if unknown := [name for name in args.tables if name not in NAMES]:
         parser.error(f"there is no table {unknown[0]!r}; choose from {', '.join(NAMES)}")
-    if not (chosen := [row for row in rows(args.traces) if args.only in row.name]):
+    usual, hard = (
+        [row for row in listed(args.traces) if args.only in row.name] for listed in (rows, hard_rows)
+    )
+    if not (usual or hard):
         parser.error(f"no row's name holds {args.only!r}")
     store.use(args.out / "cells")
     for name in args.tables or NAMES:
         if name == "plot":
-            figure.draw(chosen, (args.seeds or SEEDS)[0], args.out / "overload.png")
-        else:
+            figure.draw(usual, (args.seeds or SEEDS)[0], args.out / "overload.png")
+        elif chosen := hard if name == "hard" else usual:
             make, seeds = TABLES[name]
             print(f"{name}\n\n{make(chosen, args.seeds or SEEDS[:seeds])}", flush=True)
 

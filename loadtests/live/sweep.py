@@ -18,11 +18,11 @@ from loadtests.live.flags import flag_parser, scenario_of
 from loadtests.live.runner import Lasting, kept, play
 from loadtests.live.twins import TWINS
 
-# Requests a second. Each search for goodput starts at its front end's. These, and the ratio, the
-# chunk size and the queue's backlog of each rival, were chosen in the simulator on seeds 1 to 4.
-RATES = {"taichi": 5.3, "queue-3p1d": 4.0, "router-3p1d": 3.8, "cache_aware": 2.2, "azure": 3.0}
-# Ours, as simulated. The runs at a share of goodput go by it.
-RATES["goodput"] = 5.2
+# Requests a second. Each search for goodput starts at its front end's. The ratio, the chunk size
+# and the queue's backlog of each rival were chosen in the simulator on seeds 1 to 4.
+RATES = {"taichi": 5.936, "queue-3p1d": 4.256, "router-3p1d": 4.032, "cache_aware": 2.2}
+# The trace's load, and our lasting goodput as simulated, by which the other runs go.
+RATES |= {"azure": 3.0, "goodput": 5.2}
 STRIDE, MOST_RATES = 1.12, 3
 RIVALS = ("queue-3p1d", "router-3p1d")
 # The simulator has no twin of a run that hides its SLOs, or that a measure acts on.
@@ -57,16 +57,19 @@ class Sweep:
         return result
 
     def bracket(self, front, seed, *more):
-        """Goes up or down until one rate has lasted and the next has not."""
+        """Goes up or down until one rate keeps enough in SLO, and the next does not.
+
+        A short run can take a burst for a growing queue, which would end a rival's search early.
+        """
         step, verdicts = 0, set()
         for _ in range(MOST_RATES):
             rate = self.rates[front] * STRIDE**step
             if not (result := self.run("timed-mixed", front, seed, rate, *more)):
                 return
-            verdicts.add(lasts(result))
+            verdicts.add(is_enough := result["lasting"]["attainment"] >= GOODPUT_SHARE)
             if len(verdicts) == 2:
                 return
-            step += 1 if lasts(result) else -1
+            step += 1 if is_enough else -1
 
 
 def lasts(result):
@@ -100,10 +103,9 @@ def sessions(sweep, seed):
         sweep.run("timed-sessions", front, seed, None, "--trace", sweep.flags.sessions)
 
 
-def tails(sweep, seed):
-    rate = 0.85 * sweep.rates["goodput"]
-    sweep.run("timed-no-slo", "taichi", seed, rate)
-    sweep.run("timed-mixed", "taichi", seed, rate, "--seconds", 90)
+def untold(sweep, seed):
+    """At the rate at which vllm-router's split begins to fail."""
+    sweep.run("timed-no-slo", "taichi", seed, STRIDE * sweep.rates["router-3p1d"], "--seconds", 120)
 
 
 def kinds(sweep, seed):
@@ -115,13 +117,13 @@ def alone(name):
     return lambda sweep, seed: sweep.run(name, "taichi", seed)
 
 
-PARTS = {part.__name__: part for part in (goodput, rivals, plain, azure, sessions, tails, kinds)}
+PARTS = {part.__name__: part for part in (goodput, rivals, plain, azure, sessions, untold, kinds)}
 PARTS |= {"pause": alone("timed-pause"), "jitter": alone("chunk-size")}
 PARTS |= {"drafts": alone("chunk-size-drafts")}
 # Parts that share a fleet are next to each other, since one takes over a minute to start.
 EVERY_PART = (
-    "goodput:7 rivals:7 azure:7 goodput:8 rivals:8 azure:8 tails:7 kinds:7 pause:7 "
-    "plain:7 plain:8 sessions:7 sessions:8 jitter:7 drafts:7"
+    "goodput:7 rivals:7 azure:7 goodput:8 rivals:8 azure:8 untold:7 kinds:7 pause:8 "
+    "plain:7 sessions:7 sessions:8 jitter:7 drafts:7"
 )
 _TITLES = ["", "", "load", "seed", "in SLO", "warmed up", "lasts", "longest tenth"]
 _TITLES += ["turns in SLO/s", "TTFT in SLOs, p99", "worst", "failed", "lag"]

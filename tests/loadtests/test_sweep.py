@@ -20,7 +20,7 @@ def swept(monkeypatch, tmp_path):
         if front == "queue-3p1d":
             raise OSError("it broke")
         result = summarise([Outcome(Request(1, 1), ttft=1)]) | {"name": front, "seed": seed}
-        result |= {"lasting": {"attainment": 0.95, "queue_grows": load > 5}}
+        result |= {"lasting": {"attainment": 0.85 if load > 5 else 0.95, "queue_grows": False}}
         result |= {"figures": {}, "void": None}
         return [keep(flags, which(scenario, front, load, seed), result)]
 
@@ -34,7 +34,7 @@ def swept(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("rates", [(4.5, 5.04), (6, 5.36, 4.78)])
-def test_it_finds_a_rate_that_lasts_and_one_that_does_not_and_keeps_them(swept, rates):
+def test_it_finds_a_rate_that_passes_and_one_that_does_not_and_keeps_them(swept, rates):
     flags = "--parts", "goodput:7", "--rate", f"taichi={rates[0]}"
     assert swept(*flags) == (0, [("taichi", rate) for rate in rates])
     assert swept(*flags) == (0, [])

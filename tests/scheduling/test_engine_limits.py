@@ -290,6 +290,14 @@ def test_a_move_is_priced_by_what_exports_have_cost_on_its_source(export_seconds
     assert moves[-1].predicted_pause == pytest.approx(export_seconds, rel=0.5, abs=0.05)
 
 
+def test_a_move_to_an_idle_backend_is_priced_at_the_planned_steps_and_the_exports_own():
+    fleet = Fleet(Role.DECODE, Role.DECODE)
+    fleet.stream(0, 2000, RELAXED)
+    fleet.scheduler.drain_changed("a", True)
+    (move,) = fleet.decide(0, Move)
+    assert 2.5 < move.predicted_pause / fleet.backends["a"].decode_step() < 3.5
+
+
 def test_after_exports_that_give_no_lease_a_drain_moves_by_recompute_and_says_so():
     fleet, ways = Fleet(Role.DECODE, Role.DECODE), []
     scheduler, stream = fleet.scheduler, fleet.stream(0, 2000, RELAXED)

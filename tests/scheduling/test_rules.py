@@ -135,6 +135,17 @@ def test_roles_follow_the_decodes():
     assert (decoders(1), decoders(4)) == (3, 1)
 
 
+@pytest.mark.parametrize(("learned", "decoder"), [(2030, "a"), (512, "b")])
+def test_only_a_truly_smaller_chunk_size_takes_the_decode_role(learned, decoder):
+    fleet = Fleet(None, None, kv=10_000)
+    streams = [fleet.stream(0, 7000, on="a"), fleet.stream(0, 6000, on="b")]
+    fleet.backends["b"].latency.chunk_size = learned
+    fleet.decide(0)
+    fleet.scheduler.finished(streams[1], 1, completed=True)
+    fleet.decide(1), fleet.decide(4)
+    assert [name for name, b in fleet.backends.items() if b.role is Role.DECODE] == [decoder]
+
+
 def test_a_later_turn_waits_for_its_prefix_and_is_pinned_there():
     fleet = Fleet(Role.PREFILL, Role.PREFILL, Role.DECODE)
     marks = [(mark, 1000 * mark) for mark in range(1, 6)]
