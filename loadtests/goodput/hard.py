@@ -45,5 +45,4 @@ def against_its_rival(row, seed):
     """The rival is tuned on this very seed, which favours it."""
     trial = row.trial(seed)
     ours = trial.goodput(Deployment("taichi"), row.near, 0.02)
-    rival, theirs = climb(trial, RIVALS[row.name], ours * 1.05)
-    return {"ours": ours, "theirs": theirs, "chunk_size": rival.chunk_size}
+    return {"ours": ours, "theirs": climb(trial, RIVALS[row.name], ours * 1.05)[1]}

@@ -129,7 +129,8 @@ def limits(rows, seeds):
 
 def hard_cases(rows, seeds):
     def line(row):
-        ours, theirs = (_mean(hard.against_its_rival, row, seeds, key=k) for k in ("ours", "theirs"))
+        ours = _mean(hard.against_its_rival, row, seeds, key="ours")
+        theirs = _mean(hard.against_its_rival, row, seeds, key="theirs")
         rival = f"{theirs:.3g} ({hard.RIVALS[row.name].policy})"
         return [row.name, rival, f"{ours:.3g}", f"{ours / theirs:.2f}"]
 

@@ -44,7 +44,7 @@ def main():
     if unknown := [name for name in args.tables if name not in NAMES]:
         parser.error(f"there is no table {unknown[0]!r}; choose from {', '.join(NAMES)}")
     usual, hard = (
-        [row for row in listed(args.traces) if args.only in row.name] for listed in (rows, hard_rows)
+        [row for row in of(args.traces) if args.only in row.name] for of in (rows, hard_rows)
     )
     if not (usual or hard):
         parser.error(f"no row's name holds {args.only!r}")

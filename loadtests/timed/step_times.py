@@ -88,6 +88,9 @@ class MeasuredProfile(Profile):
 
     def step_seconds(self, tokens, sequences, prefill_attention, decode_context):
         """It is told only sums, so it takes a step's chunks as one with as much attention."""
+        if tokens == sequences:
+            # An imported sequence computes one token, which to the kernels is a decode.
+            prefill_attention, decode_context = 0, decode_context + prefill_attention
         decodes = sequences - bool(prefill_attention) if decode_context else 0
         chunk = tokens - decodes * (1 + self.draft_tokens) if prefill_attention else 0
         prefills = [(chunk, max(prefill_attention / chunk - chunk / 2, 0))] if chunk > 0 else []

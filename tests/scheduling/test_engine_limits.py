@@ -298,6 +298,18 @@ def test_a_move_to_an_idle_backend_is_priced_at_the_planned_steps_and_the_export
     assert 2.5 < move.predicted_pause / fleet.backends["a"].decode_step() < 3.5
 
 
+@pytest.mark.parametrize("busy", "ab")
+def test_a_drain_leaves_a_stream_until_its_move_can_keep_to_its_stall_limit(busy):
+    fleet = Fleet(Role.DECODE, Role.DECODE)
+    stream = fleet.stream(0, 20_000, replace(RELAXED, stall=1), eligible={"a", "b"})
+    long = fleet.arrive(0, 15_000, RELAXED, eligible={busy}, can_move=False)
+    assert fleet.started(0) == [long]
+    fleet.scheduler.drain_changed("a", True)
+    assert not fleet.decide(0.1, Move)
+    fleet.scheduler.tokens_came(long, 1, 2)
+    assert [move.job for move in fleet.decide(2, Move)] == [stream]
+
+
 def test_after_exports_that_give_no_lease_a_drain_moves_by_recompute_and_says_so():
     fleet, ways = Fleet(Role.DECODE, Role.DECODE), []
     scheduler, stream = fleet.scheduler, fleet.stream(0, 2000, RELAXED)

@@ -36,6 +36,10 @@ def price_move(view: FleetView, job: Job, target: Backend, reason: str, now: flo
     if source.up and source.spec.caches_prefixes and view.links.works(source, target, now):
         # The export yields a token, so its two halves are felt as two short pauses.
         export = source.wait(now) + source.prefill_seconds(job, source.whole_blocks(job))
+        if source.draining:
+            # All its streams export at once, and each computes about half a block.
+            others = (len(source.decodes) - 1) * source.spec.block_size / 2
+            export += others * source.latency.token_seconds(0)
         missed = source.latency.export_miss * source.prefill_seconds(job, 0)
         with_kv = max(export, target.landing_seconds(job.context, now)) + missed
         # What is computed again also stalls the streams beside it. KV wins a close call.
@@ -60,7 +64,7 @@ def drain_moves(view: FleetView, now: float) -> list[Move]:
                 continue
             target = min(targets, key=lambda b: (b.backlog(now) > tuned.DRAIN_BACKLOG, b.kv_used))
             move = price_move(view, job, target, "drain", now)
-            if not move.with_kv and target.backlog(now) > tuned.DRAIN_BACKLOG:
+            if _had_better_wait(move, source, target, now):
                 continue
             if not view.may_transfer(job.context):
                 if view.ledger.kv_in_transfer:
@@ -69,3 +73,11 @@ def drain_moves(view: FleetView, now: float) -> list[Move]:
             view.ledger.order_move(move, now)
             moves.append(move)
     return moves
+
+
+def _had_better_wait(move: Move, source: Backend, target: Backend, now: float) -> bool:
+    """Where it is, a stream gets a token in each step. Once it is cut, it waits out prefills."""
+    most = move.job.slo.stall / 2
+    if move.with_kv:
+        return max(source.backlog(now), target.backlog(now)) > most
+    return target.backlog(now) > min(most, tuned.DRAIN_BACKLOG)
