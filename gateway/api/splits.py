@@ -8,13 +8,15 @@ from random import randbytes
 from gateway.api.callers import Caller
 from gateway.api.multipart import MultipartBody
 from gateway.apis.body import Body
-from gateway.errors import no_backend
+from gateway.errors import bad_request, no_backend
 from gateway.live.catalog import ServedModel, Split
 from gateway.prompts.conversations import conversation_ids
 from gateway.prompts.threads import off_the_loop
 from gateway.relay.services import Services
 from gateway.state.base import Store
 from gateway.state.sessions import SessionModels
+
+_GIVE_VECTORS = ("/v1/embeddings", "/v2/embed", "/pooling")
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,9 @@ class SplitChooser:
         self, split: Split, tenant: str, caller: Caller, body: Body | MultipartBody
     ) -> ServedModel:
         session = earlier = None
-        if isinstance(body, Body):
+        if isinstance(body, Body) and body.api.path in _GIVE_VECTORS:
+            _require_one_model(split)
+        elif isinstance(body, Body):
             if model := await self._model_of_chain(body, tenant):
                 return model
             scope = ascii((split.name, tenant, caller.session or [caller.user]))
@@ -74,6 +78,16 @@ class SplitChooser:
         if not unable:
             raise no_backend()
         return unable[0]
+
+
+def _require_one_model(split: Split) -> None:
+    """A client would put both models' vectors in one index, and nothing would ever tell it."""
+    if sum(map(bool, split.weights.values())) > 1:
+        message = (
+            f"`{split.name}` is split between models, whose vectors cannot be compared. "
+            "Ask for one of them by its own name, or give only one a weight."
+        )
+        raise bad_request(message, "model")
 
 
 def _can_serve(model: ServedModel) -> bool:

@@ -199,6 +199,22 @@ async def test_a_split_is_no_way_into_another_tenants_cache(stack):
 
 
 @in_virtual_time
+async def test_one_name_never_gives_two_models_vectors_side_by_side(stack):
+    async def embed(model="prod", path="/v1/embeddings"):
+        body, headers = {"model": model, "input": "Hi"}, {"x-session-id": "indexer"}
+        return (await stack.http.post(stack.url + path, json=body, headers=headers)).json()
+
+    await start(stack, weights(1, 0))
+    assert (await embed())["model"] == "v1"
+    reload(stack, weights(9, 1))
+    for path in ("/v1/embeddings", "/v2/embed", "/pooling"):
+        assert "vectors cannot be compared" in (await embed(path=path))["error"]["message"]
+    assert (await embed("v2"))["model"] == "v2"
+    reload(stack, weights(0, 1))
+    assert (await embed())["model"] == "v2"
+
+
+@in_virtual_time
 async def test_metrics_and_the_dashboard_tell_the_models_apart(stack):
     _, new = await start(stack, weights(1, 0))
     body = ASK | {"max_tokens": 5, "ignore_eos": True}
