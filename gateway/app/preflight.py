@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from errno import ENOSPC
+from functools import cache
 from pathlib import Path
 from stat import S_ISFIFO
 
@@ -34,12 +35,15 @@ def preflight(settings: Settings) -> None:
         LogFile(settings.request_log).close()
     open_store(settings)
     otlp_protocol()
-    if settings.batches.store and isinstance(store := open_objects(settings.batches.store), Folder):
-        _require_writable(store)
+    if settings.batches.store:
+        _require_writable(settings.batches.store)
 
 
-def _require_writable(folder: Folder) -> None:
-    """A disk that is full must not keep the gateway from starting."""
+@cache
+def _require_writable(store: str) -> None:
+    """Cached, so that a later failure of the store stops no reload. A full disk stops no start."""
+    if not isinstance(folder := open_objects(store), Folder):
+        return
     try:
         folder.prepare()
     except OSError as error:

@@ -31,11 +31,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     from gateway.app.preflight import preflight
     from gateway.cli.overrides import Overrides
+    from gateway.config.batches import BatchSettings
     from gateway.doctor.examine import examine
     from gateway.doctor.findings import Finding, as_text
 
+    # Trying these would create them, perhaps on another host or as another user than the gateway.
+    untried = {"request_log": None, "batches": BatchSettings()}
     settings = serve.settings_from(
-        arguments, os.environ, lambda read: preflight(read.model_copy(update={"request_log": None}))
+        arguments, os.environ, lambda read: preflight(read.model_copy(update=untried))
     )
     logging.disable()  # Its findings say it all.
     keys = Overrides(arguments, os.environ).values.get("api_keys", ())

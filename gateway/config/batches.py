@@ -12,7 +12,12 @@ def _store(value: str) -> str:
     value = value.strip().removeprefix("file://")
     if not value or "\0" in value:
         raise ValueError("must be a folder, or s3://BUCKET/PREFIX")
-    if "://" not in value:
+    # Each of these would otherwise make a folder of that name, and keep prompts in it.
+    if value.lower() in ("off", "none", "false", "true"):
+        raise ValueError("must be a folder, not a word for on or off; to have none, leave it out")
+    if re.search(r"^~|\$[\w{(]", value):
+        raise ValueError("must be a folder's full path; ~ and $NAME are not expanded")
+    if "://" not in value and not value.lower().startswith("s3:"):
         return value
     if not (url := re.fullmatch(r"[sS]3://([\w.-]+(/[\w=-][\w.=-]*)*)/?", value, re.ASCII)):
         raise ValueError(

@@ -22,7 +22,7 @@ from pydantic import (
 
 from gateway.errors import UsageError
 
-_UNITS = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_UNITS = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
 _DURATION = re.compile(rf"(\d{{1,9}}\.?\d{{0,9}}|\.\d{{1,9}})\s*({'|'.join(_UNITS)})")
 _MULTIPLE = re.compile(r"(\d{1,6}(?:\.\d{1,2})?)\s*x")
 

@@ -185,3 +185,10 @@ def test_beyond_loopback_it_needs_a_key_or_to_be_told(run, monkeypatch, host):
 )
 def test_a_tenants_classes_are_checked(load, tenant, problem):
     assert problem in refusal(load, f"tenants: {{a: {{keys: k, {tenant}}}}}")
+
+
+def test_doctor_leaves_no_file_behind_for_the_gateway_to_trip_on(run, monkeypatch, tmp_path):
+    monkeypatch.setattr("logging.disable", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    _, printed, _ = run("doctor --admin-key k --batch-store batches --request-log log")
+    assert "there are none" in printed and not list(tmp_path.iterdir())
