@@ -38,8 +38,7 @@ class Membership:
         self._problems: dict[str, str] = {}
         self._from_sources: set[str] = set()
         self._gone: dict[str, float] = {}
-        # Unknown until the store has answered.
-        self._migrates_until: float | None = None
+        self._may_write_edits = False
         self._listed: dict[str, BackendSettings] = {}
 
     def reconfigure(self, settings: Settings) -> None:
@@ -133,15 +132,14 @@ class Membership:
         self.mark_deployment()
         keys = self.deployment.own_keys(EDITS_KEY)
         has_record = await self._read(keys)
-        if self._migrates_until is None and knows_its_backends and not self._store.degraded:
-            # With no record, this is the first replica after an upgrade. Old ones can change theirs
-            # until they stop. It is not read for ever, since another deployment may write there.
-            self._migrates_until = 0.0 if has_record else monotonic() + KEPT_SECONDS
-        if monotonic() < (self._migrates_until or 0.0):
-            await self._read({VERSION_1_KEY, *self.deployment.own_keys(VERSION_1_KEY)})
+        if not self._may_write_edits and knows_its_backends and not self._store.degraded:
+            # With no record of its deployment's, this may be the first replica after an upgrade.
+            if not has_record:
+                await self._read([VERSION_1_KEY])
+            self._may_write_edits = not self._store.degraded
         self.has_read_edits |= knows_its_backends
         self._forget_edits_of_the_gone()
-        if self._migrates_until is not None:
+        if self._may_write_edits:
             record = msgspec.json.encode(self.edits)
             for key in keys:
                 self._store.put(key, record, KEPT_SECONDS)

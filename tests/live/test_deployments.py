@@ -6,7 +6,6 @@ import signal
 
 import pytest
 
-from gateway.state.memory import ready
 from tests.support.stack import chat, eventually
 
 
@@ -83,8 +82,6 @@ async def test_an_old_deployments_record_is_not_read_by_one_that_has_its_own(
     await eventually(lambda: later.membership.has_read_edits)
     server.send_signal(signal.SIGCONT)
     await eventually(lambda: not later.store.degraded)
-    # Only the first replica would read it.
-    stack.gateways[0].store.get = lambda key: ready(None)
     record = {"version": 1, "by_name": {backend.name: {"stamp": 5, "drained": True}}}
     later.store.put("edits", json.dumps(record).encode(), 60)
     await exchanged(later)

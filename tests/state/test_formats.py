@@ -85,17 +85,16 @@ async def test_a_gateway_goes_on_from_it(stack, redis, release, tmp_path, monkey
     assert (second.prompt, second.output) == (8, 16)
 
 
-async def test_no_change_is_lost_or_undone_while_an_old_replica_runs(
-    stack, redis, tmp_path, monkeypatch
-):
+async def test_the_old_record_is_read_once_and_left_as_it_is(stack, redis, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     record = json.loads((await upgrade(stack, redis, "0.2.0", tmp_path))["keys"][OLD_EDITS])
     await stack.admin("POST", "/backends/drained/undrain")
+    # What is written there from now on may be another deployment's.
     record["by_name"]["undrained"] |= {"stamp": 10**15, "drained": True}
     await redis.set(OLD_EDITS, json.dumps(record))
-    expected = {"added": None, "drained": None, "undrained": "all", "keeping": "new sessions"}
-    await eventually(lambda: drains(stack.gateway) == expected)
+    expected = {"added": None, "drained": None, "undrained": None, "keeping": "new sessions"}
     await stack.gateway.membership.exchange_edits()
+    assert drains(stack.gateway) == expected
     assert json.loads(await stack.gateway.store.get("edits")) == record
     await redis.delete(OLD_EDITS)
     # A replica that starts later needs neither the old record nor the first replica's word.
