@@ -83,7 +83,7 @@ class Admission:
         model = await call.choose_model(tenant, body)
         if api.previous_field and body.get(api.previous_field) is not None:
             stored, model = await follow_chain(self._api, tenant, body, asked_for, model)
-            call.responder.model = model.name
+            call.goes_to(model)
         if api.passes_through(body):
             return await self._passthrough.post(call, tenant, body, model)
         if route := self._as_chats.get(api):

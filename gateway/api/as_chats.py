@@ -91,6 +91,10 @@ class _Asking(Generic[Found]):
     facts: dict[str, Facts]
     versions: set[str | None]
 
+    @property
+    def has_failed(self) -> bool:
+        return self.task.done() and bool(self.task.exception() or self.task.result() is None)
+
 
 class _Asked(Generic[Found]):
     """What each model's backends answer to one question. Requests that come together share it."""
@@ -111,7 +115,7 @@ class _Asked(Generic[Found]):
     ) -> Found | None:
         key = model.fleet.name, model.name
         asking = self._asking.get(key)
-        has_failed = asking is None or (asking.task.done() and asking.task.result() is None)
+        has_failed = asking is None or asking.has_failed
         if asking is None or has_failed or asking.model is not model:
             servers, known = _up(self._cluster, model), asking.facts if asking else {}
             new = {server.name for server in servers if known.get(server.name) is not server.facts}

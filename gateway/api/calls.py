@@ -133,14 +133,17 @@ class Call:
             model = await self._api.splits.choose(split, tenant.name, self.caller, body)
         else:
             model = catalog.find(body.model, allowed)
-        self._model = model
         if restricted and (name := body.first_set(_OTHER_MODELS)):
             raise Refusal(403, f"This key may not use {name}.", "model_not_allowed", name)
         if body.model != model.name and (restricted or split or body.model in catalog.by_name):
             body.model = model.name
             body.set("model", model.name)
-        self.responder.model, self.trace.provider = model.name, model.dialect.name
+        self.goes_to(model)
         return model
+
+    def goes_to(self, model: ServedModel) -> None:
+        self._model = model
+        self.responder.model, self.trace.provider = model.name, model.dialect.name
 
     async def charge(self, tokens: int, cached: int = 0, is_stream: bool = True) -> None:
         """The first figure stands until the call ends, when the true one settles it."""
@@ -166,10 +169,8 @@ class Call:
 
     def _class_asked_for(self, tenant: Tenant) -> str:
         """For a call that is refused before its model, and so its SLO, is known."""
-        settings, name = (
-            self._api.services.settings,
-            from_headers.class_name(self.headers, self.is_flex),
-        )
+        settings = self._api.services.settings
+        name = from_headers.class_name(self.headers, self.is_flex)
         known = {*BUILT_IN_CLASSES, *settings.classes}
         known.update(*[model.classes for model in settings.models.values()])
         return name if name in known else tenant.settings.usual_class

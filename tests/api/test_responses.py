@@ -131,6 +131,19 @@ async def test_a_chain_stays_with_its_model_when_its_alias_is_pointed_elsewhere(
     assert (await post(stack, turn)).json()["model"] == "v2"
 
 
+@pytest.mark.virtual_time
+async def test_such_a_chain_is_logged_with_the_fleet_that_served_it(stack):
+    backends = [await stack.backend(model=name, **STORING) for name in ("v1", "v2", "v2")]
+    await stack.start_gateway([b.url for b in backends], models={"v1": {"aliases": "prod"}})
+    first = (await post(stack, {"model": "prod", "input": "Hi"})).json()
+    stack.reconfigure(models={"v2": {"aliases": "prod"}})
+    await asyncio.sleep(11)
+    records = []
+    stack.gateway.api.on_record = lambda record, *_: records.append(record)
+    await post(stack, {"model": "prod", "input": "Go on", "previous_response_id": first["id"]})
+    assert [(record.model, record.fleet.backends) for record in records] == [("v1", 1)]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_its_client_has_its_id_only_once_every_replica_can_find_it(
     stack, start_redis, stream

@@ -244,3 +244,16 @@ async def test_calls_that_are_streamed_side_by_side_are_two_items(stack):
     reply = await post(stack, {"model": "m", "input": "Hi", "stream": True})
     assert from_named_events(reply.text).tool_calls == [["f", text] for text in texts]
     assert len({item["call_id"] for item in events(reply.text)[-1]["response"]["output"]}) == 2
+
+
+async def test_a_sample_that_could_not_be_read_is_tried_again(stack, monkeypatch):
+    async def unreadable(*_):
+        raise AttributeError
+
+    await stack.fleet(1)
+    body, bugs = {"input": "Hi", "max_output_tokens": 2}, []
+    with monkeypatch.context() as patch:
+        patch.setattr("gateway.apis.translating.Samples.examine", unreadable)
+        patch.setattr("gateway.api.calls.report_bug", lambda _, error: bugs.append(type(error)))
+        assert (await post(stack, body)).status_code == 500 and bugs == [AttributeError]
+    assert (await post(stack, body)).status_code == 200
