@@ -49,7 +49,9 @@ def _is_unguarded(redis: str) -> bool:
 
 async def _caches(settings: Settings, reached: Reached) -> list[Finding]:
     model = reached.model
-    names = {model, *(settings.models[model].aliases if model in settings.models else ())}
+    names = _with_aliases(settings, model)
+    for split in [name for name, weights in settings.splits.items() if names & weights.keys()]:
+        names |= _with_aliases(settings, split)
     allowed = {name: tenant.models for name, tenant in settings.tenants.items()}
     caches = {
         cache
@@ -66,3 +68,7 @@ async def _caches(settings: Settings, reached: Reached) -> list[Finding]:
     detail = "its engine cannot keep tenants' prefix caches apart, so their requests will get 403"
     fix = "Give tenants that trust each other one `cache`, and keep others off it with `models`."
     return [Finding("failed", "exposure", model, detail, fix)]
+
+
+def _with_aliases(settings: Settings, name: str) -> set[str]:
+    return {name, *(settings.models[name].aliases if name in settings.models else ())}

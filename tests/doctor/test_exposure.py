@@ -42,3 +42,10 @@ async def test_tenants_that_would_be_refused_are_named(stack, name, fails):
     backends = [(await start_engine(stack, name)).url]
     findings = await found(backends=backends, tenants=TENANTS, metrics_key="m")
     assert [status for status, text in findings if "403" in text] == ["failed"] * fails
+
+
+async def test_so_is_one_that_reaches_the_model_only_through_a_split(stack):
+    backends = [(await start_engine(stack, "tgi")).url]
+    tenants = TENANTS | {"red": {"keys": ["red"], "models": ["prod"]}}
+    findings = await found(backends=backends, tenants=tenants, splits={"prod": {"m": 1}})
+    assert [status for status, text in findings if "403" in text] == ["failed"]
