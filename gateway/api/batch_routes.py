@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
@@ -40,8 +41,7 @@ def batch_routes(api: ApiState) -> APIRouter:
 
 
 def _add_files(router: APIRouter, api: ApiState, files: Files) -> None:
-    def tenant_of(request: Request) -> str:
-        return api.keys.find(request.headers).tenant.name
+    tenant_of = partial(_tenant_of, api)
 
     @router.post("/files")
     async def create_file(request: Request) -> Response:
@@ -88,10 +88,7 @@ def _add_files(router: APIRouter, api: ApiState, files: Files) -> None:
 
 
 def _add_batches(router: APIRouter, api: ApiState, batches: Batches) -> None:
-    registry, settings = batches.registry, batches.settings
-
-    def tenant_of(request: Request) -> str:
-        return api.keys.find(request.headers).tenant.name
+    registry, settings, tenant_of = batches.registry, batches.settings, partial(_tenant_of, api)
 
     def shown(entry: Entry, end: End | None) -> shapes.Json:
         key = batches.host.key(entry.batch.tenant, entry.batch.key)
@@ -144,6 +141,10 @@ def _add_batches(router: APIRouter, api: ApiState, batches: Batches) -> None:
         standing = await registry.cancel(tenant_of(request), batch_id)
         batches.look_now()
         return json_response(shown(*standing))
+
+
+def _tenant_of(api: ApiState, request: Request) -> str:
+    return api.keys.find(request.headers).tenant.name
 
 
 def _limit(request: Request, usual: int, most: int) -> int:

@@ -16,10 +16,8 @@ _TIMEOUT = 3.0
 async def check(settings: Settings) -> Finding:
     if settings.redis is None:
         return Finding("skipped", "redis", "--redis", "not set, so run one gateway only")
-    client, key = (
-        connect(settings.redis.get_secret_value(), _TIMEOUT),
-        f"taichi:v1:{settings.fleet}:probe",
-    )
+    client = connect(settings.redis.get_secret_value(), _TIMEOUT)
+    key = f"taichi:v1:{settings.fleet}:probe"
     try:
         async with asyncio.timeout(2 * _TIMEOUT), client, client.pubsub() as channel:
             await client.set(key, 1, px=1)

@@ -121,13 +121,9 @@ class TokenCounter:
         return estimate
 
     async def count_turn(self, earlier: Conversation, added: PromptText, cache: str) -> Count:
-        size, tokenizer = added.size, self._tokenizer
-        counts = tokenizer and size <= LARGEST_BYTES
-        tokens = (
-            tokenizer
-            and counts
-            and await _run(lambda: tokenizer.count_text(added.pieces, cache), size)
-        )
+        size, tokenizer, tokens = added.size, self._tokenizer, None
+        if tokenizer and size <= LARGEST_BYTES:
+            tokens = await _run(lambda: tokenizer.count_text(added.pieces, cache), size)
         overhead = _TOKENS_PER_MESSAGE * len(added.pieces)
         rest = self._estimate("text" if tokens else "bytes", (tokens or size / 4) + overhead, added)
         # The scheduler takes the last answer to be cached, so its reasoning is not priced.
@@ -136,9 +132,8 @@ class TokenCounter:
 
     def saw_stream(self, events: int, tokens: int) -> None:
         if events >= _FEWEST_EVENTS:
-            ratio = min(
-                max((tokens - 1) / events, 1.0), _MOST_PER_EVENT
-            )  # Less the one that ends it.
+            # The token that ends an answer is in no event.
+            ratio = min(max((tokens - 1) / events, 1.0), _MOST_PER_EVENT)
             self.tokens_per_event += (ratio - self.tokens_per_event) * 0.3
 
     def reported(self, count: Count, tokens: int) -> None:

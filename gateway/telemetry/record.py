@@ -71,8 +71,7 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     requested_model: str | None = None
     policy: str | None = None
     # What kind of request it was, if it was queued. A resumable answer outlives its backend, and
-    # one that can move does so at a cut. Before the gate guarded answers that come in one piece,
-    # `guarded` was false for those.
+    # one that can move does so at a cut.
     streamed: bool | None = None
     guarded: bool | None = None
     resumable: bool | None = None

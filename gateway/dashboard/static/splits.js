@@ -14,7 +14,7 @@ function row({ split, model, share, backends, live, requests, met, failed, ttft_
   return element(
     "tr", "",
     cell(split),
-    cell(button(model, () => searchFor(`model:${model}`))),
+    cell(button(model, () => searchFor(`model:"${model}"`))),
     cell(`${+(100 * share).toPrecision(3)}%`),
     cell(backends, share > 0 && !backends),
     cell(live),

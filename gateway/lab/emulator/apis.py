@@ -1,4 +1,4 @@
-"""The routes that vLLM serves by way of a chat, as this does; and one of them, /v1/messages."""
+"""Serves /v1/messages as a chat, as vLLM does. `responses.py` builds on the same `Translation`."""
 
 import re
 from abc import ABC, abstractmethod
