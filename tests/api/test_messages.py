@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from gateway.lab.emulator.setup import Setup
@@ -128,6 +129,30 @@ async def test_a_route_that_makes_another_prompt_than_ours_is_used_as_it_is(stac
     await stack.start_gateway([front.url])
     assert not (await ask(stack, STORY)).error
     assert front.backend.legs[-1] == STORY
+
+
+@in_virtual_time
+async def test_with_no_tool_parser_only_a_message_with_tools_is_forwarded(stack):
+    async def count_tokens(scope, receive, send):
+        data = await Request(scope, receive).body()
+        if "tools" in json.loads(data):
+            error = {"message": '"auto" tool choice requires --enable-auto-tool-choice'}
+            return await JSONResponse({"type": "error", "error": error}, 400)(scope, receive, send)
+
+        async def again():
+            return {"type": "http.request", "body": data}
+
+        await front.backend(scope, again, send)
+
+    front = await start_front(stack)
+    front.instead[f"{PATH}/count_tokens"] = count_tokens
+    await stack.start_gateway([front.url])
+    body = chat(max_tokens=3, stream=True)
+    assert not (await ask(stack, body)).error and front.backend.legs[-1]["return_token_ids"]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t"}]}
+    for more in ({"tools": [LOOK]}, {"messages": [result]}):
+        await ask(stack, body | more)
+        assert front.backend.legs[-1] == body | more
 
 
 @pytest.mark.parametrize("stream", [True, False])

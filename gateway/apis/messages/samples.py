@@ -13,21 +13,23 @@ from gateway.backends.legs import Json
 
 _OF_ANY_ENGINE = Habits(loads_tools=True, ignores_no_tools=True, is_vllm=False)
 _INLINE = {"system": "One", "messages": [*HELLO, *REMINDER, *HELLO]}
-_EVERYTHING = {
+_ASKED = {"role": "user", "content": [{"type": "text", "text": text} for text in "AB"]}
+_SAID = [
+    {"type": "thinking", "thinking": "I had better look.", "signature": "s"},
+    {"type": "text", "text": "Looking."},
+]
+_PLAIN = {
     "system": [
         {"type": "text", "text": text} for text in ("x-anthropic-billing-header: a", "One", "Two")
     ],
+    "messages": [_ASKED, {"role": "assistant", "content": _SAID}, *HELLO],
+}
+_LOOK = {"type": "tool_use", "id": "abcdefghi", "name": "look", "input": {"at": "é"}}
+_WITH_TOOLS = _PLAIN | {
     "tools": [{"name": "look", "description": "Looks.", "input_schema": {"properties": {}}}],
     "messages": [
-        {"role": "user", "content": [{"type": "text", "text": text} for text in "AB"]},
-        {
-            "role": "assistant",
-            "content": [
-                {"type": "thinking", "thinking": "I had better look.", "signature": "s"},
-                {"type": "text", "text": "Looking."},
-                {"type": "tool_use", "id": "abcdefghi", "name": "look", "input": {"at": "é"}},
-            ],
-        },
+        _ASKED,
+        {"role": "assistant", "content": [*_SAID, _LOOK]},
         {
             "role": "user",
             "content": [
@@ -68,7 +70,8 @@ class _Samples(Samples[Habits]):
         return replace(_OF_ANY_ENGINE, merges_system=not keeps, disabled_effort="none" * takes_none)
 
     async def _habits_of_vllm(self) -> Habits | None:
-        if not await self._match(_EVERYTHING, [Habits()]):
+        takes_tools = await self._match(_WITH_TOOLS, [Habits()]) is not None
+        if not (takes_tools or await self._match(_PLAIN, [Habits()])):
             return None
         merges = await self._match(_INLINE, [Habits(True), Habits(False)])
         efforts = [Habits(disabled_effort=effort) for effort in ("low", "none")]
@@ -76,10 +79,11 @@ class _Samples(Samples[Habits]):
         loads = await self._match(_LOADED, [Habits(merges_system=True, loads_tools=True)])
         empty = await self._match({"messages": HELLO, "tools": []}, [Habits(ignores_no_tools=True)])
         return Habits(
-            merges.merges_system if merges else None,
-            effort.disabled_effort if effort else None,
-            loads is not None,
-            empty is not None,
+            merges_system=merges.merges_system if merges else None,
+            disabled_effort=effort.disabled_effort if effort else None,
+            loads_tools=loads is not None,
+            ignores_no_tools=empty is not None,
+            takes_tools=takes_tools,
         )
 
     async def _match(self, sample: Json, candidates: list[Habits]) -> Habits | None:

@@ -48,6 +48,8 @@ class Habits:
     ignores_no_tools: bool = False
     # Another engine has no prompt of its own to match, and gets only what any chat may have.
     is_vllm: bool = True
+    # A server with no tool parser refuses the sample that has tools.
+    takes_tools: bool = True
 
 
 class _Tool(msgspec.Struct):
@@ -120,6 +122,8 @@ def as_chat(body: Body, habits: Habits) -> Body:
         messages = typed_field(body, "messages", list[_Message])
         chat = {"messages": _conversation(body, messages, habits)} | _effort(body, habits)
         chat |= _tools(_tools_in_effect(body, messages, habits), body.get("tool_choice"))
+        if not habits.takes_tools and _has_tools(chat):
+            raise Untranslatable("tools are not supported")
         chat |= {"stop": stops} if (stops := typed_field(body, "stop_sequences", list[str])) else {}
         return chat_of(body, _SAME_IN_CHAT, chat)
     except msgspec.DecodeError as error:
@@ -128,6 +132,10 @@ def as_chat(body: Body, habits: Habits) -> Body:
         raise Untranslatable(
             "thinking, tool_choice, output_config or an image is malformed"
         ) from None
+
+
+def _has_tools(chat: Json) -> bool:
+    return "tools" in chat or any(m["role"] == "tool" or "tool_calls" in m for m in chat["messages"])
 
 
 def _conversation(body: Body, messages: list[_Message], habits: Habits) -> list[Json]:
