@@ -9,6 +9,7 @@ from gateway.relay.commands import Command
 from gateway.relay.commit_point import CommitPoint
 from gateway.relay.hand_off import HandOff
 from gateway.relay.resume.base import Resume
+from gateway.relay.resume.redo import Redo
 
 # Turns a plain token's event into the client's. It gives `None` for any other event.
 Shortcut = Callable[[bytes], bytes | None]
@@ -20,7 +21,7 @@ class Answer(ABC):
     commit: CommitPoint
     resume: Resume
     # For when that cannot go on, and the client has had something.
-    redo: Resume | None = None
+    redo: Redo | None = None
     # Nothing more need be read; and that is for a stop string which its backend does not know of.
     is_over = stopped_here = False
     # The prompt's tokens and the answer's, where a backend has counted them.

@@ -2,7 +2,9 @@
 
 from array import array
 from collections.abc import Callable
+from copy import copy
 from itertools import starmap
+from typing import Self
 
 from gateway.apis.form import Form
 from gateway.backends.legs import Json
@@ -61,6 +63,12 @@ class CommitPoint:
     @property
     def is_past_its_cut(self) -> bool:
         return self._cut is not None
+
+    def copy(self) -> Self:
+        """One whose cut can be moved while the answer runs on."""
+        other = copy(self)
+        other.ids, other.later_ids = self.ids[:], self.later_ids[:]
+        return other
 
     def last_ids(self, count: int) -> list[int]:
         """Of all that have come, cut or no cut."""

@@ -19,6 +19,7 @@ from gateway.relay.answer import Answer, Shortcut
 from gateway.relay.events import Event
 from gateway.relay.request import RelayRequest
 from gateway.relay.resume.base import Check
+from gateway.relay.resume.redo import Redo
 from gateway.relay.states import NEXT, OF_A_LEG, State
 
 Outcome = Event | None
@@ -39,6 +40,8 @@ class Lifecycle:
         self._facts_of, self._emit = facts_of, answer.commands.append
         self._backend = ""
         self._leg_is_open = self._hands_off = self._is_moving = False
+        # A drain has found that its redo would be a replay.
+        self._must_stay = False
         # The steps that are under way, and whether they wait for a chunk rather than a reply.
         self._check: Check[Outcome] | None = None
         self._check_awaits_chunk = False
@@ -221,13 +224,26 @@ class Lifecycle:
             exports = order.with_kv and self._facts_of(self._backend).connector
             return events.ReadyToExport() if exports else events.Started(order.target)
 
-        if self.state is not State.RUNNING:
+        if self.state is not State.RUNNING or self._check:
             self._emit(commands.EndMove(None))
             return None
         self._is_moving = True
         return self._run(cut())
 
     def _evict(self, _: Event) -> Outcome:
+        """A replay can differ and end in an error, so a leg that runs is never closed for one."""
+
+        def leave_if_forced(redo: Redo) -> Check[Outcome]:
+            self._must_stay = not (yield from redo.would_be_forced())
+            return None if self._must_stay else self._leave()
+
+        if not self.answer.commit.is_sent:
+            return self._leave()
+        if self._check or self._must_stay or not self.answer.redo:
+            return None
+        return self._run(leave_if_forced(self.answer.redo))
+
+    def _leave(self) -> Outcome:
         if self.answer.commit.is_final or self.answer.why_not_elsewhere:
             return None
         self._close_leg(ended=False)

@@ -93,9 +93,7 @@ class ScheduledDriver(Driver):
             raise RuntimeError("the scheduler booked a request and never told it")
         super().check_clocks(now, paused)
         if self._services.cluster.evictions and self._is_to_be_evicted(now):
-            self._left_for, self._failed_on = "drain", self._job.backend
             self.feed(events.Evicted())
-            self._left_for = "drain" if self._life.state is State.QUEUED else ""
 
     def _is_to_be_evicted(self, now: float) -> bool:
         job, evictions = self._job, self._services.cluster.evictions
@@ -238,6 +236,11 @@ class ScheduledDriver(Driver):
         self._failed_on = self.legs[-2] if is_import else self._job.backend
         self._reporter.faulted(fault, self._failed_on)
         return self._job.stage is not Stage.LANDING  # When an import fails, either end may be.
+
+    def _retry(self, retry: commands.Retry) -> None:
+        if retry.cause is None:
+            self._left_for, self._failed_on = "drain", self._job.backend
+        super()._retry(retry)
 
     def _requeue(self, kept_tokens: int) -> None:
         job, answer = self._job, self._life.answer

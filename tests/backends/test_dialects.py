@@ -56,7 +56,8 @@ async def interrupted(stack, engines, how):
     asking = asyncio.create_task(stack.ask(streamed(chat(model="m", max_tokens=60))))
     await eventually(lambda: stack.jobs and stack.jobs[0].generated > 5)
     first, second = sorted(engines, key=lambda engine: not engine.legs)
-    await (first.kill() if how == "kill" else stack.admin("POST", f"/backends/{first.name}/drain"))
+    drain = f"/backends/{first.name}/drain?wait=10ms"
+    await (first.kill() if how == "kill" else stack.admin("POST", drain))
     return await asking, second
 
 

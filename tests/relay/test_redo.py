@@ -45,7 +45,7 @@ def dying_after(tokens, body, setup, then=lambda world: None):
     return world, world.finish()
 
 
-@pytest.mark.parametrize(
+EACH_WAY = pytest.mark.parametrize(
     ("fields", "setup", "way"),
     [
         ({"tools": TOOLS}, PLAIN, "forced"),
@@ -64,6 +64,9 @@ def dying_after(tokens, body, setup, then=lambda world: None):
         ({}, Setup(True, Habit.FORGETS_REASONING), "replayed"),
     ],
 )
+
+
+@EACH_WAY
 @pytest.mark.failure_case(name="a grammar starts again")
 def test_a_death_after_any_token_changes_nothing(fields, setup, way):
     body, expected = sampled(fields, setup)
@@ -109,6 +112,23 @@ def test_a_replay_that_differs_ends_in_an_error_and_adds_no_text():
     assert expected.text.startswith(seen.text) and len(seen.text) > 20
 
 
+@EACH_WAY
+def test_a_drain_closes_a_leg_only_for_a_redo_that_cannot_differ(fields, setup, way):
+    body, expected = sampled(fields, setup)
+    ways = set()
+    for tokens in range(1, expected.usage[1], 9):
+        world = World(body, Random(tokens), setup)
+        world.start()
+        while world.generated < tokens and not world.ending:
+            world.step()
+        with_another_seed(world)
+        world.evict()
+        seen = world.finish()
+        assert seen == expected if len(world.legs) == 1 else not seen.error
+        ways |= world.redos
+    assert ways == {way} - {"replayed"}
+
+
 def test_only_a_stream_that_may_be_replayed_is_given_a_seed():
     def seed_of(body):
         world = World(body, Random(1))
@@ -121,7 +141,7 @@ def test_only_a_stream_that_may_be_replayed_is_given_a_seed():
         assert seed_of(body) is None
 
 
-LONG = streamed(chat(ignore_eos=True, max_tokens=80, **PENALTY))
+LONG = streamed(chat(min_tokens=80, max_tokens=80, **PENALTY))
 SLOW = {"profile": A100.slowed(8)}
 
 
@@ -167,12 +187,15 @@ async def test_a_drain_redoes_only_what_would_outlast_its_wait(stack, is_streame
 
 
 @pytest.mark.virtual_time
-async def test_a_drain_with_nowhere_to_go_leaves_the_stream_alone(stack):
-    (backend,) = backends = await stack.fleet(1, "aggregated", SLOW)
-    asking = asyncio.create_task(stack.ask(LONG))
-    await serving(stack, backends, 10)
+@pytest.mark.parametrize(
+    ("count", "body"), [(1, LONG), (2, LONG | {"ignore_eos": True})], ids=["alone", "a replay"]
+)
+async def test_a_drain_leaves_alone_a_stream_that_might_not_go_on(stack, count, body):
+    backends = await stack.fleet(count, "aggregated", SLOW)
+    asking = asyncio.create_task(stack.ask(body))
+    backend = await serving(stack, backends, 10)
     assert (await stack.admin("POST", f"/backends/{backend.name}/drain?wait=2s")).status_code == 202
-    assert await asking == direct(LONG) and len(backend.legs) == 1
+    assert await asking == direct(body) and sum(len(each.legs) for each in backends) == 1
 
 
 @pytest.mark.virtual_time

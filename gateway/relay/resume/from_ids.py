@@ -7,7 +7,9 @@ must come back unchanged, in the field that the answer is in.
 
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from math import inf
+from typing import Self
 
 import msgspec
 
@@ -42,6 +44,11 @@ class FromIds(Resume):
     @property
     def kept_tokens(self) -> int:
         return len(self._commit.ids)
+
+    def copy_for(self, commit: CommitPoint) -> Self:
+        other = copy(self)
+        other._commit = commit
+        return other
 
     def take_prompt(self, ids: memoryview, tokens: int | None) -> None:
         self.prompt_ids, self.prompt_tokens = ids, tokens or bytes(ids).count(b",") + 1

@@ -47,6 +47,14 @@ class Redo(Resume):
             commit.go_back_to_start()
         return (yield from self._try_forcing(may_cut))
 
+    def would_be_forced(self) -> Asking[bool]:
+        """Asks the running leg's backend. A check moves the cut, so this one is of a copy."""
+        commit = self._commit.copy()
+        trial = Redo(self._request, commit, self._from_ids.copy_for(commit))
+        if not self.why_not:
+            yield from trial.check_backend()
+        return trial.is_forced
+
     def carry_on(self, api: Api, fields: Json) -> tuple[Api, Json]:
         ids = self._commit.later_ids.tolist() if self._commit.has_every_id else []
         self._repeat = Repeat(self._commit.later_texts(), ids)
@@ -74,9 +82,8 @@ class Redo(Resume):
             ids = self._from_ids.all_ids(more) if commit.ids or more else None
             path, fields = request.body.api.path, request.body.fields
             # This trial is also the recompute, which the leg then finds cached.
-            if (
-                obeys := (yield from obeys_forcing(path, fields, ids, request.word[0], inf))
-            ) is None:
+            obeys = yield from obeys_forcing(path, fields, ids, request.word[0], inf)
+            if obeys is None:
                 return Fault.LOST
             if obeys:
                 commit.move_cut_past_reasoning(closing)
