@@ -23,6 +23,7 @@ from gateway.relay.resume.redo import Redo
 from gateway.relay.states import NEXT, OF_A_LEG, State
 
 Outcome = Event | None
+_FAILURES = (LegError, Refusal, *MALFORMED)
 
 
 class Lifecycle:
@@ -142,7 +143,7 @@ class Lifecycle:
     def _take_chunk(self, came: events.ChunkCame) -> Outcome:
         try:
             asking = self.answer.take(came.chunk, came.data)
-        except (LegError, *MALFORMED) as error:
+        except _FAILURES as error:
             return _failure(error)
         if asking:
             self._drop_move()
@@ -158,11 +159,8 @@ class Lifecycle:
     def _take_whole(self, came: events.WholeCame) -> Outcome:
         try:
             asking = self.answer.take_whole(came.data)
-        except (LegError, *MALFORMED) as error:
+        except _FAILURES as error:
             return _failure(error)
-        except Refusal as refusal:
-            # Its client's API has no form for it, which is no backend's fault.
-            return events.GaveUp(refusal)
         return self._run(_then(asking, events.LegEnded)) if asking else events.LegEnded()
 
     def _end_leg(self, _: Event) -> Event:
@@ -271,7 +269,7 @@ class Lifecycle:
             leg = next(check) if reply is None else check.send(reply)
         except StopIteration as end:
             outcome = end.value
-        except (LegError, *MALFORMED) as error:
+        except _FAILURES as error:
             outcome = _failure(error)
         else:
             self._check, self._check_awaits_chunk = check, leg is None
@@ -303,7 +301,9 @@ class Lifecycle:
             self._emit(commands.CloseLeg(ended))
 
 
-def _failure(error: Exception) -> events.LegFailed:
+def _failure(error: Exception) -> Event:
+    if isinstance(error, Refusal):
+        return events.GaveUp(error)  # The answer cannot be given, and no backend is at fault.
     return events.LegFailed(error.cause if isinstance(error, LegError) else Fault.BAD_DATA)
 
 

@@ -40,8 +40,12 @@ class ScheduledDriver(Driver):
         client: Client,
         on_end: Callable[[int, Answer], None],
     ) -> None:
-        kind = StitchedAnswer if request.is_stitched else ForwardedAnswer
-        answer = kind(request, client.form, services.cluster.facts_of)
+        facts_of, most_bytes = services.cluster.facts_of, services.settings.limits.event_bytes
+        answer = (
+            StitchedAnswer(request, client.form, facts_of, most_bytes)
+            if request.is_stitched
+            else ForwardedAnswer(request, client.form, facts_of)
+        )
         retries = Retries(services, request.model, request.body)
         super().__init__(services, answer, client, retries, request)
         self.request_id = request.request_id

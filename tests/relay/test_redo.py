@@ -223,6 +223,17 @@ async def test_several_choices_are_streamed_from_the_backend_and_come_back_whole
 
 
 @pytest.mark.virtual_time
+async def test_an_answer_that_is_too_large_to_gather_is_refused_and_can_be_streamed(stack):
+    (backend,) = await stack.fleet(1, limits={"event_bytes": 20_000})
+    body = chat(n=8, temperature=1, logprobs=True, max_tokens=60, ignore_eos=True)
+    refused = await stack.post(body)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (400, "answer_too_large")
+    assert "20000 bytes" in refused.text and len(backend.legs) == 1
+    assert events((await stack.post(streamed(body))).content)[-2]["usage"]["completion_tokens"] == 480
+    assert (await stack.post(body | {"n": 1})).status_code == 200
+
+
+@pytest.mark.virtual_time
 @pytest.mark.parametrize(
     ("fields", "kind"),
     [

@@ -1,6 +1,7 @@
 """Takes each leg's chunks into one answer, and writes the next leg from the token ids so far."""
 
 from collections.abc import Callable
+from math import inf
 
 import msgspec
 
@@ -30,8 +31,16 @@ class StitchedAnswer(Answer):
     resume: FromIds
     redo: Redo
 
-    def __init__(self, request: RelayRequest, form: Form, facts_of: Callable[[str], Facts]) -> None:
+    def __init__(
+        self,
+        request: RelayRequest,
+        form: Form,
+        facts_of: Callable[[str], Facts],
+        most_bytes: float = inf,
+    ) -> None:
+        """`most_bytes` is for an answer that is gathered, since its client wants it whole."""
         super().__init__()
+        self._most_bytes = most_bytes
         self._request, self._form, self._facts_of = request, form, facts_of
         # The chunks of the open leg, if that is an export.
         self._export: list[Json] | None = None
@@ -42,7 +51,8 @@ class StitchedAnswer(Answer):
 
     def restart(self) -> None:
         body = self._request.body
-        self._assembly = assembly = None if body.streamed else Assembly(body.is_chat)
+        assembly = None if body.streamed else Assembly(body.is_chat, self._most_bytes)
+        self._assembly = assembly
         self.commit = CommitPoint(
             self._form, self.commands.append, assembly.add if assembly else None
         )

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from functools import partial
 from itertools import accumulate
-from typing import Any
+
+import msgspec
 
 from gateway.backends.legs import Json
+from gateway.errors import Refusal
 
 _CHAT_NULLS = ("prompt_logprobs", "prompt_token_ids", "prompt_text")
 _NULLS = ("kv_transfer_params", "ec_transfer_params", "metrics")
@@ -17,14 +19,18 @@ class Assembly:
     It leaves out the few nulls of vLLM's that OpenAI's specification does not allow.
     """
 
-    def __init__(self, is_chat: bool) -> None:
-        self._is_chat = is_chat
+    def __init__(self, is_chat: bool, most_bytes: float) -> None:
+        self._is_chat, self._most_bytes, self._bytes = is_chat, most_bytes, 0
         self._body: Json = {}
         self._choices: defaultdict[int, _Choice] = defaultdict(partial(_Choice, is_chat))
 
     def add(self, chunk: Json) -> None:
         for choice in chunk["choices"]:
-            self._choices[int(choice.get("index", 0))].add(choice)
+            self._bytes += self._choices[int(choice.get("index", 0))].add(choice)
+        if self._bytes > self._most_bytes:
+            message = f"The answer is over the limit of {self._most_bytes} bytes."
+            advice = "Stream it, or ask for fewer choices, tokens or logprobs."
+            raise Refusal(400, f"{message} {advice}", "answer_too_large")
         self._body |= {key: value for key, value in chunk.items() if value is not None}
 
     def body(self) -> Json:
@@ -44,18 +50,25 @@ class _Choice:
         self._is_chat = is_chat
         self._others: Json = {}
         self._texts: dict[str, list[str]] = {}
-        self._logprobs: dict[str, list[Any]] = {}
+        # As JSON, with a comma before each item. Decoded, they would take several times as much.
+        self._logprobs: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._token_ids: list[int] = []
 
-    def add(self, choice: Json) -> None:
+    def add(self, choice: Json) -> int:
+        """Returns the size of its text and logprobs."""
+        size = 0
         delta = choice.pop("delta", None) if self._is_chat else {"text": choice.pop("text", "")}
         for kind, text in (delta or {}).items():
             if kind != "role" and isinstance(text, str):
                 self._texts.setdefault(kind, []).append(text)
+                size += len(text)
         for key, values in (choice.pop("logprobs", None) or {}).items():
-            self._logprobs.setdefault(key, []).extend(values or ())
+            items = b"".join([b"," + msgspec.json.encode(value) for value in values or ()])
+            self._logprobs[key] += items
+            size += len(items)
         self._token_ids += choice.pop("token_ids", None) or ()
         self._others |= {key: value for key, value in choice.items() if value is not None}
+        return size
 
     def whole(self) -> Json:
         texts = {kind: "".join(parts) for kind, parts in self._texts.items()}
@@ -68,11 +81,12 @@ class _Choice:
         else:
             choice |= {"text": texts.get("text", ""), "prompt_logprobs": None}
             choice["prompt_token_ids"] = None
-        if "text_offset" in self._logprobs:
+        logprobs: Json = {k: msgspec.Raw(b"[%b]" % v[1:]) for k, v in self._logprobs.items()}
+        if "text_offset" in logprobs:
             # In one piece, vLLM measures offsets by the tokens rather than by the text.
-            lengths = [len(token) for token in self._logprobs["tokens"]]
-            self._logprobs["text_offset"] = list(accumulate(lengths[:-1], initial=0))
-        choice |= {"logprobs": self._logprobs or None, "token_ids": self._token_ids or None}
+            lengths = [len(token) for token in msgspec.json.decode(logprobs["tokens"])]
+            logprobs["text_offset"] = list(accumulate(lengths[:-1], initial=0))
+        choice |= {"logprobs": logprobs or None, "token_ids": self._token_ids or None}
         choice |= dict.fromkeys(
             ("finish_reason", "stop_reason", "routed_experts", "weight_versions")
         )
