@@ -5,7 +5,7 @@ import json
 from array import array
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -17,7 +17,8 @@ import msgspec
 
 from gateway.apis import SCHEDULED, Api
 from gateway.apis.body import Body
-from gateway.apis.fields import split_fields
+from gateway.apis.fields import read_json, split_fields
+from gateway.backends.faults import MALFORMED
 from gateway.batches.files import PART_BYTES, ContentLost, Files
 from gateway.batches.records import Batch, Problem, part_path
 from gateway.errors import Refusal
@@ -101,7 +102,8 @@ def read_request(data: bytes, endpoint: str) -> Request:
     for name in ("custom_id", "method", "url", "body"):
         if name not in fields:
             raise _bad("missing_required_parameter", f"The line has no {name}.", name)
-    custom_id = _text(fields["custom_id"], "custom_id")
+    # It is given back just as it came, even with half of a surrogate pair.
+    custom_id = _text(fields["custom_id"], "custom_id", json.loads)
     if _text(fields["method"], "method").strip().upper() != "POST":
         raise _bad("invalid_method", "method must be POST.", "method")
     if _text(fields["url"], "url").strip().strip("/") != endpoint[1:]:
@@ -116,10 +118,10 @@ def read_request(data: bytes, endpoint: str) -> Request:
     return Request(custom_id, model, body)
 
 
-def _text(raw: msgspec.Raw, name: str) -> str:
+def _text(raw: msgspec.Raw, name: str, read: Callable[[bytes], str] = read_json) -> str:
     # An escaped character takes up to twelve bytes.
     if len(raw) <= 12 * LONGEST_NAME + 2 and (data := bytes(raw)).startswith(b'"'):
-        text: str = json.loads(data.decode())
+        text = read(data)
         if 0 < len(text) <= LONGEST_NAME:
             return text
     raise _bad("invalid_value", f"{name} must be a string of 1 to {LONGEST_NAME} characters.", name)
@@ -167,7 +169,8 @@ def _require_fit(request: Request, line: int, plan: Plan, seen: dict[bytes, int]
 def _sort_key(api: Api, fields: dict[str, Any]) -> bytes:
     """Two bytes for each block of its prompt, so prompts that begin alike have keys that do."""
     text = b""
-    with suppress(Refusal, TypeError, OverflowError):  # It will be told what is wrong when it runs.
+    # It will be told what is wrong when it runs.
+    with suppress(Refusal, *MALFORMED):
         prompt = prompt_text(Body(api, fields))
         text = array("I", prompt.ids).tobytes() if prompt.ids else b"\n".join(prompt.pieces)
     starts = range(0, len(text), _BLOCK)[:_MOST_BLOCKS]

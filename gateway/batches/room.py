@@ -43,10 +43,10 @@ class Room:
         self._streams: Counter[str] = Counter()
         self._owed: Counter[str] = Counter()
         # Held from a look at a tenant's balance until the request has been charged.
-        self._turns: dict[str, asyncio.Lock] = {}
+        self._locks: dict[str, asyncio.Lock] = {}
 
-    def turn_of(self, tenant: str) -> asyncio.Lock:
-        return self._turns.setdefault(tenant, asyncio.Lock())
+    def lock_of(self, tenant: str) -> asyncio.Lock:
+        return self._locks.setdefault(tenant, asyncio.Lock())
 
     def fits(self, share: "Share", size: int) -> bool:
         """A batch with nothing in flight may always have one."""

@@ -105,6 +105,7 @@ class Sender:
         self._again: list[tuple[float, int]] = []
         self._refusals: Counter[int] = Counter()
         self._failures: Counter[int] = Counter()
+        self._was_served = bool(results.counts["output"])
         self.held_by: str | None = None
 
     async def run(self, may_send: Callable[[], bool]) -> None:
@@ -142,7 +143,7 @@ class Sender:
             self._start(flight)
             await asyncio.sleep(0)  # One admission to each turn of the loop.
             return True
-        async with self._room.turn_of(key.tenant.name):
+        async with self._room.lock_of(key.tenant.name):
             if is_allowed := await self._room.is_within_limits(key, size // _BYTES_PER_TOKEN):
                 await self._start(flight).wait()
         return is_allowed
@@ -206,11 +207,10 @@ class Sender:
 
     def _is_tried_again(self, index: int, answer: Collected) -> bool:
         if answer.status == 200:
-            self.held_by = None
+            self.held_by, self._was_served = None, True
             return False
-        refusal, results = answer.refusal, self._results
-        is_untried = results.missing == len(results.has)
-        if refusal.code == "model_not_found" and is_untried and self._host.knows_every_model:
+        refusal = answer.refusal
+        if refusal.code == "model_not_found" and not self._was_served and self._host.knows_every_model:
             line = self._plan.first_line
             raise BadInput(Problem(refusal.code, refusal.message, "body.model", line))
         if not answer.may_retry:

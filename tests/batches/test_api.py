@@ -111,6 +111,8 @@ async def test_a_file_that_is_wrong_as_a_whole_says_why(stack, start, monkeypatc
         (lines(4), "too_many_tasks", 4, "limit of 3"),
         (lines(1) + line("long", chat("x" * 1000)), "request_too_large", 2, "1000 bytes"),
         (lines(2, model="typo"), "model_not_found", 1, "serves: emulated"),
+        (lines(1, model="typo") + line("bad", {"model": "typo"}), "model_not_found", 1, "typo"),
+        (lines(1, model="half of \ud83d"), "model_not_found", 1, "serves: emulated"),
     ):
         (problem,) = (await Client(stack).run(content)).errors.data
         assert (problem.code, problem.line) == (code, number) and words in problem.message
