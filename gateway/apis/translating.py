@@ -18,6 +18,8 @@ from gateway.http.client import is_unclear, json_of
 # The steps of an API's translation that depend on a server's chat template or version.
 Habits = TypeVar("Habits")
 
+# Claude Code sends a line that begins so, with a new value each time. vLLM takes it out of a chat.
+BILLING = "x-anthropic-billing-header"
 HELLO = [{"role": "user", "content": "Hello"}]
 REMINDER = [{"role": "system", "content": "Two"}]
 _REPLY = [{"role": "assistant", "content": "Hi"}]

@@ -2,13 +2,13 @@
 
 import re
 from math import ceil
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from gateway.batches.queue import Entry
-from gateway.batches.records import KINDS, End, File, Problem
+from gateway.batches.records import KINDS, End, Ending, File, Problem
 from gateway.config.batches import BatchSettings
 from gateway.config.values import parse_duration
 from gateway.errors import bad_request
@@ -16,7 +16,6 @@ from gateway.errors import bad_request
 Json = dict[str, Any]
 
 LONGEST_WINDOW = 7 * 86400
-_ENDINGS = ("completed", "failed", "expired", "cancelled")
 _NO_KEY = Problem(
     "key_not_valid",
     "The batch waits, because the key that created it may no longer send batch work. "
@@ -118,7 +117,7 @@ def show_batch(entry: Entry, end: End | None, has_key: bool) -> Json:
     }
     files = end.files if end else {}
     shown |= {f"{kind}_file_id": files[kind].id if kind in files else None for kind in KINDS}
-    return shown | {f"{n}_at": end.at if end and end.status == n else None for n in _ENDINGS}
+    return shown | {f"{n}_at": end.at if end and end.status == n else None for n in get_args(Ending)}
 
 
 def show_list(items: list[Json], has_more: bool) -> Json:

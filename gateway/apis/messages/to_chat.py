@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from gateway.apis.body import Body
-from gateway.apis.translating import Untranslatable, chat_of, typed_field
+from gateway.apis.translating import BILLING, Untranslatable, chat_of, typed_field
 from gateway.backends.legs import Json
 
 _SAME_IN_CHAT = frozenset(
@@ -28,8 +28,6 @@ _IGNORED = frozenset(
 )
 # These ask for tools that only Anthropic runs. No other field is a reason to refuse a request.
 _NEEDS_ANTHROPIC = frozenset(("mcp_servers", "container"))
-# Claude Code sends this with a new value each time.
-_BILLING = "x-anthropic-billing-header"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _LEAST_BUDGET = 1024
 
@@ -158,7 +156,7 @@ def _conversation(body: Body, messages: list[_Message], habits: Habits) -> list[
 
 def _system_text(content: str | list[_Block]) -> str:
     texts = [content] if isinstance(content, str) else [b.text for b in content if b.type == "text"]
-    return "".join([text for text in texts if text and not text.startswith(_BILLING)])
+    return "".join([text for text in texts if text and not text.startswith(BILLING)])
 
 
 def _add_turn(message: _Message, chat: list[Json], habits: Habits) -> None:

@@ -7,14 +7,12 @@ import msgspec
 
 from gateway.apis.responses.habits import Feature, Habits
 from gateway.apis.responses.tools import SEARCH, Tool, flat_name
-from gateway.apis.translating import Untranslatable
+from gateway.apis.translating import BILLING, Untranslatable
 from gateway.backends.legs import Json
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _SYSTEM_ROLES = ("system", "developer")
-# vLLM takes this line out of a chat's text part, and not out of a response's.
-_BILLING = "x-anthropic-billing-header"
 
 
 class _Part(msgspec.Struct):
@@ -160,8 +158,8 @@ class Conversation:
         content = given if isinstance(given, str) else self._content(given)
         if self._habits.is_vllm:
             parts = given if item.role == "system" and isinstance(given, list) else ()
-            is_billed = any((part.text or "").startswith(_BILLING) for part in parts)
-            # vLLM would show these three to its template.
+            is_billed = any((part.text or "").startswith(BILLING) for part in parts)
+            # On its own route vLLM would show that line, and these three, to its template.
             if is_billed or (item.name, item.task, item.tools) != (None, None, None):
                 raise Untranslatable("a message has more than its role and its content")
         elif item.role in _SYSTEM_ROLES:
@@ -186,8 +184,8 @@ class Conversation:
         return parts
 
 
-def _part(part: _Part, is_vllm: bool = True) -> Json:
-    if part.type == "input_text" and part.text is not None:
+def _part(part: _Part, is_vllm: bool) -> Json:
+    if _is_text(part):
         return {"type": "text", "text": part.text}
     if part.type != "input_image" or not part.image_url:
         raise Untranslatable(f"a part of type {part.type:.40} is empty, or is not supported")
@@ -206,11 +204,15 @@ def _joined(given: list[_Part]) -> list[_Part]:
     for part in given:
         if part.type == "encrypted_content":
             part = _Part("input_text", part.encrypted_content)
-        if runs and "text" in _part(part) and runs[-1][0].type == "input_text":
+        if runs and _is_text(part) and _is_text(runs[-1][0]):
             runs[-1].append(part)
         else:
             runs.append([part])
     return [
-        run[0] if len(run) == 1 else _Part("input_text", "".join([_part(p)["text"] for p in run]))
+        run[0] if len(run) == 1 else _Part("input_text", "".join([p.text or "" for p in run]))
         for run in runs
     ]
+
+
+def _is_text(part: _Part) -> bool:
+    return part.type == "input_text" and part.text is not None

@@ -112,9 +112,8 @@ class _Samples(Samples[Habits]):
         try:
             ids = RESPONSES.prompt_ids_in(response)
         except MALFORMED:
-            return (
-                None  # It was refused, or the model is gpt-oss, whose prompts are made otherwise.
-            )
+            # It was refused, or the model is gpt-oss, whose prompts are made otherwise.
+            return None
         habits = Habits(frozenset((Feature.TOOLS, Feature.NAMESPACES, feature)))
         chat, _ = as_chat(Body(RESPONSES, msgspec.json.encode(sample)), habits)
         ours = await self._ask(CHAT.path, chat.fields | {"return_token_ids": True})

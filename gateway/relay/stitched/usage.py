@@ -29,10 +29,8 @@ class Usage:
     def reported(self, usage: Json) -> None:
         if usage is self._reported:
             return
-        prompt_tokens, _ = (
-            token_count(usage["prompt_tokens"]),
-            token_count(usage["completion_tokens"]),
-        )
+        prompt_tokens = token_count(usage["prompt_tokens"])
+        token_count(usage["completion_tokens"])  # `count` relies on it.
         self._reported = usage
         if not self.before_leg:
             self.prompt_tokens = prompt_tokens
