@@ -210,7 +210,11 @@ class Sender:
             self.held_by, self._was_served = None, True
             return False
         refusal = answer.refusal
-        if refusal.code == "model_not_found" and not self._was_served and self._host.knows_every_model:
+        if (
+            refusal.code == "model_not_found"
+            and not self._was_served
+            and self._host.knows_every_model
+        ):
             line = self._plan.first_line
             raise BadInput(Problem(refusal.code, refusal.message, "body.model", line))
         if not answer.may_retry:

@@ -117,7 +117,9 @@ def show_batch(entry: Entry, end: End | None, has_key: bool) -> Json:
     }
     files = end.files if end else {}
     shown |= {f"{kind}_file_id": files[kind].id if kind in files else None for kind in KINDS}
-    return shown | {f"{n}_at": end.at if end and end.status == n else None for n in get_args(Ending)}
+    return shown | {
+        f"{n}_at": end.at if end and end.status == n else None for n in get_args(Ending)
+    }
 
 
 def show_list(items: list[Json], has_more: bool) -> Json:

@@ -229,7 +229,9 @@ async def test_an_answer_that_is_too_large_to_gather_is_refused_and_can_be_strea
     refused = await stack.post(body)
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "answer_too_large")
     assert "20000 bytes" in refused.text and len(backend.legs) == 1
-    assert events((await stack.post(streamed(body))).content)[-2]["usage"]["completion_tokens"] == 480
+    assert (
+        events((await stack.post(streamed(body))).content)[-2]["usage"]["completion_tokens"] == 480
+    )
     assert (await stack.post(body | {"n": 1})).status_code == 200
 
 

@@ -133,7 +133,9 @@ def as_chat(body: Body, habits: Habits) -> Body:
 
 
 def _has_tools(chat: Json) -> bool:
-    return "tools" in chat or any(m["role"] == "tool" or "tool_calls" in m for m in chat["messages"])
+    return "tools" in chat or any(
+        m["role"] == "tool" or "tool_calls" in m for m in chat["messages"]
+    )
 
 
 def _conversation(body: Body, messages: list[_Message], habits: Habits) -> list[Json]:
