@@ -63,22 +63,23 @@ class Trial:
             assert not asking.done()
 
     async def guard_and_drain(self):
+        guarded, has_left = await self.drain("0")
+        if has_left:
+            return guarded, "at once"
+        _, has_left = await self.drain("10ms")
+        return guarded, "by its `wait`" if has_left else "no"
+
+    async def drain(self, wait):
         asking, backend, call = await self.near_its_end()
         (job,), route = self.stack.jobs, f"/backends/{backend.name}"
         booked = self.stack.only_fleet.scheduler.ledger.backends[job.backend]
         now = asyncio.get_running_loop().time()
         is_guarded = Gate(booked, frozenset(), now).affords(1, now) < inf
         guarded = "no" if not is_guarded else "yes" if job.spec.observed else "by prediction"
-        drained = "no"
-        for wait, seconds, how in (("0", 0.7, "at once"), ("10ms", 0.3, "by its `wait`")):
-            await self.stack.admin("POST", f"{route}/drain?wait={wait}")
-            await asyncio.sleep(seconds)
-            if call not in backend.core.calls and not call.response.finished:
-                drained = how
-                break
+        await self.stack.admin("POST", f"{route}/drain?wait={wait}")
         assert await asking == (self.expected, None)
         await self.stack.admin("POST", f"{route}/undrain")
-        return guarded, drained
+        return guarded, not call.response.finished
 
     async def death(self):
         asking, backend, _ = await self.near_its_end()
