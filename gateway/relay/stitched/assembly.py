@@ -81,7 +81,7 @@ class _Choice:
         else:
             choice |= {"text": texts.get("text", ""), "prompt_logprobs": None}
             choice["prompt_token_ids"] = None
-        logprobs: Json = {k: msgspec.Raw(b"[%b]" % v[1:]) for k, v in self._logprobs.items()}
+        logprobs: Json = {k: msgspec.Raw(b"[" + v[1:] + b"]") for k, v in self._logprobs.items()}
         if "text_offset" in logprobs:
             # In one piece, vLLM measures offsets by the tokens rather than by the text.
             lengths = [len(token) for token in msgspec.json.decode(logprobs["tokens"])]
