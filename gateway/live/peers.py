@@ -127,7 +127,8 @@ class Peers:
                 self._forget(name, now)
                 self._lost[name] = now
         self._lost = {name: at for name, at in self._lost.items() if now - at < UNKNOWN_FOR}
-        if self._store.degraded or self._well_since is None:
+        # The store may have failed during our pause, and not have timed out yet.
+        if self._store.degraded or stalled or self._well_since is None:
             self._well_since = now
         elif now - self._well_since > SILENCE:
             self._count = len(self._peers) + 1
