@@ -148,7 +148,7 @@ class _Asked(Generic[Found]):
 
 
 def _up(cluster: Cluster, model: ServedModel) -> list[Server]:
-    servers = [cluster.servers[name] for name in model.fleet.eligible(model.name)]
+    servers = [cluster.servers[name] for name in sorted(model.fleet.eligible(model.name))]
     return [server for server in servers if server.up]
 
 
