@@ -1,9 +1,10 @@
 import asyncio
 import gc
 import os
+import random
 import shutil
 import subprocess
-from contextlib import nullcontext
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -51,7 +52,10 @@ async def stack():
     """Emulators and a gateway on real sockets, in this process. Nothing may be left behind."""
     errors, loop = [], asyncio.get_running_loop()
     loop.set_exception_handler(lambda _, context: errors.append(context))
-    with gateway_on(loop) if isinstance(loop, VirtualLoop) else nullcontext():
+    if is_virtual := isinstance(loop, VirtualLoop):
+        random.seed(0)
+    # On the real clock, a stall must not bring a backend up before it has answered its probes.
+    with gateway_on(loop) if is_virtual else patch("gateway.backends.server.FIRST_ANSWERS", 15):
         async with Stack() as running:
             yield running
             await running.assert_clean()
@@ -119,12 +123,29 @@ def start_nginx(program, processes, tmp_path):
 
 @pytest.fixture
 def start_redis(program, processes, tmp_path):
+    """For a test that makes it fail. Its gateways take a stall of a second for a failure too."""
+
     def start(port=None, *more):
         port = port or free_port()
         flags = ["--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", str(tmp_path)]
         url = processes.start_other(
             [program("redis-server"), *flags, "--loglevel", "warning", *more], port
         )
+        wait_for(lambda: is_listening(port))
         return f"redis://127.0.0.1:{port}/0", processes.children[url]
 
     return start
+
+
+@pytest.fixture
+def steady_redis(start_redis, monkeypatch):
+    """Starts one, and gives its URL. No gateway of this process gives up on it, or on a replica."""
+    for limit in (
+        "state.redis_store.TIMEOUT",
+        "state.redis_store.PATIENCE",
+        "tenants.limits.PATIENCE",
+        "dashboard.gathering.PATIENCE",
+        "live.peers.SILENCE",
+    ):
+        monkeypatch.setattr(f"gateway.{limit}", 30)
+    return lambda: start_redis()[0]

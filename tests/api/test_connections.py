@@ -100,6 +100,7 @@ async def test_a_client_that_stops_reading_is_closed(stack, kind):
     forwarded = chat(stream=True, max_tokens=999, made_up=1)
     await stop_reading(stack, request(path, forwarded, *closing))
     await eventually(lambda: not stack.served.server.server_state.connections, 10)
+    await eventually(lambda: stack.metric("requests_total"))
     assert stack.metric("requests_total", code="408" if "stream" in kind else "200") == 1
 
 
@@ -135,9 +136,9 @@ async def test_admins_refusal_of_a_large_body_is_json(stack):
         assert (reply.status_code, reply.json()["error"]["code"]) == (413, "request_too_large")
 
 
-async def serve(stack, processes, tmp_path, config=""):
+async def serve(stack, processes, tmp_path):
     backend, path = await stack.backend(), tmp_path / "gateway.yaml"
-    path.write_text(f"version: 1\ntokenizer: none\nadmin_key: admin\n{config}")
+    path.write_text("version: 1\ntokenizer: none\nadmin_key: admin")
     url = processes.start("serve", "--config", str(path), "--backend", backend.url)
     await asyncio.to_thread(processes.wait_until_up, url, path="/ready")
     return backend, url, int(url.rpartition(":")[2]), processes.children[url]
@@ -147,7 +148,7 @@ async def serve(stack, processes, tmp_path, config=""):
 async def test_sigterm_lets_an_upload_finish_and_answers_the_rest_with_503(
     stack, processes, tmp_path
 ):
-    _, url, port, process = await serve(stack, processes, tmp_path, "timeouts: {shutdown: 2s}")
+    _, url, port, process = await serve(stack, processes, tmp_path)
     data, waits = json.dumps(chat(max_tokens=1)).encode(), "expect: 100-continue"
     heads = [head(CHAT, len(data), waits)] * 2
     heads.append(head("/admin/backends", 9, waits, "authorization: Bearer admin"))
@@ -159,6 +160,7 @@ async def test_sigterm_lets_an_upload_finish_and_answers_the_rest_with_503(
         pass
     writer.write(data)
     assert (await read_answer(finishing))[0] == 200
+    process.send_signal(signal.SIGTERM)  # As its deadline would, this ends the wait.
     for reader, _ in stalled:
         status, answer = await read_answer(reader)
         assert (status, answer["error"]["code"]) == (503, "shutting_down")

@@ -147,6 +147,7 @@ async def test_retries_have_a_budget_but_a_first_failover_is_free(stack):
     assert all([(await stack.post(chat(max_tokens=1))).is_success for _ in range(12)])
 
 
+@pytest.mark.virtual_time
 async def test_clients_mistakes_never_count_against_a_backend(stack):
     (backend, _) = await stack.fleet(policy="aggregated")
     for _ in range(20):

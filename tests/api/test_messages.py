@@ -12,7 +12,6 @@ from tests.support.answers import events
 from tests.support.chaos_requests import from_message, from_named_events
 from tests.support.engines import start_engine, start_front
 from tests.support.stack import chat, eventually
-from tests.support.virtual_time import in_virtual_time
 
 PATH = "/v1/messages"
 LOOK = {"name": "look", "description": "Looks.", "input_schema": {"type": "object"}}
@@ -25,7 +24,7 @@ async def ask(stack, body, url=None):
     return from_named_events(reply.content) if streams else from_message(reply.json())
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_a_conversation_becomes_the_chat_that_vllm_would_make_of_it(stack):
     (backend,) = await stack.fleet(1)
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA"}}
@@ -78,31 +77,27 @@ async def test_a_conversation_becomes_the_chat_that_vllm_would_make_of_it(stack)
 
 @pytest.mark.parametrize("how", ["killed", "drained"])
 @pytest.mark.parametrize("tokens", [5, 60])
-def test_it_is_handed_off_and_outlives_its_backend(how, tokens):
-    async def test(stack):
-        _, decoder, _ = [await stack.backend(setup=Setup(reasons=True)) for _ in range(3)]
-        roles = zip(stack.backends, ("prefill", "decode", "prefill"), strict=True)
-        await stack.start_gateway(
-            [{"url": b.url, "role": r} for b, r in roles], policy="disaggregated"
-        )
-        asking = asyncio.create_task(stack.http.post(stack.url + PATH, json=STORY))
-        await eventually(lambda: stack.jobs and stack.jobs[0].generated >= tokens)
-        await (
-            decoder.kill()
-            if how == "killed"
-            else stack.admin("POST", f"/backends/{decoder.name}/drain")
-        )
-        ours = (await asking).content
-        # The emulator's route has our translator, so this shows only that the moves left no mark.
-        unmoved = (await stack.backend(setup=Setup(True))).url
-        theirs = (await stack.http.post(unmoved + PATH, json=STORY)).content
-        seen = from_named_events(ours)
-        assert seen == from_named_events(theirs) and seen.reasoning and seen.text
-        assert [e["type"] for e in events(ours)] == [e["type"] for e in events(theirs)]
-        assert events(ours)[-2] == events(theirs)[-2]  # The stop reason and the usage.
-        assert stack.metric("moves_total") == stack.metric("handoffs_total") == 1
-
-    in_virtual_time(test)()
+@pytest.mark.virtual_time
+async def test_it_is_handed_off_and_outlives_its_backend(stack, how, tokens):
+    _, decoder, _ = [await stack.backend(setup=Setup(reasons=True)) for _ in range(3)]
+    roles = zip(stack.backends, ("prefill", "decode", "prefill"), strict=True)
+    await stack.start_gateway([{"url": b.url, "role": r} for b, r in roles], policy="disaggregated")
+    asking = asyncio.create_task(stack.http.post(stack.url + PATH, json=STORY))
+    await eventually(lambda: stack.jobs and stack.jobs[0].generated >= tokens)
+    await (
+        decoder.kill()
+        if how == "killed"
+        else stack.admin("POST", f"/backends/{decoder.name}/drain")
+    )
+    ours = (await asking).content
+    # The emulator's route has our translator, so this shows only that the moves left no mark.
+    unmoved = (await stack.backend(setup=Setup(True))).url
+    theirs = (await stack.http.post(unmoved + PATH, json=STORY)).content
+    seen = from_named_events(ours)
+    assert seen == from_named_events(theirs) and seen.reasoning and seen.text
+    assert [e["type"] for e in events(ours)] == [e["type"] for e in events(theirs)]
+    assert events(ours)[-2] == events(theirs)[-2]  # The stop reason and the usage.
+    assert stack.metric("moves_total") == stack.metric("handoffs_total") == 1
 
 
 @pytest.mark.parametrize(
@@ -113,16 +108,14 @@ def test_it_is_handed_off_and_outlives_its_backend(how, tokens):
         {"messages": [{"role": "user", "content": [{"type": "document", "source": {}}]}]},
     ],
 )
-def test_what_we_cannot_be_sure_of_is_forwarded_as_it_came(unsure):
-    async def test(stack):
-        (backend,) = await stack.fleet(1)
-        await stack.http.post(stack.url + PATH, json=STORY | unsure)
-        assert backend.legs[-1] == STORY | unsure
-
-    in_virtual_time(test)()
+@pytest.mark.virtual_time
+async def test_what_we_cannot_be_sure_of_is_forwarded_as_it_came(stack, unsure):
+    (backend,) = await stack.fleet(1)
+    await stack.http.post(stack.url + PATH, json=STORY | unsure)
+    assert backend.legs[-1] == STORY | unsure
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_a_route_that_makes_another_prompt_than_ours_is_used_as_it_is(stack):
     front = await start_front(stack)
     front.instead[f"{PATH}/count_tokens"] = JSONResponse({"input_tokens": 7})
@@ -131,7 +124,7 @@ async def test_a_route_that_makes_another_prompt_than_ours_is_used_as_it_is(stac
     assert front.backend.legs[-1] == STORY
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_with_no_tool_parser_only_a_message_with_tools_is_forwarded(stack):
     async def count_tokens(scope, receive, send):
         data = await Request(scope, receive).body()
@@ -165,7 +158,7 @@ async def test_it_works_on_an_engine_that_lacks_the_route(stack, stream):
     assert "mcp_servers is not supported" in refused.error["message"]
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_a_stop_sequence_and_an_error_have_anthropics_form(stack):
     await stack.fleet(1)
     body = chat(max_tokens=300, stop_sequences=[" the", ","])

@@ -160,11 +160,11 @@ async def test_messages_has_anthropics_key_header_and_errors(stack):
 
 
 async def test_a_stored_response_is_read_and_continued_where_it_is_and_by_its_tenant(
-    stack, start_redis
+    stack, steady_redis
 ):
     backends = [await stack.backend(setup=Setup(stores_responses=True)) for _ in range(4)]
     one, other = await stack.replicas(
-        backends, start_redis()[0], policy="disaggregated", tenants=TENANTS
+        backends, steady_redis(), policy="disaggregated", tenants=TENANTS
     )
     red, blue = ({"authorization": f"Bearer {key}"} for key in TENANTS)
     body = BODIES["/v1/responses"]

@@ -146,9 +146,9 @@ async def test_such_a_chain_is_logged_with_the_fleet_that_served_it(stack):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_its_client_has_its_id_only_once_every_replica_can_find_it(
-    stack, start_redis, stream
+    stack, steady_redis, stream
 ):
-    backends, (redis, _) = [await stack.backend(**STORING) for _ in range(2)], start_redis()
+    backends, redis = [await stack.backend(**STORING) for _ in range(2)], steady_redis()
     one, other = await stack.replicas(
         backends, redis, tenants={n: {"keys": [n]} for n in ("red", "b")}
     )

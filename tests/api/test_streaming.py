@@ -159,6 +159,7 @@ async def test_hang_ups_at_random_points_leave_nothing(stack, policy):
 
 
 @pytest.mark.failure_case(name="a hang-up goes unnoticed")
+@pytest.mark.virtual_time
 async def test_a_request_that_leaves_the_queue_is_never_sent(stack):
     backend = await stack.backend()
     await stack.start_gateway([{"url": backend.url, "max_sequences": 1}], limits={"queue": 1})

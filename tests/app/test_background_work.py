@@ -52,8 +52,8 @@ async def answers_again(store):
             await asyncio.sleep(0.02)
 
 
-async def test_redis_store(start_redis, monkeypatch, caplog):
-    store = RedisStore(start_redis()[0], "default")
+async def test_redis_store(steady_redis, monkeypatch, caplog):
+    store = RedisStore(steady_redis(), "default")
     running = asyncio.create_task(store.run(lambda _: None))
     await answers_again(store)
     monkeypatch.setattr("gateway.state.redis_store._QUOTA", "return 1")

@@ -13,6 +13,7 @@ import pytest
 from gateway.backends.metrics_text import samples
 from gateway.lab.processes import Processes
 from tests.support.collector import wait_for
+from tests.support.stack import PLAIN_HTTP
 
 
 class Served:
@@ -58,7 +59,7 @@ class Served:
                 seen.add(self.get("/admin/status", "admin").json()["replica"])
             return len(seen) == count
 
-        wait_for(look, 40)
+        wait_for(look)
         return seen
 
     @property
@@ -145,10 +146,11 @@ def test_both_logs_recover_from_a_full_disk(served, tmp_path):
     wait_for(lambda: "before" in log.read_text())
     with (tmp_path / "output").open("a") as output:
         output.write("." * (log.stat().st_size - len(served.said) - 1) + "\n")
-    leave_room(log.stat().st_size + 10)
+    leave_room(room := log.stat().st_size + 10)
     served.add_a_line("torn")
     served.process.send_signal(signal.SIGHUP)
     wait_for(lambda: served.metric("request_log_dropped_total") == 2)
+    wait_for(lambda: len(served.said) >= room)
     leave_room(resource.RLIM_INFINITY)
     with log.open("a") as another_worker:
         another_worker.write('{"request_id": "other"}\n')
@@ -204,7 +206,8 @@ def test_a_worker_that_is_out_of_descriptors_drops_a_key_at_once_and_the_rest_la
     served.replicas(2)
     workers = psutil.Process(served.process.pid).children()
     limits = workers[0].rlimit(resource.RLIMIT_NOFILE)
-    with httpx.Client(base_url=served.url, trust_env=False, timeout=30) as kept_open:
+    for_good = httpx.Limits(keepalive_expiry=None)
+    with httpx.Client(base_url=served.url, timeout=60, limits=for_good, **PLAIN_HTTP) as kept_open:
         kept_open.get("/metrics")
         for worker in workers:
             worker.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
@@ -215,4 +218,5 @@ def test_a_worker_that_is_out_of_descriptors_drops_a_key_at_once_and_the_rest_la
     wait_for(lambda: "Reloaded the config" in served.said)
     workers[1].rlimit(resource.RLIMIT_NOFILE, limits)
     wait_for(lambda: served.said.count("Reloaded the config") == 2)
-    assert not served.metric("config_behind") and not served.takes("old")
+    wait_for(lambda: not served.metric("config_behind"))
+    assert not served.takes("old")

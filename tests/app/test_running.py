@@ -4,10 +4,12 @@ import signal
 import ssl
 import subprocess
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+from redis import Redis
 
 from gateway.backends.metrics_text import samples
 from gateway.lab.processes import Processes, free_port
@@ -31,6 +33,15 @@ def serve(processes, *flags, **options):
     url = processes.start("serve", "--tokenizer", "none", "--admin-key", "admin", *flags, **options)
     processes.wait_until_up(url, path="/ready")
     return url
+
+
+def with_patience(folder):
+    """Variables for a process. Its store's late answer would have it go by its share of a limit."""
+    (folder / "sitecustomize.py").write_text(
+        "from gateway.state import base\nbase.PATIENCE = 30\n"
+        "from gateway.state import redis_store\nredis_store.TIMEOUT = 30\n"
+    )
+    return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}"}
 
 
 def kill_a_worker(parent):
@@ -88,9 +99,8 @@ def test_workers_share_a_port_a_limit_and_their_metrics(
         "version: 1\ntenants: {red: {keys: k, requests_per_minute: 4}, blue: {keys: b}}"
     )
     flags = ["--redis", start_redis()[0]] if with_redis else []
-    url = serve(
-        processes, "--backend", backends[0], "--workers", "2", "--config", str(config), *flags
-    )
+    flags += "--backend", backends[0], "--workers", "2", "--config", str(config)
+    url = serve(processes, *flags, environment=with_patience(tmp_path))
     ready = set()
 
     def both_are_ready():
@@ -103,6 +113,8 @@ def test_workers_share_a_port_a_limit_and_their_metrics(
         http.post(url + CHAT, json=SHORT, headers={"x-api-key": "k"}).status_code for _ in range(20)
     ]
     assert codes == [200] * 4 + [429] * 16
+    # A request is counted after its answer has left.
+    wait_for(lambda: metric(http, url, "requests_total") == 20)
     parent = processes.children[url]
     kill_a_worker(parent)
     ready.clear()
@@ -125,7 +137,7 @@ def test_a_dead_or_starting_worker_gets_no_request_and_all_end_with_their_parent
     seen = set()
 
     def one_more_has_answered(count):
-        assert http.post(url + CHAT, json=SHORT, timeout=10).is_success
+        assert http.post(url + CHAT, json=SHORT).is_success
         seen.add(status()["replica"])
         return len(seen) == count
 
@@ -180,7 +192,8 @@ def test_secrets_come_from_files_and_variables_and_show_nowhere(http, tmp_path, 
             http.get(url + path, headers={"x-api-key": "hunter2"})
             for path in ("/admin/status", "/admin/dashboard", "/metrics")
         ]
-        assert pages[0].json()["state_degraded"] is False
+        with Redis.from_url(redis) as store:
+            wait_for(store.keys)  # It has got in with its password.
         processes.children[url].terminate()
         processes.children[url].wait(30)
     shown = [page.text for page in pages] + [

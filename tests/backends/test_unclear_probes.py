@@ -22,7 +22,7 @@ def resumes_chat(stack):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("gateway.backends.server.FIRST_ANSWERS", 0.05, raising=False)
+    monkeypatch.setattr("gateway.backends.server.FIRST_ANSWERS", 0.05)
 
 
 async def test_a_slow_probe_holds_nothing_back_and_then_chats_fail_over(stack, impatient):

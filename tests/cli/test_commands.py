@@ -157,7 +157,7 @@ def test_bench_keeps_sessions_alive(run, emulators):
 
 
 def test_bench_compares_two_urls_and_fits_a_profile(run, processes, emulators, tmp_path):
-    urls = [processes.start("emulate", "--speed", "20"), emulators[0].url]
+    urls = [processes.start("emulate", "--speed", "5"), emulators[0].url]
     processes.wait_until_up(urls[0])
     flags = "--workload code --requests 12 --rate 20 --ttft-slo 30s --tpot-slo 5s"
     results = json.loads(run(f"bench --url {urls[0]} --url {urls[1]}/v1 {flags} --json")[1])[

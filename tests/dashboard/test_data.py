@@ -252,10 +252,9 @@ async def test_a_bad_search_is_refused_and_a_key_is_not_repeated(stack):
 
 
 async def test_replicas_show_the_same_whole_and_say_when_one_is_left_out(
-    stack, start_redis, monkeypatch
+    stack, steady_redis, monkeypatch
 ):
-    monkeypatch.setattr(gathering, "PATIENCE", 20)
-    urls = await stack.replicas([await stack.backend()], start_redis()[0])
+    urls = await stack.replicas([await stack.backend()], steady_redis())
     for number in range(25):
         await stack.post(SHORT, urls[number % 2], headers={"x-request-id": f"r{number}"})
     for url in urls:
@@ -271,11 +270,8 @@ async def test_replicas_show_the_same_whole_and_say_when_one_is_left_out(
     assert (await shown(stack, urls[1]))["replicas"] == {"answered": 1, "all": 2}
 
 
-async def test_exact_matches_on_one_replica_put_aside_partial_ones_on_another(
-    stack, start_redis, monkeypatch
-):
-    monkeypatch.setattr(gathering, "PATIENCE", 20)
-    urls = await stack.replicas([await stack.backend()], start_redis()[0])
+async def test_exact_matches_on_one_replica_put_aside_partial_ones_on_another(stack, steady_redis):
+    urls = await stack.replicas([await stack.backend()], steady_redis())
     for url, user in zip(urls, ("alice", "malice"), strict=True):
         await stack.post(SHORT | {"user": user}, url)
     for url in urls:
@@ -283,9 +279,8 @@ async def test_exact_matches_on_one_replica_put_aside_partial_ones_on_another(
         assert [row["user"] for row in state["recent"]] == ["alice"]
 
 
-async def test_a_replica_that_joins_makes_nothing_forgotten(stack, start_redis, monkeypatch):
-    monkeypatch.setattr(gathering, "PATIENCE", 20)
-    backend, redis = await stack.backend(), start_redis()[0]
+async def test_a_replica_that_joins_makes_nothing_forgotten(stack, steady_redis):
+    backend, redis = await stack.backend(), steady_redis()
     await stack.start_gateway([backend.url], redis=redis)
     before = (await shown(stack))["complete_since"]
     await stack.start_gateway([backend.url], redis=redis)

@@ -165,8 +165,8 @@ async def test_on_a_phone_drains_show_their_results_and_old_data_is_marked(stack
     await expect(page.locator("#problem")).to_be_hidden()
 
 
-async def test_the_page_says_what_a_stopped_replica_took_with_it(stack, page, start_redis):
-    backend, redis = await stack.backend(), start_redis()[0]
+async def test_the_page_says_what_a_stopped_replica_took_with_it(stack, page, steady_redis):
+    backend, redis = await stack.backend(), steady_redis()
     async with Stack() as other:
         await other.start_gateway([backend.url], redis=redis)
         await stack.start_gateway([backend.url], redis=redis)

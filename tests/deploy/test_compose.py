@@ -72,9 +72,10 @@ def test_the_same_commands_and_config_serve_a_request(processes, start_redis, ht
         processes.children[url].terminate()
         assert processes.children[url].wait(30) == 0
 
-    (resource,) = ExportTraceServiceRequest.FromString(exports[0]).resource_spans
-    assert "taichi-gateway" in str(resource.resource)
-    assert "hand-off" in [span.name for span in resource.scope_spans[0].spans]
+    # Spans leave in batches, on a timer.
+    resources = ExportTraceServiceRequest.FromString(b"".join(exports)).resource_spans
+    assert all("taichi-gateway" in str(each.resource) for each in resources)
+    assert "hand-off" in [span.name for each in resources for span in each.scope_spans[0].spans]
 
 
 @pytest.mark.parametrize("key", [None, "secret"])

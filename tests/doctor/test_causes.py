@@ -10,7 +10,7 @@ from gateway.config import Settings, validate
 from gateway.doctor import agreement, chunk, reach, redis, transfer
 from gateway.lab.processes import free_port
 from gateway.state.redis_store import RedisStore
-from tests.support.collector import is_listening, wait_for
+from tests.support.collector import wait_for
 from tests.support.stack import QUICK, eventually
 
 
@@ -81,7 +81,6 @@ async def test_the_connector_that_it_advises_imports_safely(stack, reached):
 async def test_a_redis_cluster(start_redis, caplog, slots, database):
     port = free_port()
     url, _ = start_redis(port, "--cluster-enabled", "yes", "--cluster-port", str(free_port()))
-    wait_for(lambda: is_listening(port))
     if slots:
         with Redis(host="127.0.0.1", port=port) as client:
             client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)

@@ -208,6 +208,7 @@ async def test_no_body_gives_a_500(stack, path):
 
 
 @pytest.mark.parametrize("path", list(BODIES)[:4])
+@pytest.mark.virtual_time
 async def test_no_stream_from_a_backend_gives_a_500_or_a_hang(stack, path):
     (backend,), random = await stack.fleet(1), Random(1)
     body = BODIES[path] | {"stream": True, "return_token_ids": True}

@@ -1,10 +1,11 @@
 """An alias that ends in a star never takes a name that is another model's."""
 
+import pytest
+
 from tests.support.stack import chat
-from tests.support.virtual_time import in_virtual_time
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_a_model_that_is_away_or_has_just_been_loaded_is_not_served_by_another(stack):
     models = {"emulated": {"aliases": ["*"]}, "other": {"aliases": ["big"]}}
     (backend,) = await stack.fleet(1, models=models, timeouts={"probe_interval": "1h"})

@@ -27,9 +27,9 @@ async def exchanged(*gateways):
 
 
 async def test_a_replica_obeys_only_its_own_admin_and_tells_no_other_of_its_requests(
-    stack, start_redis
+    stack, steady_redis
 ):
-    (redis, _), (mine, yours, added) = start_redis(), [await stack.backend() for _ in range(3)]
+    redis, (mine, yours, added) = steady_redis(), [await stack.backend() for _ in range(3)]
     ours, our_url = await deploy(stack, mine, redis, "ours")
     theirs, their_url = await deploy(stack, yours, redis, "theirs")
     await stack.ask(chat(max_tokens=1, user="alice"), our_url)
@@ -45,8 +45,8 @@ async def test_a_replica_obeys_only_its_own_admin_and_tells_no_other_of_its_requ
     assert "alice" not in (await admin(stack, their_url, "theirs", "/dashboard", "GET")).text
 
 
-async def test_its_changes_hold_while_its_key_is_rotated_by_a_restart(stack, start_redis):
-    (redis, _), (backend, added) = start_redis(), [await stack.backend() for _ in range(2)]
+async def test_its_changes_hold_while_its_key_is_rotated_by_a_restart(stack, steady_redis):
+    redis, (backend, added) = steady_redis(), [await stack.backend() for _ in range(2)]
     old, old_url = await deploy(stack, backend, redis, "old")
     await admin(stack, old_url, "old", "/backends", json={"url": added.url})
     await exchanged(old)
@@ -58,9 +58,9 @@ async def test_its_changes_hold_while_its_key_is_rotated_by_a_restart(stack, sta
 
 
 async def test_they_hold_while_its_key_is_rotated_by_a_reload_with_no_backend_listed(
-    stack, start_redis
+    stack, steady_redis
 ):
-    redis, backend = start_redis()[0], await stack.backend()
+    redis, backend = steady_redis(), await stack.backend()
     for _ in range(2):
         url = await stack.start_gateway([], wait=False, redis=redis, admin_key="old")
     stack.reconfigure(admin_key="new")

@@ -17,6 +17,15 @@ async def drain(stack, backend, wait="0"):
     return response.json()
 
 
+async def never_empty_until(stack, backend, condition):
+    def holds():
+        report = stack.gateway.status.drain(backend.name)
+        assert not report["empty"]
+        return condition(report)
+
+    await eventually(holds)
+
+
 @pytest.mark.parametrize("noticed", [False, True])
 async def test_while_redis_is_frozen_a_drain_is_never_empty(stack, start_redis, noticed):
     backend, (url, redis) = await stack.backend(), start_redis()
@@ -31,13 +40,7 @@ async def test_while_redis_is_frozen_a_drain_is_never_empty(stack, start_redis, 
         assert not report["empty"] and "Redis" in report["unknown_because"]
     finally:
         redis.send_signal(signal.SIGCONT)
-
-    def is_known():
-        report = stack.gateway.status.drain(backend.name)
-        assert not report["empty"]
-        return report["streams"] and not report["unknown_because"]
-
-    await eventually(is_known)
+    await never_empty_until(stack, backend, lambda r: r["streams"] and not r["unknown_because"])
     asking.cancel()
     assert (await drain(stack, backend, "20s"))["empty"]
 
@@ -48,7 +51,8 @@ async def test_a_replica_that_falls_silent_is_unknown_for_a_while(stack, start_r
     cut_off, listening = stack.gateways
     cut_off.store.broadcast = cut_off.peers.heard = lambda message: None
     await eventually(lambda: not listening.peers.names)
-    assert "has gone silent" in (await drain(stack, backend))["unknown_because"]
+    assert not (await drain(stack, backend))["empty"]
+    await never_empty_until(stack, backend, lambda r: "has gone silent" in r["unknown_because"])
     await stack.start_gateway([backend.url], redis=redis, wait=False)
     await eventually(lambda: "has gone silent" in (stack.gateway.peers.why_unsure() or ""))
     monkeypatch.setattr("gateway.live.peers.UNKNOWN_FOR", 0.1)
@@ -67,14 +71,14 @@ async def test_work_that_only_the_backends_metrics_show_is_waited_for(stack):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-async def test_a_call_that_passes_through_counts_until_it_ends(stack, start_redis, replicas):
+async def test_a_call_that_passes_through_counts_until_it_ends(stack, steady_redis, replicas):
     front = await start_front(stack)
-    first, *_ = await stack.replicas([front], start_redis()[0], replicas)
+    first, *_ = await stack.replicas([front], steady_redis(), replicas)
     front.instead["/rerank"] = released = asyncio.Event()
     body = {"query": "a", "documents": ["b"]}
     asking = asyncio.create_task(stack.http.post(f"{first}/rerank", json=body))
     await eventually(lambda: front.calls["/rerank"] and not stack.gateway.peers.why_unsure())
-    report = await drain(stack, front, "1s")
-    assert (report["empty"], report["streams"]) == (False, 1)
+    assert not (await drain(stack, front, "1s"))["empty"]
+    await never_empty_until(stack, front, lambda r: r["streams"] == 1 and not r["unknown_because"])
     released.set()
     assert (await asking).is_success and (await drain(stack, front, "20s"))["empty"]

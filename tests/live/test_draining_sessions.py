@@ -107,8 +107,8 @@ async def test_a_mistaken_call_drains_nothing(stack, query):
     assert not stack.gateway.membership.edits.by_name
 
 
-async def test_every_replica_hears_of_it(stack, start_redis):
-    backend, (url, _) = await stack.backend(), start_redis()
+async def test_every_replica_hears_of_it(stack, steady_redis):
+    backend, url = await stack.backend(), steady_redis()
     await stack.replicas([backend], url)
     await drain(stack, backend)
     await eventually(lambda: not takes_new(stack.gateways[0], backend))

@@ -2,12 +2,13 @@
 
 import asyncio
 import signal
+import time
 
 import msgspec
 import pytest
 from redis.asyncio import Redis
 
-from gateway.live.peers import Message, Peers
+from gateway.live.peers import SILENCE, Message, Peers
 from tests.support.stack import ADMIN, chat, eventually, streamed
 
 ENDLESS = streamed(chat("Go on " * 300, ignore_eos=True))
@@ -21,9 +22,9 @@ def draining(stack, backend):
     return [gateway.cluster.backend(backend.name).draining for gateway in stack.gateways]
 
 
-async def test_each_books_the_others_streams_and_avoids_their_backend(stack, start_redis):
+async def test_each_books_the_others_streams_and_avoids_their_backend(stack, steady_redis):
     backends = [await stack.backend(), await stack.backend()]
-    one, other = await stack.replicas(backends, start_redis()[0], policy="aggregated")
+    one, other = await stack.replicas(backends, steady_redis(), policy="aggregated")
     asking = asyncio.create_task(stack.post(ENDLESS, one))
     theirs = ledgers(stack)[1]
     await eventually(lambda: any(job.generated > 20 for job in theirs.jobs))
@@ -35,8 +36,8 @@ async def test_each_books_the_others_streams_and_avoids_their_backend(stack, sta
     asking.cancel()
 
 
-async def test_a_new_replica_learns_load_speed_and_prefixes(stack, start_redis):
-    backends, (redis, _) = [await stack.backend() for _ in range(3)], start_redis()
+async def test_a_new_replica_learns_load_speed_and_prefixes(stack, steady_redis):
+    backends, redis = [await stack.backend() for _ in range(3)], steady_redis()
     (first,) = await stack.replicas(backends, redis, count=1)
     for number in range(9):
         await stack.ask(streamed(chat(f"{number} more " * 900, max_tokens=20, ignore_eos=True)))
@@ -45,7 +46,8 @@ async def test_a_new_replica_learns_load_speed_and_prefixes(stack, start_redis):
     old, new = ledgers(stack)
     taught = [name for name, backend in old.backends.items() if backend.latency.learned]
     await eventually(lambda: new.jobs and all(new.backends[n].latency.learned for n in taught))
-    assert taught and all(len(new.backends[name].prefixes) > 3 for name in taught)
+    assert taught
+    await eventually(lambda: all(len(new.backends[name].prefixes) > 3 for name in taught))
     await eventually(
         lambda: [b.role for b in old.usable] == [new.backends[b.name].role for b in old.usable]
     )
@@ -53,9 +55,9 @@ async def test_a_new_replica_learns_load_speed_and_prefixes(stack, start_redis):
 
 
 async def test_a_drain_or_an_added_backend_on_one_holds_on_all_and_after_a_restart(
-    stack, start_redis
+    stack, steady_redis
 ):
-    backends, (redis, _) = [await stack.backend(), await stack.backend()], start_redis()
+    backends, redis = [await stack.backend(), await stack.backend()], steady_redis()
     one, _ = await stack.replicas(backends, redis, policy="aggregated")
     asking = asyncio.create_task(stack.post(ENDLESS, one))
     await eventually(lambda: stack.gateways[1].status.fleets[0].scheduler.ledger.jobs)
@@ -100,10 +102,23 @@ async def test_drains_made_while_redis_fails_are_shared_once_it_is_back(stack, s
     asking.cancel()
 
 
-async def test_killing_one_of_two_cuts_only_its_streams_and_frees_its_load(
-    stack, start_redis, processes
+async def test_a_pause_of_our_own_as_redis_freezes_loses_no_replica_from_the_count(
+    stack, start_redis
 ):
-    backend, (redis, _) = await stack.backend(), start_redis()
+    """Each goes by its share of a limit meanwhile, so a lower count would multiply the limit."""
+    url, server = start_redis()
+    await stack.replicas([await stack.backend()], url)
+    await stack.stores_written()
+    server.send_signal(signal.SIGSTOP)
+    time.sleep(SILENCE)  # noqa: ASYNC251
+    await eventually(lambda: all(g.store.degraded and not g.peers.names for g in stack.gateways))
+    assert [gateway.peers.count() for gateway in stack.gateways] == [2, 2]
+
+
+async def test_killing_one_of_two_cuts_only_its_streams_and_frees_its_load(
+    stack, steady_redis, processes, monkeypatch
+):
+    backend, redis = await stack.backend(), steady_redis()
     doomed = processes.start(
         "serve", "--backend", backend.url, "--redis", redis, "--tokenizer", "none"
     )
@@ -118,19 +133,22 @@ async def test_killing_one_of_two_cuts_only_its_streams_and_frees_its_load(
     waiting = asyncio.create_task(stack.ask(chat(max_tokens=3)))
     await eventually(lambda: stack.metric("queued_requests") == 1)
     processes.kill(doomed)
+    monkeypatch.setattr("gateway.live.peers.SILENCE", SILENCE)
     assert (await waiting).finish_reason and not ours.done()
     assert all(isinstance(result, Exception) for result in await theirs)
     ours.cancel()
 
 
-async def test_two_fleets_on_one_redis_do_not_hear_each_other(stack, start_redis):
-    backend, (redis, _) = await stack.backend(), start_redis()
+async def test_two_fleets_on_one_redis_do_not_hear_each_other(stack, steady_redis):
+    backend, redis = await stack.backend(), steady_redis()
     for fleet in ("blue", "green", "green"):
         await stack.start_gateway([backend.url], redis=redis, fleet=fleet)
     await eventually(lambda: [g.peers.count() for g in stack.gateways] == [1, 2, 2])
 
 
-async def test_a_message_that_raises_does_not_leave_a_replica_deaf(stack, start_redis, monkeypatch):
+async def test_a_message_that_raises_does_not_leave_a_replica_deaf(
+    stack, steady_redis, monkeypatch
+):
     heard, calls = Peers.heard, []
 
     def raises_once(peers, data):
@@ -141,12 +159,12 @@ async def test_a_message_that_raises_does_not_leave_a_replica_deaf(stack, start_
 
     monkeypatch.setattr(Peers, "heard", raises_once)
     asyncio.get_running_loop().set_exception_handler(lambda *_: None)
-    await stack.replicas([await stack.backend()], start_redis()[0])
+    await stack.replicas([await stack.backend()], steady_redis())
     await eventually(lambda: [gateway.peers.count() for gateway in stack.gateways] == [2, 2])
 
 
-async def test_a_later_releases_message_is_read_and_rubbish_is_ignored(stack, start_redis):
-    backend, (url, _) = await stack.backend(), start_redis()
+async def test_a_later_releases_message_is_read_and_rubbish_is_ignored(stack, steady_redis):
+    backend, url = await stack.backend(), steady_redis()
     await stack.replicas([backend], url, count=1, fleet="named")
     spec = [500, {"ttft": 1.0, "tpot": 0.1}, [], "emulated", "t"]
     job = [7, 1e-3, spec, "", 0.0, "decoding", backend.name, 9, 0.5, 0.0, False, None, None]

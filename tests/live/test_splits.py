@@ -86,14 +86,15 @@ async def test_requests_are_shared_by_weight_even_if_they_are_all_alike(stack, n
     assert counts.keys() == {"v1", "v2"} and 20 < counts["v2"] < 85
 
 
-async def test_each_kind_of_session_stays_through_a_rollout_on_every_replica(stack, start_redis):
-    urls = await stack.replicas(await two_models(stack), start_redis()[0], **weights(100, 0))
+async def test_each_kind_of_session_stays_through_a_rollout_on_every_replica(stack, steady_redis):
+    urls = await stack.replicas(await two_models(stack), steady_redis(), **weights(100, 0))
     sessions = []
     for step, shares in enumerate([(100, 0), (50, 50), (0, 100), (100, 0)]):
         reload(stack, weights(*shares))
         new = [Session(stack, kind, f"{step}.{n}") for kind in KINDS for n in range(2)]
         sessions += new
         await asyncio.gather(*(session.turn(urls[step % 2]) for session in sessions))
+        await stack.stores_written()
         allowed = {name for name, share in zip(("v1", "v2"), shares, strict=True) if share}
         assert {session.models[0] for session in new} <= allowed
     assert [len(set(session.models)) for session in sessions] == [1] * len(sessions)

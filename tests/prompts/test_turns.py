@@ -12,7 +12,6 @@ from gateway.prompts.text import prompt_text
 from tests.scheduling.sessions import AGENT, Agents
 from tests.support.prefixes import prefix_marks
 from tests.support.stack import chat, streamed
-from tests.support.virtual_time import in_virtual_time
 
 
 def conversation(turns, size=9000, first="Hello"):
@@ -96,7 +95,7 @@ async def test_a_turn_is_priced_by_what_it_adds_beside_reasoning(form, thought, 
         messages += [*answer, {"role": "user", "content": "word" * 96}]
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_later_turns_are_not_sent_to_be_counted_and_can_still_move(stack):
     await stack.fleet()
     for turns in range(2, 6):

@@ -14,7 +14,6 @@ from gateway.lab.hardware.profile import A100
 from gateway.prompts.text import prompt_text
 from tests.support.chaos_requests import from_named_events
 from tests.support.stack import chat, eventually, streamed
-from tests.support.virtual_time import in_virtual_time
 from tests.support.world import direct
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -41,24 +40,22 @@ async def serving(stack, backends, tokens):
 
 
 @pytest.mark.parametrize("how", ["killed", "drained", "killed, with calls not held"])
-def test_a_tool_call_is_made_again_elsewhere(how):
-    async def test(stack):
-        backends = await stack.fleet(2, "aggregated", SLOW, **{} if "not" in how else WHOLE)
-        body = with_a_call() | {"return_token_ids": False}
-        asking, expected = asyncio.create_task(stack.ask(body)), direct(body)
-        backend = await serving(stack, backends, expected.usage[1] - 19)
-        await (
-            stack.admin("POST", f"/backends/{backend.name}/drain")
-            if how == "drained"
-            else backend.kill()
-        )
-        assert await asking == expected and stack.metric("moves_total") == 1
-        assert stack.metric("moves_total", way="redo") == ("not" in how)
-
-    in_virtual_time(test)()
+@pytest.mark.virtual_time
+async def test_a_tool_call_is_made_again_elsewhere(stack, how):
+    backends = await stack.fleet(2, "aggregated", SLOW, **{} if "not" in how else WHOLE)
+    body = with_a_call() | {"return_token_ids": False}
+    asking, expected = asyncio.create_task(stack.ask(body)), direct(body)
+    backend = await serving(stack, backends, expected.usage[1] - 19)
+    await (
+        stack.admin("POST", f"/backends/{backend.name}/drain")
+        if how == "drained"
+        else backend.kill()
+    )
+    assert await asking == expected and stack.metric("moves_total") == 1
+    assert stack.metric("moves_total", way="redo") == ("not" in how)
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_a_forwarded_response_that_is_cut_in_plain_text_fails_since_its_ids_are_not_known(
     stack,
 ):
@@ -69,7 +66,7 @@ async def test_a_forwarded_response_that_is_cut_in_plain_text_fails_since_its_id
     assert sum(len(backend.legs) for backend in backends) == 1
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_codexs_new_kinds_of_item_are_text_and_do_not_pin_it(stack):
     await stack.fleet(2)
     look = {"type": "function", "name": "look", "description": "word " * 100}
@@ -89,7 +86,7 @@ async def test_codexs_new_kinds_of_item_are_text_and_do_not_pin_it(stack):
     assert stack.metric("handoffs_total", outcome="transferred") == 1
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_codexs_ordinary_tools_do_not_pin_it(stack):
     await stack.fleet()
     for kinds, handed_off in (
@@ -126,7 +123,7 @@ async def test_a_long_wait_reaches_codex_as_events_of_one_response(stack, more):
     assert final.output_text == direct(chat("Hi")).text
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_slack_comes_from_tokens_where_an_event_holds_several(stack):
     profile = replace(A100, draft_tokens=3, draft_acceptance=1.0)
     (backend,) = await stack.fleet(1, options={"profile": profile})

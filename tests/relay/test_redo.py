@@ -1,7 +1,6 @@
 """An answer that cannot go on from its ids is made again, up to what its client has."""
 
 import asyncio
-import json
 from dataclasses import replace
 from itertools import count
 from random import Random
@@ -11,6 +10,7 @@ import pytest
 from gateway.lab.emulator.setup import Habit, Setup
 from gateway.lab.hardware.profile import A100
 from tests.support.answers import events, from_stream
+from tests.support.logs import logged
 from tests.support.stack import chat, eventually, streamed
 from tests.support.world import PLAIN, World, direct
 
@@ -145,12 +145,6 @@ LONG = streamed(chat(min_tokens=80, max_tokens=80, **PENALTY))
 SLOW = {"profile": A100.slowed(8)}
 
 
-async def only_request_in(log):
-    await eventually(lambda: log.exists() and "request_id" in log.read_text())
-    (line,) = [json.loads(each) for each in log.read_text().splitlines() if "request_id" in each]
-    return line
-
-
 async def serving(stack, backends, tokens):
     await eventually(lambda: stack.jobs and stack.jobs[0].generated >= tokens, 60)
     return next(b for b in backends if b.name == stack.jobs[0].backend)
@@ -167,7 +161,7 @@ async def test_a_long_redo_keeps_the_connection_alive_and_is_logged_as_one_stall
     assert from_stream(response.content) == direct(LONG)
     assert response.text.count(": keep-alive") >= 3
     assert stack.metric("moves_total", reason="failover", way="redo") == 1
-    line = await only_request_in(log)
+    (line,) = await logged(log, 1)
     assert line["output_tokens"] == 80 and line["ttft_ms"] < 1000 and line["stall_ms"] > 6000
 
 
@@ -248,7 +242,7 @@ async def test_an_answer_that_is_too_large_to_gather_is_refused_and_can_be_strea
 async def test_the_log_says_what_a_request_could_do(stack, tmp_path, fields, kind):
     await stack.fleet(1, request_log=str(log := tmp_path / "log"))
     await stack.post(chat(max_tokens=20, ignore_eos=True, **fields))
-    line = await only_request_in(log)
+    (line,) = await logged(log, 1)
     assert {name for name in ("can_move", "resumable", "in_one_piece") if line[name]} == kind
     told, untold = ("ttft_ms", "predicted_ttft_ms")[:: -1 if line["in_one_piece"] else 1]
     assert line["guarded"] and 0 < line[told] <= line["duration_ms"] and line[untold] is None

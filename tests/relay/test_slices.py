@@ -6,7 +6,6 @@ import pytest
 
 from gateway.lab.hardware.profile import A100
 from tests.support.stack import chat, eventually, streamed
-from tests.support.virtual_time import in_virtual_time
 
 LONG = chat("the slow river " * 1500, max_tokens=12)
 TIGHT = {"chat": {"ttft": "30s", "tpot": "35ms", "stall": "80ms"}}
@@ -38,45 +37,41 @@ async def after_some_slices(stack, backends):
 
 
 @pytest.mark.parametrize("body", [streamed(LONG), LONG, {"prompt": [300, 301] * 2200}])
-def test_it_spares_its_neighbour_and_is_not_told_of_as_cached(body):
-    async def test(stack):
-        (backend,), neighbours = await beside_streams(stack)
-        neighbour, computed = stack.jobs[0], backend.core.prompt_tokens["local_compute"]
-        reply = await stack.post(body)
-        assert stack.metric("slices_total") > 5 and neighbour.stall < 0.1
-        assert backend.core.prompt_tokens["local_compute"] - computed < 5000
-        assert '"cached_tokens":0' in reply.text
-        assert await stack.ask(body) == await stack.ask(body, (await stack.backend()).url)
-        await neighbours
-
-    in_virtual_time(test)()
+@pytest.mark.virtual_time
+async def test_it_spares_its_neighbour_and_is_not_told_of_as_cached(stack, body):
+    (backend,), neighbours = await beside_streams(stack)
+    neighbour, computed = stack.jobs[0], backend.core.prompt_tokens["local_compute"]
+    reply = await stack.post(body)
+    assert stack.metric("slices_total") > 5 and neighbour.stall < 0.1
+    assert backend.core.prompt_tokens["local_compute"] - computed < 5000
+    assert '"cached_tokens":0' in reply.text
+    assert await stack.ask(body) == await stack.ask(body, (await stack.backend()).url)
+    await neighbours
 
 
 @pytest.mark.parametrize("event", ["hang-up", "eviction", "kill", "kill in a slice", "drain"])
-def test_it_survives(event):
-    async def test(stack):
-        backends, neighbours = await beside_streams(stack, 2)
-        asking = asyncio.create_task(stack.ask(streamed(LONG)))
-        await eventually(lambda: len(stack.jobs) == 3)
-        backend = await after_some_slices(stack, backends)
-        if event == "hang-up":
-            asking.cancel()
-            await eventually(lambda: len(stack.jobs) == 2)
-            return await neighbours
-        if event == "eviction":
-            backend.core.engine.cache._idle.clear()
-        elif event == "drain":
-            await stack.admin("POST", f"/backends/{backend.name}/drain")
-        else:
-            await eventually(lambda: bool(backend.core.engine.prefilling) == ("slice" in event))
-            await backend.kill()
-        assert await asking == await stack.ask(streamed(LONG), (await stack.backend()).url)
-        await neighbours
-
-    in_virtual_time(test)()
+@pytest.mark.virtual_time
+async def test_it_survives(stack, event):
+    backends, neighbours = await beside_streams(stack, 2)
+    asking = asyncio.create_task(stack.ask(streamed(LONG)))
+    await eventually(lambda: len(stack.jobs) == 3)
+    backend = await after_some_slices(stack, backends)
+    if event == "hang-up":
+        asking.cancel()
+        await eventually(lambda: len(stack.jobs) == 2)
+        return await neighbours
+    if event == "eviction":
+        backend.core.engine.cache._idle.clear()
+    elif event == "drain":
+        await stack.admin("POST", f"/backends/{backend.name}/drain")
+    else:
+        await eventually(lambda: bool(backend.core.engine.prefilling) == ("slice" in event))
+        await backend.kill()
+    assert await asking == await stack.ask(streamed(LONG), (await stack.backend()).url)
+    await neighbours
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_a_slice_goes_one_token_past_its_last_block(stack):
     (backend,), neighbours = await beside_streams(stack)
     engine, lengths = backend.core.engine, []
@@ -87,7 +82,7 @@ async def test_a_slice_goes_one_token_past_its_last_block(stack):
     await neighbours
 
 
-@in_virtual_time
+@pytest.mark.virtual_time
 async def test_a_truncated_prompt_is_priced_by_what_is_left_and_is_not_sliced(stack):
     _, neighbours = await beside_streams(stack)
     asking = asyncio.create_task(stack.post(LONG | {"truncate_prompt_tokens": 3000}))

@@ -8,7 +8,6 @@ import re
 import shutil
 from pathlib import Path
 from time import time
-from urllib.parse import urlsplit
 
 import pytest
 from redis.asyncio import Redis
@@ -17,7 +16,6 @@ from gateway.config.files import read_yaml
 from gateway.lab.workloads.traces import read_trace
 from gateway.state.edits import Edit, Edits
 from gateway.state.responses import Stored, StoredResponses
-from tests.support.collector import is_listening
 from tests.support.stack import chat, eventually
 
 STORED = Path(__file__).with_name("stored")
@@ -26,9 +24,8 @@ OLD_EDITS = "taichi:v1:default:edits"
 
 
 @pytest.fixture
-async def redis(stack, start_redis):
-    url, _ = start_redis()
-    await eventually(lambda: is_listening(urlsplit(url).port))
+async def redis(stack, steady_redis):
+    url = steady_redis()
     async with Redis.from_url(url) as client:
         client.url = url
         yield client

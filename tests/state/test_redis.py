@@ -8,7 +8,6 @@ import pytest
 from redis.asyncio import Redis
 
 from gateway.lab.processes import free_port
-from tests.support.collector import is_listening
 from tests.support.stack import chat, eventually
 
 
@@ -21,8 +20,8 @@ async def stored(redis, condition):
             await asyncio.sleep(0.02)
 
 
-async def test_every_live_requests_slack_is_there_and_expires(stack, start_redis):
-    url, _ = start_redis()
+async def test_every_live_requests_slack_is_there_and_expires(stack, steady_redis):
+    url = steady_redis()
     await stack.fleet(policy="taichi", redis=url, fleet="blue")
     body, headers = (
         chat("a secret", ignore_eos=True),
@@ -95,7 +94,6 @@ async def test_sentinel_leads_to_the_new_master(stack, start_redis, processes, p
     _, master = start_redis(first, *secured)
     start_redis(second, *secured, "--replicaof", "127.0.0.1", str(first))
     async with Redis(port=second, password="pw") as replica, asyncio.timeout(30):
-        await eventually(lambda: is_listening(second))
         while (await replica.info("replication"))["master_link_status"] != "up":
             await asyncio.sleep(0.1)
     lines = [
@@ -104,7 +102,8 @@ async def test_sentinel_leads_to_the_new_master(stack, start_redis, processes, p
         "requirepass own",
         f"sentinel monitor main 127.0.0.1 {first} 1",
     ]
-    lines += ["sentinel auth-pass main pw", "sentinel down-after-milliseconds main 1000"]
+    # A failover that a stall has spoilt is tried again after twice this time.
+    lines += ["sentinel auth-pass main pw", "sentinel failover-timeout main 5000"]
     (config := tmp_path / "sentinel.conf").write_text("\n".join(lines))
     processes.start_other([program("redis-server"), str(config), "--sentinel"], watcher)
     url = (
@@ -113,6 +112,9 @@ async def test_sentinel_leads_to_the_new_master(stack, start_redis, processes, p
     await stack.replicas([await stack.backend()], url)
     await eventually(lambda: "known-replica" in config.read_text())
     master.kill()
+    # Only now, or a stall of the master would have passed for its death.
+    async with Redis(port=watcher, password="own") as sentinel:
+        await sentinel.execute_command("SENTINEL", "SET", "main", "down-after-milliseconds", 1000)
     await eventually(lambda: all(gateway.store.degraded for gateway in stack.gateways))
     await eventually(
         lambda: all(not g.store.degraded and g.peers.names for g in stack.gateways), 60

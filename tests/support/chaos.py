@@ -10,6 +10,7 @@ import psutil
 
 from gateway.http.transport import Pool, Receiver
 from gateway.lab.hardware.profile import A100
+from gateway.lab.processes import free_port
 from gateway.scheduling.policies import POLICIES
 from tests.support import chaos_requests, world
 from tests.support.engines import start_engine
@@ -79,7 +80,9 @@ class Run:
             timeouts = {"probe_interval": "2s", "between_tokens": "3s", "first_token": "5s"}
             timeouts["keep_alive"] = dice.choice(["15s", "300ms"])
             policy = dice.choice([*POLICIES, "disaggregated"])
-            self.fleet = [await self.start_backend() for _ in range(3)]
+            # The gateway asks backends in the order of their names.
+            ports = sorted(free_port() for _ in range(3))
+            self.fleet = [await self.start_backend(port) for port in ports]
             roles = zip(self.fleet, ("prefill", "prefill", "decode"), strict=True)
             listed = [{"url": backend.url, "role": role} for backend, role in roles]
             classes = {"chat": {"whole_tool_calls": dice.random() < 0.5}}
@@ -118,7 +121,7 @@ class Run:
             return self.random.choice(self.fleet).name, tokens
         return None
 
-    async def start_backend(self, port=0):
+    async def start_backend(self, port):
         weights = self.random.choice(self.versions)
         if not self.engine:
             setup = replace(self.setup, weights=weights)

@@ -1,6 +1,7 @@
 """Reads a running gateway's request log."""
 
 import json
+import time
 
 from tests.support.stack import eventually
 
@@ -12,7 +13,8 @@ async def logged(path, count):
         whole = path.read_text().split("\n")[:-1]
         return [line for line in map(json.loads, whole) if "action" not in line]
 
-    await eventually(lambda: len(read()) >= count)
+    # A thread writes them, which takes real time even where the loop's clock is virtual.
+    await eventually(lambda: len(read()) >= count or time.sleep(0.005))
     return read()
 
 

@@ -45,9 +45,22 @@ def path_of(body):
 
 
 async def eventually(condition, seconds=20):
-    async with asyncio.timeout(seconds):
-        while not condition():
-            await asyncio.sleep(0.005)
+    """It counts its own pauses, so a stall of the machine uses none of its time."""
+    for _ in range(int(seconds / 0.005)):
+        if condition():
+            return
+        await asyncio.sleep(0.005)
+    raise TimeoutError
+
+
+class _InOrder(dict):
+    """For a set of objects, whose order would be that of their addresses."""
+
+    def add(self, item):
+        self[item] = None
+
+    def discard(self, item):
+        self.pop(item, None)
 
 
 class Served:
@@ -59,6 +72,7 @@ class Served:
 
     async def serve(self, app, **options):
         self.server = server = HttpServer(app, idle_seconds=60, **options)
+        server.server_state.connections, server.server_state.tasks = _InOrder(), _InOrder()
         server.config.load()
         server.lifespan = server.config.lifespan_class(server.config)
         await server.startup([self.listener])
@@ -176,6 +190,10 @@ class Stack(AsyncExitStack):
 
     async def backend(self, port=0, profile=QUICK, **options):
         backend = Backend(port, Options(profile=profile, **{"block_size": BLOCK_SIZE} | options))
+        for core in backend.emulator.cores:
+            # Its steps' jitter would be seeded by its port.
+            core.engine._random.seed(len(self.backends))
+            core.calls = _InOrder()
         await backend.serve(backend)
         self.push_async_callback(backend.kill)
         self.backends.append(backend)
@@ -210,11 +228,17 @@ class Stack(AsyncExitStack):
         self.gateway.reconfigure(validate(Settings, self.values | settings))
 
     async def replicas(self, backends, redis, count=2, **settings):
-        """Returns their URLs once each has heard everything from the others."""
+        """Returns their URLs once each has heard of the others."""
         listed = [backend.url for backend in backends]
         urls = [await self.start_gateway(listed, redis=redis, **settings) for _ in range(count)]
-        await eventually(lambda: all(g.peers.count() == count for g in self.gateways))
+        await eventually(
+            lambda: all(g.peers.count() == count and not g.store.degraded for g in self.gateways)
+        )
         return urls
+
+    async def stores_written(self):
+        """A store carries out its commands in order."""
+        await asyncio.gather(*(gateway.store.get("nothing") for gateway in self.gateways))
 
     async def post(self, body, url=None, **arguments):
         return await self.http.post((url or self.url) + path_of(body), json=body, **arguments)

@@ -6,8 +6,6 @@ import sys
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from tests.support.stack import Stack
-
 
 class _Selector(selectors.DefaultSelector):
     now, threads = 1000.0, 0
@@ -49,6 +47,9 @@ def gateway_on(loop):
         for name, module in list(sys.modules.items()):
             if name.startswith("gateway.") and hasattr(module, "monotonic"):
                 patches.enter_context(patch.object(module, "monotonic", loop.time))
+            # A drain's deadline is a date, since replicas share it.
+            if name.startswith("gateway.live.") and hasattr(module, "time"):
+                patches.enter_context(patch.object(module, "time", loop.time))
         yield
 
 
@@ -57,18 +58,3 @@ def virtual_time():
     """Yields a runner on whose clock the gateway's modules run too."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner, gateway_on(runner.get_loop()):
         yield runner
-
-
-def in_virtual_time(test):
-    """Turns an async test that takes a `Stack` into one that runs on that clock."""
-
-    async def run():
-        async with Stack() as stack:
-            await test(stack)
-            await stack.assert_clean()
-
-    def wrapper():
-        with virtual_time() as runner:
-            runner.run(run())
-
-    return wrapper

@@ -124,12 +124,13 @@ async def test_another_gateway_cannot_confirm_a_guessed_prompt(stack, log):
     assert ours["prefix"] and not shared_tokens(ours, guess) and ours["session"] != guess["session"]
 
 
-async def test_replicas_give_the_same_ids(stack, log, start_redis):
-    urls = await stack.replicas([await stack.backend()], start_redis()[0], request_log=log)
+async def test_replicas_give_the_same_ids(stack, log, steady_redis):
+    urls = await stack.replicas([await stack.backend()], steady_redis(), request_log=log)
     await eventually(lambda: len({gateway.api.ids.secret for gateway in stack.gateways}) == 1)
-    for count, url in enumerate(urls, 4):
-        await stack.post(turns(count, words=700), url, headers={"x-session-id": "s"})
-    first, second = await logged(log, 2)
+    for count, url in enumerate(urls, 1):
+        await stack.post(turns(3 + count, words=700), url, headers={"x-session-id": "s"})
+        lines = await logged(log, count)  # Each has a thread of its own that writes them.
+    first, second = lines
     assert first["session"] == second["session"]
     assert shared_tokens(first, second) > 0.8 * first["input_tokens"]
 

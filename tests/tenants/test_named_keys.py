@@ -59,10 +59,10 @@ async def test_revoking_the_last_key_lets_nobody_in(stack):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-async def test_a_runaway_key_does_not_spend_its_teams_allowance(stack, start_redis, shared):
+async def test_a_runaway_key_does_not_spend_its_teams_allowance(stack, steady_redis, shared):
     limits = {"requests_per_minute": 5, "per_key": {"requests_per_minute": 2}}
     given = team(ALICE, BOB | {"requests_per_minute": 9}, **limits)
-    await stack.fleet(1, tenants=given, redis=start_redis()[0] if shared else None)
+    await stack.fleet(1, tenants=given, redis=steady_redis() if shared else None)
     assert await statuses(stack, *["k-one"] * 8) == [200] * 2 + [429] * 6
     refused = await stack.post(SHORT, **using("k-one"))
     assert "team/alice: 2 requests a minute" in refused.text
@@ -83,11 +83,9 @@ async def test_a_request_that_its_tenant_refuses_gives_its_keys_stream_back(stac
     assert await statuses(stack, "k-two", "k-one") == [200, 200]
 
 
-async def test_a_keys_limit_holds_across_replicas(stack, start_redis, monkeypatch):
-    for module in ("tenants.limits", "state.redis_store"):
-        monkeypatch.setattr(f"gateway.{module}.PATIENCE", 20)
+async def test_a_keys_limit_holds_across_replicas(stack, steady_redis):
     given = team("k-one", "k-two", per_key={"requests_per_minute": 2})
-    one, other = await stack.replicas([await stack.backend()], start_redis()[0], tenants=given)
+    one, other = await stack.replicas([await stack.backend()], steady_redis(), tenants=given)
     assert await statuses(stack, "k-one", "k-one", url=one) == [200, 200]
     assert await statuses(stack, "k-one", "k-two", url=other) == [429, 200]
 

@@ -90,9 +90,9 @@ async def test_tenants_share_a_prefix_cache_only_if_the_config_says_so(stack):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-async def test_request_limits_answer_with_openais_headers(stack, start_redis, shared):
+async def test_request_limits_answer_with_openais_headers(stack, steady_redis, shared):
     given = tenants(red={"requests_per_minute": 5, "tokens_per_minute": 100_000}, blue={})
-    await stack.fleet(1, tenants=given, redis=start_redis()[0] if shared else None)
+    await stack.fleet(1, tenants=given, redis=steady_redis() if shared else None)
     first = await stack.post(streamed(SHORT), **key("red"))
     assert [
         first.headers[f"x-ratelimit-{part}-requests"] for part in ("limit", "remaining", "reset")
@@ -106,11 +106,11 @@ async def test_request_limits_answer_with_openais_headers(stack, start_redis, sh
 
 
 @pytest.mark.parametrize("shared", [False, True])
-async def test_an_answers_tokens_are_charged_when_it_ends(stack, start_redis, shared):
+async def test_an_answers_tokens_are_charged_when_it_ends(stack, steady_redis, shared):
     await stack.fleet(
         1,
         tenants=tenants(red={"tokens_per_minute": 200}),
-        redis=start_redis()[0] if shared else None,
+        redis=steady_redis() if shared else None,
     )
     huge = await stack.post(chat("word " * 2000), **key("red"))
     assert huge.status_code == 429 and huge.headers["x-should-retry"] == "false"
@@ -119,16 +119,13 @@ async def test_an_answers_tokens_are_charged_when_it_ends(stack, start_redis, sh
     assert "200 tokens a minute" in refused.text and int(refused.headers["retry-after"]) > 40
 
 
-async def test_limits_hold_across_replicas(stack, start_redis, monkeypatch):
-    # On a busy machine Redis may answer so late that each replica goes by its own share.
-    for module in ("tenants.limits", "state.redis_store"):
-        monkeypatch.setattr(f"gateway.{module}.PATIENCE", 20)
+async def test_limits_hold_across_replicas(stack, steady_redis):
     given = tenants(red={"requests_per_minute": 6}, blue={"streams": 2})
-    one, other = await stack.replicas([await stack.backend()], start_redis()[0], tenants=given)
+    one, other = await stack.replicas([await stack.backend()], steady_redis(), tenants=given)
     assert await statuses(stack, [one, one, one, one, other], 20) == {200: 6, 429: 14}
     endless = streamed(chat(ignore_eos=True))
     running = [asyncio.create_task(stack.post(endless, one, **key("blue"))) for _ in range(2)]
-    await eventually(lambda: len(stack.gateways[0].api.calls) == 2)
+    await eventually(lambda: stack.gateways[0].status.load()[1] == 2)
     assert await statuses(stack, [other], 1, "blue") == {429: 1}
     running.pop().cancel()
     await eventually(lambda: len(stack.only_fleet.scheduler.ledger.jobs) == 1)
@@ -148,6 +145,7 @@ async def test_with_redis_stopped_each_replica_admits_its_share(stack, start_red
     assert await statuses(stack, urls, 40) == {200: 10, 429: 30}
 
 
+@pytest.mark.virtual_time
 async def test_a_queue_that_one_tenant_fills_still_takes_the_others(stack):
     backend = await stack.backend()
     listed = [{"url": backend.url, "max_sequences": 1}]
