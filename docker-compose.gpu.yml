@@ -7,6 +7,7 @@ x-vllm: &vllm
     - --max-num-batched-tokens=2048
     - --max-num-seqs=256
     - --enable-prompt-tokens-details
+    # vLLM's Rust front end does not start with this flag.
     - --otlp-traces-endpoint=http://jaeger:4318/v1/traces
     - '--kv-transfer-config={"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'
   # NIXL copies from GPU to GPU only between processes that share their IPC and PID namespaces and

@@ -1,8 +1,9 @@
-"""The manifests give real vLLM what it needs: time, a token, its weights and a fast link."""
+"""The manifests give real vLLM what it needs: time, a token, its weights, a fast link and Jaeger."""
 
 import json
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import kubernetes_validate
 import pytest
@@ -82,3 +83,41 @@ def test_kubernetes_waits_for_a_gated_model_and_keeps_its_weights(kubernetes):
     volumes = {each["name"]: each for each in vllm["volumes"]}
     claim = volumes[mounts[variables(container)["HF_HOME"]["value"]]]["persistentVolumeClaim"]
     assert ("PersistentVolumeClaim", claim["claimName"]) in resources
+
+
+def collector_of(gateway, engine, arguments):
+    """Unlike the gateway, vLLM adds no path, and speaks gRPC unless this one variable says not."""
+    endpoint = gateway["OTEL_EXPORTER_OTLP_ENDPOINT"]
+    assert f"--otlp-traces-endpoint={endpoint}/v1/traces" in arguments
+    assert engine["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] == "http/protobuf"
+    assert engine["OTEL_SERVICE_NAME"] == "vllm"
+    return urlsplit(endpoint)
+
+
+def test_composes_gateway_and_engines_send_their_spans_to_its_jaeger(compose):
+    for engine in compose["vllm-1"], compose["vllm-2"]:
+        at = collector_of(
+            compose["gateway"]["environment"], engine["environment"], engine["command"]
+        )
+        assert at.port == 4318 and at.hostname not in engine.get("depends_on", ())
+        assert compose[at.hostname]["environment"]["JAEGER_LISTEN_HOST"] == "0.0.0.0"
+
+
+def test_kubernetes_sends_all_spans_to_the_same_jaeger_and_hides_its_page(compose, kubernetes):
+    def values(container):
+        return {each["name"]: each.get("value") for each in container["env"]}
+
+    resources = kubernetes("base")
+    (gateway,), (engine,) = (pod(resources, n)["containers"] for n in ("taichi-gateway", "vllm"))
+    at = collector_of(values(gateway), values(engine), engine["args"])
+    service, policy, deployment = (
+        resources[kind, at.hostname]["spec"] for kind in ("Service", "NetworkPolicy", "Deployment")
+    )
+    labels = deployment["template"]["metadata"]["labels"]
+    assert service["selector"] == policy["podSelector"]["matchLabels"] == labels
+    assert [each["port"] for each in service["ports"]] == [at.port] == [4318]
+    assert policy["ingress"] == [{"ports": [{"port": at.port}]}]
+    (jaeger,) = pod(resources, at.hostname)["containers"]
+    assert values(jaeger)["JAEGER_LISTEN_HOST"] == "0.0.0.0"
+    assert jaeger["image"] == compose["jaeger"]["image"]
+    assert engine["image"] == compose["vllm-1"]["image"]

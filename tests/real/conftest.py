@@ -20,6 +20,8 @@ Some tests need more:
   other_weights.py makes such weights.
 - A rollout: TAICHI_TEST_NEW_MODEL, the same under another name. It and the first backend must store
   responses.
+- Traces: TAICHI_TEST_JAEGER, the URLs of a Jaeger's OTLP/HTTP port and of its page. The servers
+  send their spans there, with the flag and the OTEL_ variables of docker-compose.gpu.yml.
 """
 
 import os

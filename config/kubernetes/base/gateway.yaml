@@ -38,6 +38,7 @@ spec:
             - name: REDIS_PASSWORD
               valueFrom: {secretKeyRef: {name: taichi-keys, key: redis-password}}
             - {name: REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@taichi-redis:6379/0"}
+            - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: "http://taichi-jaeger:4318"}
             # For a gated model's tokenizer.
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: taichi-keys, key: hf-token, optional: true}}

@@ -1,8 +1,8 @@
-# Three gateway replicas, Redis, and vLLM with NIXL. Make the keys first: see docs/scaling.md.
+# Three gateway replicas, Redis, Jaeger, and vLLM with NIXL. Make the keys first: see docs/scaling.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: taichi
-resources: [gateway.yaml, redis.yaml, vllm.yaml, network.yaml]
+resources: [gateway.yaml, redis.yaml, jaeger.yaml, vllm.yaml, network.yaml]
 images:
   # Build the Dockerfile, push it, and put its name here.
   - {name: taichi-gateway, newName: taichi-gateway, newTag: 0.3.0}

@@ -19,3 +19,14 @@ spec:
     - from:
         - podSelector: {matchLabels: {app: taichi-gateway}}
         - podSelector: {matchLabels: {app: vllm}}
+---
+# Jaeger's page asks for no key, and shows who sent each request. `kubectl port-forward` reaches it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: taichi-jaeger}
+spec:
+  podSelector:
+    matchLabels: {app: taichi-jaeger}
+  ingress:
+    # Any pod may send spans, since a trace begins in a client.
+    - ports: [{port: 4318}]

@@ -34,6 +34,8 @@ spec:
             - --max-num-batched-tokens=2048
             - --max-num-seqs=256
             - --enable-prompt-tokens-details
+            # vLLM's Rust front end does not start with this flag.
+            - --otlp-traces-endpoint=http://taichi-jaeger:4318/v1/traces
             - '--kv-transfer-config={"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
@@ -42,6 +44,8 @@ spec:
             - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: taichi-keys, key: backend-key}}}
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
             - {name: VLLM_ENGINE_READY_TIMEOUT_S, value: "1800"}
+            - {name: OTEL_EXPORTER_OTLP_TRACES_PROTOCOL, value: http/protobuf}
+            - {name: OTEL_SERVICE_NAME, value: vllm}
             - {name: HF_HOME, value: /models}
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: taichi-keys, key: hf-token, optional: true}}
