@@ -1,4 +1,4 @@
-"""The manifests give real vLLM what it needs: time, a token, its weights, a fast link and Jaeger."""
+"""The manifests give real vLLM time, a token, its weights, a fast link and a collector."""
 
 import json
 import subprocess

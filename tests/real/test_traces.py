@@ -43,9 +43,13 @@ class Trace:
     def of(self, service):
         return [span for span in self.spans.values() if span["service"] == service]
 
-    def is_whole(self):
-        parents = {span["parent"] for span in self.spans.values()}
-        return self.of("client") and parents - {None} <= self.spans.keys()
+    def is_whole(self, exported_in):
+        """Each server sends its spans in its own time. Only the last leg makes several tokens."""
+        parents = {span["parent"] for span in self.spans.values()} - {None}
+        if not (self.of("client") and parents <= self.spans.keys()):
+            return False
+        legs = [(name, count) for name, made in self.phases() for count in made]
+        return any(n > 1 for _, n in legs) and (not exported_in or (exported_in, 1) in legs)
 
     def phases(self):
         """Each of the gateway's phases, with the tokens that each vLLM span under it made."""
@@ -90,14 +94,13 @@ def ask(fleet, gateway, path="/v1/chat/completions", action=None):
     return f"{span.get_span_context().trace_id:032x}"
 
 
-def read(trace_id, legs):
-    """Waits for a span from each of that many legs, since each server sends its own in batches."""
+def read(trace_id, exported_in=None):
     deadline = time.monotonic() + 60
     while True:
         assert time.monotonic() < deadline, f"Jaeger lacks a part of {trace_id}"
-        if found := httpx.get(f"{PAGE}/api/traces/{trace_id}", timeout=60).json()["data"]:
-            if (trace := Trace(found[0])).is_whole() and len(trace.of("vllm")) >= legs:
-                break
+        found = httpx.get(f"{PAGE}/api/traces/{trace_id}", timeout=60).json()["data"]
+        if found and (trace := Trace(found[0])).is_whole(exported_in):
+            break
         time.sleep(1)
     for secret in WORD, SALT, CLIENT_KEY, os.environ["TAICHI_BACKEND_KEY"]:
         assert secret.lower() not in trace.text.lower()
@@ -111,13 +114,13 @@ BEGINNING = [("tokenize", []), ("queue", [])]
 def test_a_pinned_request_on_each_api(fleet, start):
     gateway = start("aggregated")
     for trace_id in [ask(fleet, gateway, path) for path in BODIES]:
-        trace = read(trace_id, legs=1)
+        trace = read(trace_id)
         made = int(trace.of("taichi-gateway")[0]["tags"]["gen_ai.usage.output_tokens"])
         assert trace.phases() == [*BEGINNING, ("prefill", [made]), ("decode", [])]
 
 
 def test_a_hand_off(fleet, start):
-    trace = read(ask(fleet, start("disaggregated")), legs=2)
+    trace = read(ask(fleet, start("disaggregated")), exported_in="prefill")
     legs = [("prefill", [1]), ("hand-off", [LENGTH - 1]), ("decode", [])]
     assert trace.phases() == BEGINNING + legs
     assert trace.tag("prefill", "backend") != trace.tag("hand-off", "backend")
@@ -125,14 +128,16 @@ def test_a_hand_off(fleet, start):
 
 def test_a_drain(fleet, start):
     """The leg that is cut has no span, since vLLM writes none for a request that it aborts."""
-    trace = read(ask(fleet, start("aggregated"), action=fleet.drain), legs=2)
+    trace = read(ask(fleet, start("aggregated"), action=fleet.drain), exported_in="migration")
+    *before, (decode, checks), migration, after = trace.phases()
+    assert before == [*BEGINNING, ("prefill", [])] and decode == "decode" and set(checks) <= {1}
     left = LENGTH - int(trace.tag("migration", "tokens"))
-    legs = [("prefill", []), ("decode", []), ("migration", [1, left - 1]), ("decode", [])]
-    assert trace.phases() == BEGINNING + legs
+    assert [migration, after] == [("migration", [1, left - 1]), ("decode", [])]
 
 
 def test_a_failover(fleet, start, kill):
-    trace = read(ask(fleet, start("aggregated"), action=kill), legs=1)
-    left = LENGTH - int(trace.tag("failover", "tokens"))
-    legs = [("prefill", []), ("decode", []), ("failover", [left]), ("decode", [])]
-    assert trace.phases() == BEGINNING + legs
+    trace = read(ask(fleet, start("aggregated"), action=kill))
+    *before, (failover, (*checks, made)), after = trace.phases()
+    assert before == [*BEGINNING, ("prefill", []), ("decode", [])] and after == ("decode", [])
+    assert failover == "failover" and set(checks) <= {1}
+    assert made == LENGTH - int(trace.tag("failover", "tokens"))
