@@ -132,7 +132,9 @@ def test_a_drain(fleet, start):
     *before, (decode, checks), migration, after = trace.phases()
     assert before == [*BEGINNING, ("prefill", [])] and decode == "decode" and set(checks) <= {1}
     left = LENGTH - int(trace.tag("migration", "tokens"))
-    assert [migration, after] == [("migration", [1, left - 1]), ("decode", [])]
+    # The export's token may be drawn again.
+    assert migration in [("migration", [1, made]) for made in (left - 1, left)]
+    assert after == ("decode", [])
 
 
 def test_a_failover(fleet, start, kill):
