@@ -21,8 +21,8 @@ from loadtests.live.twins import TWINS
 # Requests a second. Each search for goodput starts at its front end's. The ratio, the chunk size
 # and the queue's backlog of each rival were chosen in the simulator on seeds 1 to 4.
 RATES = {"taichi": 5.936, "queue-3p1d": 4.256, "router-3p1d": 4.032, "cache_aware": 2.2}
-# The trace's load, and our lasting goodput as simulated, by which the other runs go.
-RATES |= {"azure": 3.0, "goodput": 5.2}
+# The trace's load, and those of unstreamed calls and of the requests beside a flood.
+RATES |= {"azure": 3.0, "unstreamed": 4.68, "flood": 2.6}
 STRIDE, MOST_RATES = 1.12, 3
 RIVALS = ("queue-3p1d", "router-3p1d")
 # The simulator has no twin of a run that hides its SLOs, or that a measure acts on.
@@ -35,9 +35,12 @@ class Sweep:
         self.rates = RATES | dict(flags.rate)
         self.rows, self.missing, self._ends = [], [], monotonic() + 60 * flags.minutes
 
+    def flags_of(self, name, *more):
+        return flag_parser().parse_args([name, *self._others, *map(str, more)])
+
     def run(self, name, front, seed, load=None, *more):
         """Its result. There may be none with --report, or once the time is up."""
-        flags = flag_parser().parse_args([name, *self._others, *map(str, more)])
+        flags = self.flags_of(name, *more)
         scenario = scenario_of(name, flags)
         load = round(load or scenario.loads[0], 2)
 
@@ -109,8 +112,19 @@ def untold(sweep, seed):
 
 
 def kinds(sweep, seed):
-    sweep.run("timed-unstreamed", "taichi", seed, 0.9 * sweep.rates["goodput"])
-    sweep.run("timed-flood", "taichi", seed, 0.5 * sweep.rates["goodput"])
+    sweep.run("timed-unstreamed", "taichi", seed, sweep.rates["unstreamed"])
+    sweep.run("timed-flood", "taichi", seed, sweep.rates["flood"])
+
+
+def long_runs(sweep, seed):
+    """Simulated on the same step times, in runs that are long enough to show a growing queue."""
+    scenario = scenario_of("timed-mixed", sweep.flags_of("timed-mixed"))
+    fleet, traffic = scenario.fleet, replace(scenario.traffic, count=2000, duration=None)
+    for front in ("taichi", *RIVALS):
+        twin = TWINS[front]
+        trial = twin.trial(traffic, fleet, seed)
+        rate = trial.goodput(twin.deployment(fleet), sweep.rates[front], precision=0.02)
+        print(f"Simulated, with seed {seed}: {front} keeps up {rate:.2f} a second.", flush=True)
 
 
 def alone(name):
@@ -119,11 +133,11 @@ def alone(name):
 
 PARTS = {part.__name__: part for part in (goodput, rivals, plain, azure, sessions, untold, kinds)}
 PARTS |= {"pause": alone("timed-pause"), "jitter": alone("chunk-size")}
-PARTS |= {"drafts": alone("chunk-size-drafts")}
+PARTS |= {"drafts": alone("chunk-size-drafts"), "lasting": long_runs}
 # Parts that share a fleet are next to each other, since one takes over a minute to start.
 EVERY_PART = (
     "goodput:7 rivals:7 azure:7 goodput:8 rivals:8 azure:8 untold:7 kinds:7 pause:8 "
-    "plain:7 sessions:7 sessions:8 jitter:7 drafts:7"
+    "plain:7 sessions:7 sessions:8 jitter:7 drafts:7 lasting:7 lasting:8"
 )
 _TITLES = ["", "", "load", "seed", "in SLO", "warmed up", "lasts", "longest tenth"]
 _TITLES += ["turns in SLO/s", "TTFT in SLOs, p99", "worst", "failed", "lag"]
