@@ -122,8 +122,9 @@ def _request(line: FullLine) -> Request:
     ttft, tpot = ((ms or inf) / 1000 for ms in (line.ttft_slo_ms, line.tpot_slo_ms))
     slo = logged_slo(line.slo_class, ttft, tpot)
     request = Request(line.input_tokens, max(line.output_tokens, 1), slo=slo, tenant=line.tenant)
-    # Before `guarded` was logged, an answer in one piece showed by having no first token's time.
-    guarded = line.guarded if line.guarded is not None else line.ttft_ms is not None
-    kind = {"hastools": line.has_tools, "streamed": guarded and line.streamed, "guarded": guarded}
+    if line.streamed is None and line.ttft_ms is None:
+        # In a log of 0.2.0, that is how an answer in one piece shows.
+        return of_its_kind(request, {"streamed": False, "inonepiece": True})
+    kind = {"hastools": line.has_tools, "streamed": line.streamed, "canmove": line.can_move}
     kind |= {"inonepiece": line.in_one_piece, "canhandoff": line.can_hand_off}
-    return of_its_kind(request, kind | {"canmove": line.can_move, "resumable": line.resumable})
+    return of_its_kind(request, kind)

@@ -30,7 +30,7 @@ class Line:
     cached: int | None = None
 
 
-_KINDS = ("hastools", "streamed", "guarded", "inonepiece", "canhandoff", "canmove", "resumable")
+_KINDS = ("hastools", "streamed", "inonepiece", "canhandoff", "canmove")
 
 
 def read_prefix(value: Any) -> Sequence[int]:
@@ -56,14 +56,13 @@ def of_its_kind(request: Request, values: dict[str, Any]) -> Request:
     piece, and a schema for whatever barred a cut.
     """
     said = {name: str(values.get(name)).lower() for name in _KINDS}
-    # Older lines tell of one piece by `guarded`, and of no cut by `resumable`.
-    has_tools = "true" in (said["hastools"], said["inonepiece"]) or said["guarded"] == "false"
+    has_tools = "true" in (said["hastools"], said["inonepiece"])
     return replace(
         request,
         tool_call_tokens=min(request.output, TOOL_CALL_TOKENS) * has_tools,
         streamed=said["streamed"] != "false",
         has_media=said["canhandoff"] == "false",
-        has_schema="false" in (said["canmove"], said["resumable"]),
+        has_schema=said["canmove"] == "false",
     )
 
 
