@@ -19,6 +19,7 @@ class Reporter:
         self._queued = monotonic()
         self._started: float | None = None
         self._prefilled: float | None = None
+        self._guarded: bool | None = None
         # What the next token ends: "prefill", "hand-off" or a move's reason; and since when.
         self._awaiting: str | None = None
         self._since = self._predicted = 0.0
@@ -160,13 +161,13 @@ class Reporter:
         record.added_tokens = min(job.turn.added_tokens, job.prompt_tokens)
         record.cached_tokens = min(job.hit.tokens, job.prompt_tokens)
         record.cached_is_reported, record.cold = job.hit.is_reported, job.hit.why_cold or None
-        record.guarded, record.in_one_piece = True, not spec.observed
+        record.guarded, record.in_one_piece = self._guarded, not spec.observed
         record.can_move, record.can_hand_off = spec.can_move, spec.can_hand_off
         record.resumable = spec.can_move or self.can_be_redone or not (spec.streamed or spec.bound)
 
     def _leave_queue(self, start: Start) -> None:
         if self._started is None:
-            self._started, job = monotonic(), self.job
+            self._started, self._guarded, job = monotonic(), start.guarded, self.job
             slack = milliseconds(job.deadline - self._started - start.predicted_seconds)
             self.trace.note(reason=start.reason, demoted=job.wait.demoted, ttft_slack_ms=slack)
 

@@ -23,6 +23,8 @@ class Start:
     pull_tokens: int = 0
     # If not, its decoder makes that token again, and the transfer counts toward TTFT.
     keeps_first_token: bool = True
+    # Later prefills will be held back for its pace.
+    guarded: bool = False
 
 
 @dataclass(slots=True)

@@ -240,7 +240,7 @@ async def test_an_answer_that_is_too_large_to_gather_is_refused_and_can_be_strea
     ],
 )
 async def test_the_log_says_what_a_request_could_do(stack, tmp_path, fields, kind):
-    await stack.fleet(1, request_log=str(log := tmp_path / "log"))
+    await stack.fleet(1, "taichi", request_log=str(log := tmp_path / "log"))
     await stack.post(chat(max_tokens=20, ignore_eos=True, **fields))
     (line,) = await logged(log, 1)
     assert {name for name in ("can_move", "resumable", "in_one_piece") if line[name]} == kind

@@ -182,6 +182,7 @@ class Dispatcher:
         self._queues.remove(job, now)
         start = self._view.start(job, backend, reason, why_pinned, now, slice_end)
         start.placement_reason = why_pinned or "step_too_slow"
+        start.guarded = job.slo.tpot < inf and not backend.spec.opaque
         if start.hand_off:
             start.keeps_first_token = handoff.keeps_first_token(job, now + start.predicted_seconds)
         return start
