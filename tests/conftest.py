@@ -27,7 +27,8 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Real servers take one test at a time. Otherwise two a core, since many tests wait."""
-    if any(os.environ.get(f"TAICHI_TEST_{name}") for name in ("BACKENDS", "GGUF", "VLLM_PYTHON")):
+    real = ("BACKENDS", "GGUF", "SGLANG", "MLX", "VLLM_PYTHON")
+    if any(os.environ.get(f"TAICHI_TEST_{name}") for name in real):
         return 0
     return min(2 * (os.cpu_count() or 1), 8)
 

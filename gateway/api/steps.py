@@ -42,6 +42,7 @@ class AdmissionSteps:
         call, body, model = self.call, self.body, self.model
         call.responder.streamed = body.streamed
         self._check_stream_options()
+        model.dialect.check(body.get)
         is_vllm = model.dialect.has_seams or model.card.get("owned_by") == "vllm"
         call.responder.form.take_request(body, model.name, is_vllm)
         slo = self._choose_slo()

@@ -57,7 +57,12 @@ class Retries:
         """Returns when the request may be sent again, or with the reason why it may not."""
         cluster = self._services.cluster
         if isinstance(fault, Refusal):
-            return None if await cluster.catalog.has_moved(self._model, server.name) else fault
+            if await cluster.catalog.has_moved(self._model, server.name):
+                return None
+            if self._body and self._body.api.has_choices:
+                fault = server.facts.dialect.meaning_of_404(fault)
+            if isinstance(fault, Refusal):
+                return fault
         if self._were_up is None:
             serving = [
                 each for each in cluster.servers.values() if self._model in each.facts.models

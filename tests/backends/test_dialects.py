@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from gateway.lab.emulator import vocabulary
+from tests.engines.reading import seen_in
 from tests.support.engines import ENGINES, start_engine
 from tests.support.stack import Served, chat, eventually, streamed
 
@@ -22,7 +23,8 @@ async def test_each_is_recognised_and_answers_as_it_does_directly(stack, name):
     assert shown["hides_engines"] == (name == "dynamo")
     body = chat(model="m", max_tokens=5)
     for each in (body, streamed(body), body | {"stream": True}):
-        assert await stack.ask(each) == await stack.ask(each, engine.url)
+        through, direct = [await stack.post(each, url) for url in (stack.url, engine.url)]
+        assert seen_in(through) == seen_in(direct)
     assert not any("return_token_ids" in leg for leg in engine.legs)
     assert stack.metric("tokens_total", direction="output") == 15
 
@@ -51,14 +53,23 @@ async def test_an_answer_goes_on_by_recompute(stack, name, how, body):
     assert seen == await stack.ask(body, second.url)
 
 
-async def interrupted(stack, engines, how):
+async def interrupted(stack, engines, how, **fields):
     await stack.start_gateway([engine.url for engine in engines])
-    asking = asyncio.create_task(stack.ask(streamed(chat(model="m", max_tokens=60))))
+    body = chat(model="m", **(fields or {"max_tokens": 60}))
+    asking = asyncio.create_task(stack.ask(streamed(body)))
     await eventually(lambda: stack.jobs and stack.jobs[0].generated > 5)
     first, second = sorted(engines, key=lambda engine: not engine.legs)
     drain = f"/backends/{first.name}/drain?wait=10ms"
     await (first.kill() if how == "kill" else stack.admin("POST", drain))
     return await asking, second
+
+
+async def test_a_chat_with_no_limit_goes_on_where_the_kv_is_smaller_than_the_context(stack):
+    engines = [await start_engine(stack, "sglang") for _ in range(2)]
+    for engine in engines:
+        engine.most_tokens = 1000
+    seen, second = await interrupted(stack, engines, "kill", temperature=0)
+    assert seen.finish_reason and second.legs[0]["input_ids"]
 
 
 @pytest.mark.parametrize("name", ["llama.cpp", "sglang"])

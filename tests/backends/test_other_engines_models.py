@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import openai
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.support.engines import shown, start_engine
 from tests.support.stack import chat, eventually, streamed
@@ -29,6 +30,33 @@ async def test_mlx_is_never_made_to_load_a_model_that_nobody_configured(stack):
     stack.reconfigure(models={"org/cached": {"aliases": ["small"]}})
     await eventually(lambda: "org/cached" in shown(stack)[0]["models"])
     assert await sent_for(stack, engine, "org/named") == 404
+
+
+@pytest.mark.parametrize("field", [{"prompt": ""}, {"adapters": "a"}, {"draft_model": "org/d"}])
+async def test_mlx_is_not_sent_what_would_stop_it_or_unload_its_model(stack, field):
+    engine = await start_engine(stack, "mlx")
+    await stack.start_gateway([engine.url])
+    refused = await stack.post({"model": "m", "prompt": "Once"} | field)
+    assert (refused.status_code, [refused.json()["error"]["param"]]) == (400, list(field))
+    assert not engine.legs
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(
+    ("said", "status"),
+    [("Only 'text' content type is supported.", 400), ("generation thread died", 502)],
+)
+async def test_a_404_from_mlx_is_put_down_to_whoever_caused_it(stack, said, status):
+    engine = await start_engine(stack, "mlx")
+    await stack.start_gateway([engine.url])
+    usual = engine._answer
+
+    async def refuse(request):
+        is_chat = request.scope["path"] == "/v1/chat/completions"
+        return JSONResponse({"error": said}, 404) if is_chat else await usual(request)
+
+    engine._answer = refuse
+    assert (await stack.post(chat(model="m"))).status_code == status
 
 
 @pytest.mark.parametrize("flag", [None, 4096])

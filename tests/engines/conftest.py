@@ -1,5 +1,14 @@
-"""Opt-in tests against real llama.cpp and Ollama. See docs/architecture.md."""
+"""Opt-in tests against other real engines. servers.py says how to install and name each."""
 
-import os
+import pytest
 
-collect_ignore_glob = [] if os.environ.get("TAICHI_TEST_GGUF") else ["test_*.py"]
+from gateway.lab.processes import Processes
+from tests.engines.servers import NAMED, Servers
+
+collect_ignore_glob = [] if NAMED else ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    with Processes() as processes, Servers(processes, tmp_path_factory.mktemp("engines")) as each:
+        yield each

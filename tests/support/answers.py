@@ -67,6 +67,8 @@ def from_stream(stream):
         if not chunk["choices"]:
             assert index == len(chunks) - 1, "the usage chunk comes last, and once"
             seen.usage = _usage(chunk["usage"])
+        elif "timings" in chunk and chunk.get("usage"):  # How llama.cpp ends a completion.
+            seen.usage = _usage(chunk["usage"])
         for choice in chunk["choices"]:
             assert seen.finish_reason is None, "a chunk came after the finish"
             roles += [index] * ("role" in choice.get("delta", {}))

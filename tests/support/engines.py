@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from functools import partial
 from itertools import accumulate
+from math import inf
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -53,6 +54,8 @@ class Engine(Served):
         # What writes its answers, and how many tokens with no text it counts before each.
         self.write, self.hidden_tokens = words_after, 0
         self.generates_on = {"/v1/chat/completions", "/v1/completions"}
+        # SGLang holds a request to its KV, but lists the model's whole context.
+        self.most_tokens = inf
         self.closing = "data: [DONE]\n\n"
         self.open.set()
         card, self.routes = ENGINES[name]
@@ -97,29 +100,51 @@ class Engine(Served):
         self.legs.append(body)
         prompt = body.get("input_ids") or body.get("prompt") or render(body["messages"])
         ids = vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
+        if len(ids) + body.get("max_tokens", 0) > self.most_tokens:
+            return JSONResponse({"message": "It exceeds the maximum context length."}, 400)
         words = self.write(ids, body.get("max_tokens", 16))
         usage = {"prompt_tokens": len(ids), "completion_tokens": len(words)}
         usage["total_tokens"] = len(ids) + len(words)
+        if self.engine == "sglang":
+            usage["completion_tokens_details"] = {"reasoning_tokens": 0}
         is_chat = "messages" in body
         head = {"id": f"{self.port}-{len(self.legs)}", "created": self.port, "model": "m"}
         if not body.get("stream"):
             choice = {"index": 0, "message": {"content": "".join(words)}, "finish_reason": "length"}
             return JSONResponse(head | {"choices": [choice], "usage": usage})
         head["object"] = "chat.completion.chunk" if is_chat else "text_completion"
-        deltas = [{"delta": {"content": word}} if is_chat else {"text": word} for word in words]
-        opening = [{"delta": {"role": "assistant", "content": None}}] * is_chat
-        ending = {"finish_reason": "length"} | ({"delta": {}} if is_chat else {"text": ""})
-        chunks = [head | {"choices": [{"index": 0} | c]} for c in (*opening, *deltas, ending)]
-        options = body.get("stream_options") or {}
+        chunks = [head | chunk for chunk in self._chunks(body, words, usage)]
+        return StreamingResponse(self._stream(chunks), media_type="text/event-stream")
+
+    def _chunks(self, body, words, usage):
+        """tests/engines/test_mocks_are_faithful.py compares these with the real engines'."""
+        is_chat, options = "messages" in body, body.get("stream_options") or {}
+        role = {"role": "assistant"} if self.engine == "mlx" else {}
+
+        def chunk_of(text, **more):
+            said = {"delta": role | ({"content": text} if text else {})}
+            return {"choices": [{"index": 0} | (said if is_chat else {"text": text}) | more]}
+
+        chunks = list(map(chunk_of, words))
         counts = accumulate(len(vocabulary.encode(word)) for word in words)
-        for chunk, count in zip(chunks[is_chat:], counts, strict=False):
+        for chunk, count in zip(chunks, counts, strict=True):
             if self.engine == "sglang" and options.get("continuous_usage_stats"):
                 chunk["usage"] = usage | {"completion_tokens": count + self.hidden_tokens}
             if self.engine == "llama.cpp" and body.get("timings_per_token"):
                 chunk["timings"] = {"predicted_n": count + self.hidden_tokens}
-        if options.get("include_usage"):
-            chunks.append(head | {"choices": [], "usage": usage})
-        return StreamingResponse(self._stream(chunks), media_type="text/event-stream")
+        if self.engine == "sglang" and not is_chat:
+            chunks[-1]["choices"][0]["finish_reason"] = "length"
+        else:
+            chunks.append(chunk_of("", finish_reason="length"))
+        if self.engine == "llama.cpp" and not is_chat:
+            chunks[-1]["usage"] = usage
+        elif options.get("include_usage"):
+            kind = {"object": "chat.completion"} if self.engine == "mlx" else {}
+            chunks.append({"choices": [], "usage": usage} | kind)
+        if self.engine == "llama.cpp":
+            chunks[-1]["timings"] = {"predicted_n": len(words) + self.hidden_tokens}
+        opening = {"choices": [{"index": 0, "delta": {"role": "assistant", "content": None}}]}
+        return [opening] * (is_chat and not role) + chunks
 
     async def _stream(self, chunks):
         self.running += 1

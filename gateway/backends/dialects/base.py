@@ -9,8 +9,10 @@ import httpx
 
 from gateway.backends.connectors.base import Connector, Lease
 from gateway.backends.continuation import Continuation
+from gateway.backends.faults import Fault
 from gateway.backends.legs import Asking, Json
 from gateway.config import BackendSettings
+from gateway.errors import Refusal
 from gateway.http.client import is_unclear, json_of
 from gateway.scheduling.types import Load
 
@@ -81,6 +83,13 @@ class Dialect:
     def own_cache(self, card: Json, route: str, salt: str) -> Json:
         """The fields that keep a request for that model out of other tenants' cached prefixes."""
         return {}
+
+    def check(self, given: Callable[[str], Any]) -> None:
+        """Refuses a request, by its fields, if the engine would take it and be harmed."""
+
+    def meaning_of_404(self, refusal: Refusal) -> Refusal | Fault:
+        """For a chat or a completion."""
+        return refusal
 
     def other_names(self, model: str) -> list[str]:
         return []

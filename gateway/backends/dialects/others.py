@@ -1,13 +1,16 @@
 """Engines that differ from the plain dialect in only a line or two."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import httpx
 
 from gateway.backends.dialects.base import Dialect, Facts, short_text, whole
 from gateway.backends.dialects.llama_cpp import LlamaCpp
+from gateway.backends.faults import Fault
 from gateway.backends.legs import Json
+from gateway.errors import Refusal, bad_request
 from gateway.http.client import get_json
 
 # MLX's name for the model that it was started with.
@@ -75,6 +78,20 @@ class Mlx(Dialect):
         served = {name: card for name, card in cards.items() if name in own or name in named}
         facts.models = {_MLX_DEFAULT: {"id": _MLX_DEFAULT}} | served
         facts.withheld = dict.fromkeys(cards.keys() - facts.models.keys(), _WOULD_EVICT)
+
+    def check(self, given: Callable[[str], Any]) -> None:
+        # It would generate nothing more, for anyone, until it was restarted.
+        if given("prompt") in ("", []):
+            raise bad_request("prompt must not be empty on MLX.", "prompt")
+        for name, flag in (("adapters", "--adapter-path"), ("draft_model", "--draft-model")):
+            if given(name) is not None:
+                why = f"MLX would unload the model that it runs. Start it with {flag}"
+                raise bad_request(f"{name} cannot be set in a request: {why}.", name)
+
+    def meaning_of_404(self, refusal: Refusal) -> Refusal | Fault:
+        """It gives that status to whatever goes wrong before it generates."""
+        is_dead = refusal.message == "generation thread died"
+        return Fault.ERROR if is_dead else replace(refusal, status=400)
 
 
 class Dynamo(Dialect):

@@ -58,7 +58,9 @@ class FromText(Resume):
         not_sent = api.limit_fields if as_chat else api.limit_fields + _ONLY_IN_CHAT
         fields = {k: v for k, v in fields.items() if k in REPLAYED and k not in not_sent}
         fields[dialect.chat_ids_field if as_chat else "prompt"] = ids
-        return api if as_chat else COMPLETIONS, fields | ({"max_tokens": min(left)} if left else {})
+        # With no limit, SGLang would refuse the rest of the context if its KV were smaller.
+        room = {"max_tokens": min(left)} if left and (limit or not as_chat) else {}
+        return api if as_chat else COMPLETIONS, fields | room
 
     def take(self, chunk: Json, data: bytes) -> list[tuple[Json, bytes]]:
         """A leg's chunk as the first leg would have written it, with its bytes if they hold."""
@@ -92,7 +94,9 @@ class FromText(Resume):
         if usage := chunk.pop("usage", None):
             prompt = len(self._prompt)
             output = len(self._kept) + token_count(usage["completion_tokens"])
-            usage = {"prompt_tokens": prompt, "completion_tokens": output}
+            # What this leg found cached is no measure of the prompt.
+            usage.pop("prompt_tokens_details", None)
+            usage |= {"prompt_tokens": prompt, "completion_tokens": output}
             usage["total_tokens"] = prompt + output
             parts.append((chunk | {"choices": [], "usage": usage}, b""))
         return parts
