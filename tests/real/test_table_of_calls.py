@@ -60,6 +60,8 @@ def body_of(call, model):
         body = call.body(text, 70 if "schema" in call.kind else limit)
     if ABILITY == "reasoning" and call.api != "messages":
         body["thinking_token_budget"] = 4 if "tools" in call.kind else THINKING
+    if call.api == "responses":
+        body["store"] = False  # Or a server that stores responses would be sent it as it is.
     return body | {"model": model}
 
 
