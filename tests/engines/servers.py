@@ -95,7 +95,7 @@ class Servers(ExitStack):
         # Asked to stop, it ends its runner too.
         self.callback(self.processes.children[url].wait)
         self.callback(self.processes.children[url].terminate)
-        (self._folder / "Modelfile").write_text(f"FROM {GGUF}\n")
+        (self._folder / "Modelfile").write_text(f"FROM {GGUF}\nPARAMETER num_thread 1\n")
         command = ["ollama", "create", MODEL, "-f", self._folder / "Modelfile"]
         subprocess.run(command, env=os.environ | environment, check=True, capture_output=True)
         return url
@@ -104,7 +104,7 @@ class Servers(ExitStack):
         flags = f"""
             --model-path {_WEIGHTS} --served-model-name {MODEL} --tool-call-parser hermes
             --device cpu --attention-backend torch_native --dtype float32 --sleep-on-idle
-            --max-total-tokens 2048 --max-running-requests 8 --enable-metrics
+            --max-total-tokens 6000 --max-running-requests 8 --enable-metrics
         """.split()
         command = [SGLANG, "-m", "sglang.launch_server", *flags, "--chat-template", _TEMPLATE]
         on_a_cpu = {"SGLANG_USE_CPU_ENGINE": "1", "PYTHONPATH": str(_HERE / "no_kernels")}

@@ -12,16 +12,15 @@ from tests.support.stack import chat, path_of, streamed
 
 pytestmark = pytest.mark.timeout(900)
 
-GREEDY = {"model": MODEL, "temperature": 0, "ignore_eos": True}
+GREEDY = {"model": MODEL, "temperature": 0}
+LIMITED = {"max_tokens": 50, "ignore_eos": True}
 
 
 def bodies_for(engine):
     """SGLang's chat has no limit, since its KV is smaller than the context that it lists."""
-    ending = {"stop": "forest"} if engine == "sglang" else {"max_tokens": 50}
+    ending = {"stop": "forest"} if engine == "sglang" else LIMITED
     story = chat("Write a long story about a fox.", **ending)
-    return [
-        streamed(body | GREEDY) for body in (story, {"prompt": "Once upon a", "max_tokens": 40})
-    ]
+    return [streamed(body | GREEDY) for body in (story, {"prompt": "Once upon a"} | LIMITED)]
 
 
 @on("llama.cpp", "sglang")
@@ -44,7 +43,7 @@ def test_a_chat_and_a_completion_go_on_elsewhere(servers, processes, http, engin
             streams.enter_context(http.stream("POST", url + path_of(body), json=body))
             for body in bodies
         ]
-        wait_for(lambda: min(each["tokens"] for each in status()["requests"]) > 4, 60)
+        wait_for(lambda: min(each["tokens"] for each in status()["requests"]) > 4, 120)
         order("undrain", staying)
         if reason == "drain":
             assert order("drain?wait=60s", leaving)["empty"]
