@@ -33,7 +33,7 @@ def hard_rows(traces):
 
     return [
         on("scarce KV", "summaries 6/50", 1.9, *[replace(A100, kv_tokens=80_000)] * 4),
-        Row("very long prompts", long_prompts, 300, 0.08),
+        Row("very long prompts", long_prompts, 200, 0.08, short_cuts=True),
         on("a slow link", "Azure code 3/80", 10.5, *[replace(A100, link_gb_per_s=25 / 8)] * 4),
         Row("Mooncake", mooncake, 1000, 1.55),
         on("unequal GPUs", "Azure conv 5/35", 10, A100, A100, *[A100.slowed(1.5)] * 2),

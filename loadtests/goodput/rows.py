@@ -32,13 +32,15 @@ class Row:
     near: float | None = None
     connector: bool = True
     fleet: tuple[Profile, ...] = (A100,) * 4
+    short_cuts: bool = False
 
     @property
     def has_times(self):
         return self.name.endswith(("real times", "shifting"))
 
     def trial(self, seed):
-        return Trial(OpenLoop(self.workload(), self.count), self.fleet, seed)
+        traffic = OpenLoop(self.workload(), self.count)
+        return Trial(traffic, self.fleet, seed, short_cuts=self.short_cuts)
 
 
 def rows(traces: Path) -> list[Row]:
