@@ -18,7 +18,7 @@ from gateway.apis.form import Form
 from gateway.apis.translating import Habits, RouteSupport, Translator, Untranslatable
 from gateway.backends.dialects.base import Facts
 from gateway.backends.server import Server
-from gateway.errors import bad_request, no_backend
+from gateway.errors import Refusal, bad_request, no_backend
 from gateway.live.catalog import ServedModel
 from gateway.live.cluster import Cluster
 from gateway.prompts.threads import off_the_loop
@@ -48,9 +48,12 @@ class AsChats(Generic[Habits]):
         if finding.habits:
             with suppress(Untranslatable):
                 return await self._translate(body, finding.habits)
-        if body.api.path in finding.routes and may_forward:
-            return None
-        return await self._for_another_engine(body, model)
+        if body.api.path not in finding.routes or not may_forward:
+            return await self._for_another_engine(body, model)
+        if body.api.path in model.dialect.hides_aborts_on:
+            with suppress(Refusal):
+                return await self._for_another_engine(body, model)
+        return None
 
     async def _for_another_engine(self, body: Body, model: ServedModel) -> tuple[Body, Form]:
         def ask(server: Server) -> Awaitable[Habits]:

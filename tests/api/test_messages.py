@@ -158,6 +158,17 @@ async def test_it_works_on_an_engine_that_lacks_the_route(stack, stream):
     assert "mcp_servers is not supported" in refused.error["message"]
 
 
+@pytest.mark.parametrize(("name", "as_chat"), [("sglang", True), ("llama.cpp", False)])
+async def test_a_route_that_hides_aborts_gets_only_what_a_chat_cannot_do(stack, name, as_chat):
+    engine = await start_engine(stack, name)
+    engine.generates_on.add(PATH)
+    await stack.start_gateway([engine.url])
+    for more, is_chat in (({}, as_chat), ({"mcp_servers": []}, False)):
+        body = chat(model="m", max_tokens=5, system="Be kind.", **more)
+        await stack.http.post(stack.url + PATH, json=body)
+        assert ("system" not in engine.legs[-1]) == is_chat
+
+
 @pytest.mark.virtual_time
 async def test_a_stop_sequence_and_an_error_have_anthropics_form(stack):
     await stack.fleet(1)

@@ -7,6 +7,7 @@ import pytest
 from tests.engines.reading import seen_in
 from tests.engines.servers import ADMIN, MODEL, on
 from tests.support.calls import PNG
+from tests.support.chaos_requests import from_named_events
 from tests.support.stack import chat, path_of, streamed
 
 pytestmark = pytest.mark.timeout(900)
@@ -51,6 +52,21 @@ def test_a_message_or_a_response_says_what_the_chat_does(post, path, stream):
     if path == "/v1/responses":
         body = {"input": STORY, "max_output_tokens": 16, "store": False}
     assert seen_in(post(path, body | {"stream": stream})).text == expected.text
+
+
+@on("sglang")
+def test_an_aborted_message_does_not_end_as_a_whole_one(servers, http, engine):
+    body = chat(STORY, model=MODEL, max_tokens=40, temperature=0, stream=True)
+    url = f"{servers.gateway(engine)}/v1/messages"
+    whole, lines = from_named_events(http.post(url, json=body).content), []
+    with http.stream("POST", url, json=body) as response:
+        for line in response.iter_lines():
+            lines.append(line)
+            if len(lines) == 12:
+                abort = f"{servers.backend(engine)}/abort_request"
+                http.post(abort, json={"abort_all": True}).raise_for_status()
+    seen = from_named_events("\n".join([*lines, ""]).encode())
+    assert seen.error or seen.text == whole.text
 
 
 def with_a_tool(path):

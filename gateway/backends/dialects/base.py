@@ -40,6 +40,8 @@ class Dialect:
     one_model = False
     # It takes any name for its model.
     any_model_name = False
+    # Its routes on which an answer that it aborts ends like a whole one.
+    hides_aborts_on: tuple[str, ...] = ()
     # For a client that asks for a model that it does not list.
     naming_advice = ""
     takes_stream_options = False

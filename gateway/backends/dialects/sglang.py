@@ -32,6 +32,7 @@ class Sglang(Dialect):
     one_model = takes_stream_options = replays = any_model_name = True
     chat_ids_field = "input_ids"
     completion_limit = 16
+    hides_aborts_on = ("/v1/messages",)
 
     def choose_models(self, facts: Facts, cards: dict[str, Json], named: Collection[str]) -> None:
         # It lists an adapter by its own name, but runs the base model unless asked for both.
