@@ -112,7 +112,7 @@ SCENARIOS = {
         fleet=Timed(4, replace(QWEN_32B, kv_tokens=A100.kv_tokens)),
         fronts=["taichi", "program-scheduling"],
         measure=measures.sessions,
-        seconds=150,
+        seconds=120,
     ),
     "timed-no-slo": timed(
         "The mixed workload, judged by SLOs that are not sent",
