@@ -61,9 +61,11 @@ def router(policy, run, *flags):
 
 
 def program_scheduling(run):
-    # Runs differ much, but its best was with its defaults. A global queue, a shorter window, the
-    # KV's size, and all three with the engine's own costs did no better.
-    config = json.dumps({"program_scheduling_enable_key": "auto"} | run.flags.router_config)
+    # It protects no context until its window of statistics is full. With the default window, that
+    # takes longer than a run.
+    tuned = {"program_scheduling_enable_key": "auto", "stats_window_size": 16}
+    tuned["token_capacity_per_dp_rank"] = run.scenario.fleet.profiles()[0].kv_tokens
+    config = json.dumps(tuned | run.flags.router_config)
     flags = "--enable-program-scheduling", "--program-scheduling-config-json", config
     return router("cache_aware", run, *flags)
 

@@ -61,9 +61,10 @@ def test_every_row_of_the_goodput_suite_has_every_baseline_tuned(tmp_path):
 def test_a_table_of_the_goodput_suite(run, traces, tmp_path, monkeypatch, name):
     row = replace(next(row for row in rows.rows(tmp_path) if row.name == CODE), count=20, near=3)
     # Each of these tables is of some rows only.
-    label = "mixed classes, no connector" if name == "limits" else "mixed classes"
+    labels = {"limits": "mixed classes, no connector", "hard": "a slow link"}
+    label = labels.get(name, "mixed classes")
     row = replace(row, name=label, connector=name != "limits")
-    monkeypatch.setattr(table, "rows", lambda _: [row])
+    monkeypatch.setattr(table, "hard_rows" if name == "hard" else "rows", lambda _: [row])
     monkeypatch.setattr(kinds, "goodput", lambda *_: 0.4)
     said = run(f"goodput.table {name} {traces} --seeds 7 --out {tmp_path}")
     if name == "plot":
