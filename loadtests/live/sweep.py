@@ -136,7 +136,7 @@ PARTS |= {"pause": alone("timed-pause"), "jitter": alone("chunk-size")}
 PARTS |= {"drafts": alone("chunk-size-drafts"), "lasting": long_runs}
 # Parts that share a fleet are next to each other, since one takes over a minute to start.
 EVERY_PART = (
-    "goodput:7 rivals:7 azure:7 goodput:8 rivals:8 azure:8 untold:7 kinds:7 pause:8 "
+    "goodput:7 rivals:7 azure:7 goodput:8 rivals:8 azure:8 untold:7 kinds:7 pause:9 "
     "plain:7 sessions:7 sessions:8 jitter:7 drafts:7 lasting:7 lasting:8"
 )
 _TITLES = ["", "", "load", "seed", "in SLO", "warmed up", "lasts", "longest tenth"]
